@@ -1,0 +1,22 @@
+"""The command line: a thin front over the public verbs."""
+
+import typer
+
+from closecall.cli.demo import demo
+from closecall.cli.run import run
+
+app = typer.Typer(
+    help="Is the difference between two computations rounding or a bug, and where does it start?",
+    epilog="Exit codes: 0 identical or rounding, 1 imprecise or different, 2 bad input, "
+    "3 inconclusive.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(demo)
+app.command()(run)
+
+
+def main() -> None:
+    app(prog_name="closecall")

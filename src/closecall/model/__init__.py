@@ -1,0 +1,1 @@
+"""The plain records that every other package exchanges. Nothing here imports torch at run time."""

@@ -1,0 +1,96 @@
+"""What a study concludes. A finding holds numbers and text, never tensors."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Literal
+
+Phase = Literal["state", "forward", "backward", "update"]
+
+
+class Verdict(StrEnum):
+    """The answer, from best to worst."""
+
+    IDENTICAL = "identical"
+    ROUNDING = "rounding"
+    INCONCLUSIVE = "inconclusive"
+    IMPRECISE = "imprecise"
+    DIFFERENT = "different"
+
+    @property
+    def severity(self) -> int:
+        return list(Verdict).index(self)
+
+    @property
+    def safe(self) -> bool:
+        return self in (Verdict.IDENTICAL, Verdict.ROUNDING)
+
+
+def worst_verdict(verdicts: Iterable[Verdict]) -> Verdict:
+    return max(verdicts, key=lambda verdict: verdict.severity, default=Verdict.IDENTICAL)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Culprit:
+    """The one place where the sides part. What is unknown is None."""
+
+    phase: Phase | None = None
+    module: str | None = None
+    op: str | None = None
+    tensor: str | None = None
+    function: str | None = None
+    source: str | None = None
+    stage: str | None = None
+    step: int | None = None
+    rank: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorFinding:
+    """One compared tensor. Sizes are RMS values relative to the tensor's own; None is unmeasured."""
+
+    name: str
+    kind: str
+    verdict: Verdict
+    shape: tuple[int, ...] | None = None
+    dtype: str | None = None
+    difference: float | None = None
+    exact_difference: float | None = None
+    reference_error: float | None = None
+    candidate_error: float | None = None
+    detail: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Table:
+    """Rows that a study shows under its verdict."""
+
+    title: str
+    columns: tuple[str, ...]
+    rows: tuple[tuple[str | int | float | None, ...], ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    verdict: Verdict
+    summary: str
+    culprit: Culprit | None = None
+    cause: str | None = None
+    # The tensor that shows the verdict best.
+    worst: TensorFinding | None = None
+    bits_lost: float | None = None
+    # The smallest relative difference that would have been seen.
+    detection_limit: float | None = None
+    prediction: str | None = None
+    checked: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    advice: tuple[str, ...] = ()
+    tensors: tuple[TensorFinding, ...] = ()
+    tables: tuple[Table, ...] = ()
+    groups: tuple[tuple[str, ...], ...] = ()
+    # Set when `min_effect` lets other maths pass.
+    tolerated: bool = False
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict.safe or self.tolerated

@@ -1,0 +1,98 @@
+"""The record of an observed run: one small node per value, and no activations."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+from closecall.model.finding import Phase
+
+
+class Origin(Enum):
+    """How a value came to be."""
+
+    INPUT = auto()
+    PARAMETER = auto()
+    # A buffer, or a tensor that no op of this run made.
+    CONSTANT = auto()
+    VIEW = auto()
+    # Copied, gathered or cast, without arithmetic.
+    MOVED = auto()
+    COMPUTED = auto()
+    RANDOM = auto()
+    # Made by code that has no float64 shadow.
+    OPAQUE = auto()
+
+    @property
+    def stored(self) -> bool:
+        return self in (Origin.INPUT, Origin.PARAMETER, Origin.CONSTANT)
+
+
+class Place(NamedTuple):
+    """Where in the user's program an op ran."""
+
+    phase: Phase
+    module: str | None = None
+    function: str | None = None
+    source: str | None = None
+    # Tells apart two calls on one line, and one helper called from two lines.
+    call_path: int = 0
+
+
+class Fingerprint(NamedTuple):
+    """Sums over an exact value. They ignore layout, and those of slices add up to the whole's."""
+
+    numel: int
+    total: float
+    magnitude: float
+    energy: float
+    # Elements left out of the sums: masks, infinities and NaN.
+    extremes: int
+
+
+@dataclass(slots=True)
+class Node:
+    op: str
+    origin: Origin
+    place: Place
+    parents: tuple[int, ...]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str
+    # Half the spacing of `dtype` at 1; zero for integers.
+    roundoff: float
+    fingerprint: Fingerprint
+    # A weighted sum in memory order, which tells permutations apart.
+    ordering: float = 0.0
+    # A hash of the real values that ignores layout.
+    bits: int = 0
+    # RMS of real minus exact; infinite where only one of them is finite.
+    error: float = 0.0
+    # The op's other arguments, by name.
+    settings: tuple[tuple[str, object], ...] = ()
+    output: int = 0
+    # The name of a stored tensor.
+    name: str | None = None
+    # In backward: how many nodes existed when the matching forward op ran.
+    forward_index: int | None = None
+    # The node whose storage this op wrote into.
+    overwrites: int | None = None
+    # Near-ties at which real and exact arithmetic decide differently.
+    flips: int = 0
+    # How far the op alone is from exact on its real inputs, in roundoffs of the terms it sums.
+    kernel_error: float = 0.0
+    # The op is wrong even on inputs that leave nothing to round.
+    kernel_wrong: bool = False
+    # A whole number, such as a position, did not fit the dtype.
+    lost_integers: bool = False
+
+    @property
+    def scale(self) -> float:
+        """RMS of the exact value."""
+        counted = self.fingerprint.numel - self.fingerprint.extremes
+        return float((self.fingerprint.energy / counted) ** 0.5) if counted else 0.0
+
+    @property
+    def relative_error(self) -> float:
+        if self.error == 0:
+            return 0.0
+        return self.error / self.scale if self.scale else float("inf")

@@ -1,0 +1,121 @@
+"""The side protocol: a side answers a `RunRequest` with a `Trace`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, StrEnum, auto
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from closecall.model.graph import Node
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Kind(StrEnum):
+    OUTPUT = "output"
+    GRADIENT = "gradient"
+    # An input or a state tensor as the call left it.
+    AFTER = "after"
+
+
+class Key(NamedTuple):
+    kind: Kind
+    name: str
+
+
+class Watch(Enum):
+    # Unobserved: the results that the user really gets.
+    PLAIN = auto()
+    # The shadow takes the real run's side at every near-tie, so real minus exact is pure rounding.
+    PINNED = auto()
+    # The program takes the shadow's side at every near-tie, so the shadow is the exact function.
+    EXACT = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shake:
+    """Seeded noise in the shadow. How far the results move measures what that noise explains."""
+
+    seed: int
+    # Round every op again, as its real dtype would.
+    rounding: bool = False
+    # Jitter every op's operands in the last place of float64.
+    float64: bool = False
+    # Stored tensors, by `Node.bits`, and Python scalars that are known only to their last place.
+    constants: frozenset[int] = frozenset()
+    scalars: frozenset[float] = frozenset()
+    # Move what opaque code returns by the error that it may carry.
+    opaque: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRequest:
+    watch: Watch = Watch.PLAIN
+    backward: bool = True
+    # The other side's output names. Outputs that line up with them take those names.
+    output_names: tuple[str, ...] | None = None
+    # Exact values for state tensors, by name, in place of their own.
+    seeds: Mapping[str, Tensor] = field(default_factory=dict)
+    # Values, by `Node.bits`, that the other side has stored: their shadow is their real value.
+    stored_bits: frozenset[int] = frozenset()
+    # Move the shadow of every stored value off exact ties.
+    nudge: bool = False
+    shake: Shake | None = None
+    # Replay each op alone in float64 on its real inputs.
+    check_kernels: bool = False
+    # Keep a node for every value. Location needs them; measuring noise does not.
+    graph: bool = True
+
+
+@dataclass(frozen=True)
+class Result:
+    real: Tensor
+    # None for integers, and in a plain run.
+    exact: Tensor | None = None
+    node: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class State:
+    """What a side holds before the call. A tied tensor appears under each of its names."""
+
+    tensors: Mapping[str, Tensor] = field(default_factory=dict)
+    parameters: frozenset[str] = frozenset()
+    ties: tuple[tuple[str, ...], ...] = ()
+    # Module name -> whether it is in training mode.
+    training: Mapping[str, bool] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True)
+class Trace:
+    # Of inputs and state, only what the call changed is here, as `Kind.AFTER`.
+    results: dict[Key, Result]
+    state: State = field(default_factory=State)
+    inputs: Mapping[str, Tensor] = field(default_factory=dict)
+    # Outputs that are not numbers, as text.
+    labels: Mapping[str, str] = field(default_factory=dict)
+    # Whether a backward pass ran.
+    backward: bool = False
+    notes: list[str] = field(default_factory=list)
+    # The rest is known only to an observed run.
+    nodes: list[Node] = field(default_factory=list)
+    # The coarsest dtype among parameters, inputs and autocast.
+    declared: str = "float32"
+    roundoff: float = 2.0**-24
+    # Near-ties, and numbers read into Python, on which real and exact arithmetic disagree.
+    flips: int = 0
+    reads: int = 0
+    # Some decision sits on a tie that float64's own rounding settles.
+    fragile: bool = False
+    scalars: frozenset[float] = frozenset()
+    # Code without a float64 shadow, by name.
+    opaque: tuple[str, ...] = ()
+    # The plain run used compiled code, and this run the program that it was compiled from.
+    uncompiled: bool = False
+
+
+class Side(Protocol):
+    def run(self, request: RunRequest) -> Trace:
+        """Run from the same state and inputs as every other time, and leave no trace of it."""

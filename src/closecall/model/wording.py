@@ -1,0 +1,28 @@
+"""Small phrases that findings share."""
+
+from collections.abc import Iterable
+
+# More names than this make a line that nobody reads; the JSON report lists every tensor.
+NAMES_SHOWN = 3
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "s")
+
+
+def some(names: Iterable[str]) -> str:
+    listed = list(names)
+    shown = ", ".join(listed[:NAMES_SHOWN])
+    hidden = len(listed) - NAMES_SHOWN
+    return f"{shown} and {hidden:,} more" if hidden > 0 else shown
+
+
+def size(value: float) -> str:
+    """A relative size, to two digits: 0.25, 3.1e-7."""
+    if value == 0 or 0.01 <= abs(value) < 100:
+        return f"{value:.2g}"
+    return f"{value:.1e}".replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,1 @@
+"""Findings as text: terminal, Markdown, HTML and JSON."""

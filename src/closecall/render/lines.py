@@ -1,0 +1,92 @@
+"""What a report says, as labelled lines that every format lays out in its own way."""
+
+import os
+from collections.abc import Iterator
+
+from closecall.model.finding import Culprit, Finding, TensorFinding, Verdict
+from closecall.model.wording import size
+
+# Keeps the answer on one screen. The JSON report holds every row.
+TABLE_ROWS_SHOWN = 20
+
+_KINDS = {"gradient": "the gradient of {}", "after": "{} after the call"}
+
+
+def printable(text: str) -> str:
+    """Names and paths are the user's: control characters in them must not reach a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def cell(value: str | int | float | None) -> str:
+    if value is None:
+        return ""
+    return size(value) if isinstance(value, float) else printable(str(value))
+
+
+def labelled_lines(finding: Finding) -> list[tuple[str, str]]:
+    """Label and text; the label is empty where a line continues the one above."""
+    lines: list[tuple[str, str]] = []
+    previous = None
+    for label, text in _lines(finding):
+        lines.append((label if label != previous else "", printable(text)))
+        previous = label
+    return lines
+
+
+def _lines(finding: Finding) -> Iterator[tuple[str, str]]:
+    if finding.culprit:
+        label = "Bits part" if finding.verdict is Verdict.ROUNDING else "Starts in"
+        yield from ((label, text) for text in _place(finding.culprit) if text)
+    if finding.cause:
+        yield "Cause", finding.cause
+    if finding.worst:
+        yield from _measurements(finding.worst, finding.verdict)
+    if finding.prediction:
+        yield "Top pick", finding.prediction
+    if finding.detection_limit is not None:
+        yield "Limit", f"a difference of {size(finding.detection_limit)} would have been seen"
+    if finding.checked:
+        yield "Checked", "; ".join(finding.checked)
+    yield from (("Note", note) for note in finding.notes)
+    yield from (("Try", step) for step in finding.advice)
+
+
+def _place(culprit: Culprit) -> tuple[str, str]:
+    counters = (("stage", culprit.stage), ("step", culprit.step), ("rank", culprit.rank))
+    parts = [f"{word} {value}" for word, value in counters if value is not None]
+    name = culprit.tensor or culprit.module
+    if name or culprit.phase:
+        parts.append(f"{name} ({culprit.phase})" if name and culprit.phase else name or "")
+        parts[-1] = parts[-1] or f"the {culprit.phase} pass"
+    if culprit.op:
+        parts.append(culprit.op)
+    source = culprit.source and _shorten(culprit.source)
+    return ", ".join(parts), " at ".join(filter(None, (culprit.function, source)))
+
+
+def _shorten(source: str) -> str:
+    _, packaged, inside = source.rpartition(f"site-packages{os.sep}")
+    return inside if packaged else source.removeprefix(os.getcwd() + os.sep)
+
+
+def _measurements(tensor: TensorFinding, verdict: Verdict) -> Iterator[tuple[str, str]]:
+    name = _KINDS.get(tensor.kind, "{}").format(tensor.name)
+    noise = max(tensor.reference_error or 0.0, tensor.candidate_error or 0.0)
+    if verdict is Verdict.DIFFERENT and tensor.exact_difference:
+        effect = f"{size(tensor.exact_difference)} of {name}"
+        if noise:
+            effect += f"; rounding noise is {size(noise)}"
+            if tensor.exact_difference < noise:
+                effect += ", so allclose cannot see it"
+        yield "Effect", effect
+    elif tensor.difference is not None:
+        effect = f"{size(tensor.difference)} of {name}"
+        if tensor.exact_difference is not None:
+            effect += f"; in exact arithmetic {size(tensor.exact_difference)}"
+        yield "Effect", effect
+    if tensor.detail:
+        yield "Effect", f"{name}: {tensor.detail}"
+    errors = (("reference", tensor.reference_error), ("candidate", tensor.candidate_error))
+    known = [f"{role} {size(error)}" for role, error in errors if error is not None]
+    if known:
+        yield "Error", f"{', '.join(known)}, against exact arithmetic"
