@@ -20,5 +20,5 @@ def write_atomically(path: Path, content: bytes) -> None:
             scratch.unlink(missing_ok=True)
     except OSError as error:
         raise Error(
-            f"Cannot write {path}: {error.strerror}. Choose a file in a folder that you can write to."
+            f"Cannot write {path}: {error.strerror}. Choose a folder that you can write to."
         ) from error

@@ -47,7 +47,7 @@ class Culprit:
 
 @dataclass(frozen=True, kw_only=True)
 class TensorFinding:
-    """One compared tensor. Sizes are RMS values relative to the tensor's own; None is unmeasured."""
+    """One compared tensor. Sizes are RMS values over the tensor's own; None is unmeasured."""
 
     name: str
     kind: str

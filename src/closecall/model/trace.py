@@ -39,8 +39,12 @@ class Shake:
     """Seeded noise in the shadow. How far the results move measures what that noise explains."""
 
     seed: int
-    # Round every op again, as its real dtype would.
-    rounding: bool = False
+    # Round every op again, this many times as coarsely as its real dtype would.
+    rounding: float = 0.0
+    # Round again only the ops that build tables and masks.
+    tables: bool = False
+    # Ops in the first dtype round as if they ran in the second.
+    as_if: tuple[str, str] | None = None
     # Jitter every op's operands in the last place of float64.
     float64: bool = False
     # Stored tensors, by `Node.bits`, and Python scalars that are known only to their last place.
@@ -54,19 +58,23 @@ class Shake:
 class RunRequest:
     watch: Watch = Watch.PLAIN
     backward: bool = True
+    # Make a plain call first, and keep what it leaves in plain attributes, such as a cache.
+    warm: bool = False
     # The other side's output names. Outputs that line up with them take those names.
     output_names: tuple[str, ...] | None = None
-    # Exact values for state tensors, by name, in place of their own.
-    seeds: Mapping[str, Tensor] = field(default_factory=dict)
+    # Move the real inputs by a few last places, or the parameters if no input is a float.
+    jitter: int | None = None
+    # Exact values for stored tensors, by name or `Node.bits`, in place of their own.
+    seeds: Mapping[str | int, Tensor] = field(default_factory=dict)
     # Values, by `Node.bits`, that the other side has stored: their shadow is their real value.
     stored_bits: frozenset[int] = frozenset()
     # Move the shadow of every stored value off exact ties.
     nudge: bool = False
     shake: Shake | None = None
-    # Replay each op alone in float64 on its real inputs.
-    check_kernels: bool = False
-    # Keep a node for every value. Location needs them; measuring noise does not.
-    graph: bool = True
+    # Nodes whose op is to be replayed alone, in float64, on its real inputs.
+    check_kernels: frozenset[int] = frozenset()
+    # Fingerprint every value. Location needs that; measuring noise does not.
+    fingerprints: bool = True
 
 
 @dataclass(frozen=True)
@@ -98,20 +106,23 @@ class Trace:
     labels: Mapping[str, str] = field(default_factory=dict)
     # Whether a backward pass ran.
     backward: bool = False
+    # Whether the call left something in a module's plain attributes.
+    remembers: bool = False
     notes: list[str] = field(default_factory=list)
     # The rest is known only to an observed run.
     nodes: list[Node] = field(default_factory=list)
+    # Float tensors that the run read and that are not part of `state`, by `Node.bits`.
+    constants: Mapping[int, Tensor] = field(default_factory=dict)
     # The coarsest dtype among parameters, inputs and autocast.
     declared: str = "float32"
     roundoff: float = 2.0**-24
     # Near-ties, and numbers read into Python, on which real and exact arithmetic disagree.
     flips: int = 0
     reads: int = 0
+    # Whether any op could jump at all.
+    decides: bool = False
     # Some decision sits on a tie that float64's own rounding settles.
     fragile: bool = False
-    scalars: frozenset[float] = frozenset()
-    # Code without a float64 shadow, by name.
-    opaque: tuple[str, ...] = ()
     # The plain run used compiled code, and this run the program that it was compiled from.
     uncompiled: bool = False
 

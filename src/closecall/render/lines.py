@@ -86,6 +86,9 @@ def _measurements(tensor: TensorFinding, verdict: Verdict) -> Iterator[tuple[str
         yield "Effect", effect
     if tensor.detail:
         yield "Effect", f"{name}: {tensor.detail}"
+    if tensor.difference is None and tensor.candidate_error is not None:
+        yield "Error", f"{size(tensor.candidate_error)} of {name}, against exact arithmetic"
+        return
     errors = (("reference", tensor.reference_error), ("candidate", tensor.candidate_error))
     known = [f"{role} {size(error)}" for role, error in errors if error is not None]
     if known:

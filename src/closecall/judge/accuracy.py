@@ -1,0 +1,102 @@
+"""As accurate? The candidate's rounding error, against what the reference's leads one to expect."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from closecall.judge import sizes
+from closecall.judge.asks import CANDIDATE, REFERENCE, Inquiry, Observed
+from closecall.judge.evidence import (
+    Evidence,
+    Shakes,
+    Sides,
+    error_run,
+    rounding_error,
+    until_explained,
+)
+from closecall.judge.pairs import Pair, is_float
+from closecall.model.dtypes import FLOAT64_ROUNDOFF, roundoff
+from closecall.model.finding import Verdict
+from closecall.model.trace import Shake, Watch
+
+# Harmless rewrites reach 12 times the reference's error, and known losses of precision start
+# near 60. This is midway on a log scale: between four and five bits.
+IMPRECISE = 25
+# The RMS error of one rounding, as a share of its bound.
+_RMS_OF_ROUNDING = 0.4
+
+
+def judge_accuracy(evidence: Evidence, pairs: list[Pair]) -> Inquiry[None]:
+    reference, candidate = evidence.sides
+    pairs = [pair for pair in pairs if is_float(pair.real(CANDIDATE, candidate.plain))]
+    if not pairs:
+        return
+    shakes = [_model_of(reference, candidate)]
+    own = None
+    if candidate.pinned.roundoff <= FLOAT64_ROUNDOFF:
+        # The shadow of a float64 run rounds just as the run does, so its error must be estimated.
+        own = _model_of(candidate, candidate)
+        shakes.append(own)
+
+    def measure(pair: Pair) -> float:
+        return _excess(pair, evidence.sides, shakes[0], own)
+
+    excesses = {pair: measure(pair) for pair in pairs}
+    if doubtful := [pair for pair in pairs if excesses[pair] > IMPRECISE or own]:
+        excesses |= yield from until_explained(doubtful, shakes, measure, IMPRECISE)
+    for pair, excess in excesses.items():
+        ruling = evidence.rulings[pair]
+        ruling.excess = excess
+        if excess > IMPRECISE:
+            ruling.verdict = Verdict.IMPRECISE
+            if excess == math.inf and not pair.real(CANDIDATE, candidate.pinned).isfinite().all():
+                ruling.detail = "the candidate has NaN or infinity where the exact value is finite"
+
+
+def as_if(anchor: Observed, subject: Observed) -> tuple[str, str] | None:
+    """A side that declares a coarser dtype is held to what the other would do in that dtype."""
+    coarser = subject.pinned.roundoff > anchor.pinned.roundoff
+    return (anchor.pinned.declared, subject.pinned.declared) if coarser else None
+
+
+def one_rounding(pair: Pair, sides: Sides, exact: Tensor) -> Tensor:
+    """No result can be nearer than its own dtype allows, unless that dtype is itself a downcast."""
+    reference, candidate = (pair.real(runs.side, runs.plain).dtype for runs in sides)
+    unit = max(roundoff(reference), min(roundoff(candidate), sides[CANDIDATE].pinned.roundoff))
+    floor = sizes.finite(sizes.wide(exact)).abs()
+    if candidate.is_floating_point and roundoff(candidate) <= unit:
+        # Below the normal range the spacing stops shrinking.
+        floor = floor.clamp(min=torch.finfo(candidate).tiny).where(floor > 0, 0)
+    return floor.mul_(unit * _RMS_OF_ROUNDING)
+
+
+def _model_of(runs: Observed, candidate: Observed) -> Shakes:
+    """Measured error can be small by luck; rounding every op again at random shows the typical."""
+    stand_in = as_if(runs, candidate)
+    float64 = runs.pinned.roundoff <= FLOAT64_ROUNDOFF and not stand_in
+    watch = Watch.PINNED if error_run(runs) is runs.pinned else Watch.EXACT
+
+    def shake(seed: int) -> Shake:
+        return Shake(seed=seed, rounding=0 if float64 else 1, float64=float64, as_if=stand_in)
+
+    return Shakes(runs, watch, shake, "rounding noise")
+
+
+def _excess(pair: Pair, sides: Sides, model: Shakes, own: Shakes | None) -> float:
+    error, theirs = rounding_error(pair, sides[CANDIDATE]), rounding_error(pair, sides[REFERENCE])
+    if error is None:
+        return 0.0
+    exact = pair.exact(CANDIDATE, error_run(sides[CANDIDATE]))
+    noise = one_rounding(pair, sides, exact)
+    if theirs is not None and theirs.shape == error.shape:
+        theirs = theirs.to(error.device)
+        if not theirs.sum().isfinite():
+            error = error.masked_fill(error.isinf() & theirs.isinf(), 0)
+        noise = torch.maximum(torch.maximum(noise, sizes.finite(theirs)), model.noise(pair, error))
+    elif theirs is not None and theirs.numel():
+        # A flipped decision changed a shape, so only the overall sizes can be compared.
+        noise = noise.clamp(min=sizes.norm(sizes.finite(theirs)) / theirs.numel() ** 0.5)
+    if own:
+        error = torch.maximum(error, own.noise(pair, error))
+    return sizes.excess(error, noise, exact)

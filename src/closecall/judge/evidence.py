@@ -1,0 +1,139 @@
+"""What has been measured about each pair of results."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from closecall.judge import sizes
+from closecall.judge.asks import CANDIDATE, REFERENCE, Inquiry, Observed
+from closecall.judge.pairs import Pair, Pairing
+from closecall.model.finding import Verdict
+from closecall.model.trace import Shake, Trace, Watch
+
+Sides = tuple[Observed, Observed]
+
+# Pooled over this many shaken runs, even a single number's noise is known to within a factor 2.
+_SHAKES = (1, 1, 2, 4)
+# Two runs do not understate a noise by this factor, but for one time in ten thousand.
+_HOPELESS = 100
+
+
+@dataclass
+class Ruling:
+    """The verdict on one pair."""
+
+    verdict: Verdict = Verdict.ROUNDING
+    # How many times the noise the difference is, in the test that gave the verdict.
+    excess: float = 0.0
+    # The smallest relative difference that this test would have seen.
+    limit: float = 0.0
+    detail: str | None = None
+    # The verdict rests on real values alone, because a side's exact ones are not to be had.
+    blind: bool = False
+
+
+@dataclass
+class Evidence:
+    pairing: Pairing
+    sides: Sides
+    rulings: dict[Pair, Ruling] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    # Per side: stored values, by `Node.bits`, and scalars that are known only to their last place.
+    loose_constants: tuple[frozenset[int], frozenset[int]] = (frozenset(), frozenset())
+    loose_scalars: tuple[frozenset[float], frozenset[float]] = (frozenset(), frozenset())
+
+    def ruled(self, verdict: Verdict) -> list[Pair]:
+        return [pair for pair, ruling in self.rulings.items() if ruling.verdict is verdict]
+
+    def tainted(self, pair: Pair, side: int) -> bool:
+        runs = self.sides[side]
+        return any(runs.tainted[node] for node in pair.nodes(side, runs.exact))
+
+
+def exact_gap(pair: Pair, sides: Sides) -> Tensor | None:
+    """None where the shapes differ."""
+    if not all(pair.present(runs.side, runs.exact) for runs in sides):
+        return None
+    ours, theirs = (pair.exact(runs.side, runs.exact) for runs in sides)
+    if ours.shape != theirs.shape:
+        return None
+    gap = sizes.distance(ours, theirs)
+    reals = [pair.real(runs.side, runs.exact) for runs in sides]
+    if reals[0].dtype != reals[1].dtype and all(real.is_floating_point() for real in reals):
+        # "The lowest number there is" means the same in every dtype.
+        lowest = [(real == torch.finfo(real.dtype).min).to(gap.device) for real in reals]
+        gap.masked_fill_(lowest[REFERENCE] & lowest[CANDIDATE], 0)
+    return gap
+
+
+def error_run(runs: Observed) -> Trace:
+    """The run whose shadow shows pure rounding error. A number read into Python carries some."""
+    return runs.exact if runs.pinned.reads and not runs.pinned.flips else runs.pinned
+
+
+def rounding_error(pair: Pair, runs: Observed) -> Tensor | None:
+    trace = error_run(runs)
+    if not (pair.present(runs.side, runs.pinned) and pair.present(runs.side, trace)):
+        return None
+    real, exact = pair.real(runs.side, runs.pinned), pair.exact(runs.side, trace)
+    return sizes.distance(exact, real) if real.shape == exact.shape else None
+
+
+class Shakes:
+    """Shaken runs of one side, pooled. More are made only while there is doubt."""
+
+    def __init__(
+        self, runs: Observed, watch: Watch, shake: Callable[[int], Shake], purpose: str
+    ) -> None:
+        self._runs, self._watch, self._shake, self._purpose = runs, watch, shake, purpose
+        self._spreads: dict[Pair, sizes.Spread] = {}
+        self._made = 0
+
+    def add(self, pairs: Iterable[Pair], count: int) -> Inquiry[None]:
+        runs = self._runs
+        base = runs.exact if self._watch is Watch.EXACT else runs.pinned
+        for _ in range(count):
+            self._made += 1
+            shake = self._shake(2 * self._made + runs.side)
+            trace = yield runs.ask(
+                self._purpose, watch=self._watch, shake=shake, fingerprints=shake.opaque
+            )
+            for pair in pairs:
+                if pair.present(runs.side, base) and pair.present(runs.side, trace):
+                    still, moved = pair.exact(runs.side, base), pair.exact(runs.side, trace)
+                    if still.shape == moved.shape:
+                        self._spreads.setdefault(pair, sizes.Spread()).add(
+                            sizes.distance(still, moved)
+                        )
+
+    def settled(self, pair: Pair, overshoot: float) -> bool:
+        """Whether more runs could not explain a difference that is this far over its limit."""
+        if self._watch is Watch.EXACT and self._runs.decides:
+            # The next run may be the one in which a near-tie flips.
+            return False
+        return self._made > 1 and overshoot > _HOPELESS
+
+    def noise(self, pair: Pair, like: Tensor) -> Tensor:
+        size = self._spreads[pair].size() if pair in self._spreads else None
+        return (
+            torch.zeros_like(like)
+            if size is None or size.shape != like.shape
+            else size.to(like.device)
+        )
+
+
+def until_explained(
+    pairs: list[Pair], shakes: list[Shakes], measure: Callable[[Pair], float], allowed: float
+) -> Inquiry[dict[Pair, float]]:
+    """Each pair's excess over the pooled noise. Stops early when no more runs can matter."""
+    excesses: dict[Pair, float] = {}
+    for count in _SHAKES:
+        for side in shakes:
+            yield from side.add(pairs, count)
+        excesses |= {pair: measure(pair) for pair in pairs}
+        pairs = [pair for pair in pairs if excesses[pair] > allowed]
+        if all(side.settled(pair, excesses[pair] / allowed) for pair in pairs for side in shakes):
+            break
+    return excesses

@@ -1,0 +1,231 @@
+"""Pairing the two sides' state tensors: by name, by value, and across fused or split layers."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import torch
+from torch import Tensor
+
+from closecall.judge import sizes
+from closecall.judge.asks import CANDIDATE, REFERENCE
+from closecall.judge.names import Names, pair_by_name
+from closecall.model.dtypes import FLOAT32_ROUNDOFF, roundoff
+from closecall.model.trace import Key, Kind, Trace
+
+# The same table from two spellings of its formula differs by a few last places.
+_LAST_PLACES = 8
+# Fused layers join query, key and value, or the four gates of an LSTM.
+_MOST_FUSED = 4
+
+
+class Relation(Enum):
+    EQUAL = auto()
+    # One side holds the other's values rounded. The shadow starts from the finer ones.
+    REFERENCE_ROUNDED = auto()
+    CANDIDATE_ROUNDED = auto()
+    DIFFERS = auto()
+
+
+@dataclass(frozen=True)
+class Assembly:
+    """Tensors of one side, joined and turned into the shape that the other side has."""
+
+    names: tuple[str, ...]
+    axis: int = 0
+    transposed: bool = False
+
+    def join(self, get: Callable[[str], Tensor]) -> Tensor:
+        parts = [get(name) for name in self.names]
+        joined = parts[0] if len(parts) == 1 else torch.cat(parts, self.axis)
+        return joined.mT if self.transposed else joined
+
+    def split(self, joined: Tensor, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        joined = joined.mT if self.transposed else joined
+        if len(self.names) == 1:
+            return {self.names[0]: joined}
+        parts = joined.split([like[name].shape[self.axis] for name in self.names], self.axis)
+        return dict(zip(self.names, parts, strict=True))
+
+
+@dataclass(frozen=True)
+class Link:
+    sides: tuple[Assembly, Assembly]
+    relation: Relation
+    # Same name, transposed values: another layout, or a bug. Only behaviour can tell.
+    suspect: bool = False
+
+    @property
+    def name(self) -> str:
+        return " + ".join(self.sides[REFERENCE].names)
+
+    @property
+    def settled(self) -> bool:
+        return self.relation is not Relation.DIFFERS and not self.suspect
+
+
+def relate(reference: Tensor, candidate: Tensor) -> Relation:
+    if reference.shape != candidate.shape:
+        return Relation.DIFFERS
+    candidate = candidate.to(reference.device)
+    if reference.dtype == candidate.dtype and reference.equal(candidate):
+        return Relation.EQUAL
+    gap = sizes.distance(reference, candidate)
+    if not gap.any():
+        return Relation.EQUAL
+    if not (reference.is_floating_point() and candidate.is_floating_point()):
+        return Relation.DIFFERS
+    options = (
+        (reference, candidate, Relation.CANDIDATE_ROUNDED),
+        (candidate, reference, Relation.REFERENCE_ROUNDED),
+    )
+    for fine, coarse, relation in options:
+        # Also through a narrower type and back, as weights that were saved in half precision are.
+        for dtype in {coarse.dtype, torch.float32, torch.float16, torch.bfloat16}:
+            if not sizes.distance(fine.to(dtype), coarse).any():
+                return relation
+    units = roundoff(reference.dtype), roundoff(candidate.dtype)
+    if reference.dtype != candidate.dtype:
+        # Two casts of one original that neither side still has; float16 runs out of range first.
+        allowed = sum(units) * sizes.wide(reference).abs()
+        allowed += max(
+            torch.finfo(t.dtype).tiny * u
+            for t, u in zip((reference, candidate), units, strict=True)
+        )
+    elif units[0] <= FLOAT32_ROUNDOFF:
+        allowed = _LAST_PLACES * units[0] * sizes.wide(reference).abs()
+    else:
+        return Relation.DIFFERS
+    if not (gap <= sizes.finite(allowed)).all():
+        return Relation.DIFFERS
+    return Relation.REFERENCE_ROUNDED if units[0] > units[1] else Relation.CANDIDATE_ROUNDED
+
+
+def link_states(reference: Trace, candidate: Trace, names: Names | None) -> list[Link]:
+    """In the order of the reference's state."""
+    return _Linker(reference, candidate).link(names)
+
+
+class _Linker:
+    def __init__(self, reference: Trace, candidate: Trace) -> None:
+        self._traces = reference, candidate
+        self._tensors = reference.state.tensors, candidate.state.tensors
+        self._free = dict.fromkeys(self._tensors[0]), dict.fromkeys(self._tensors[1])
+        self._links: list[Link] = []
+
+    def link(self, names: Names | None) -> list[Link]:
+        reference, candidate = self._tensors
+        namesakes = {
+            theirs: ours for ours, theirs in pair_by_name(reference, candidate, names).items()
+        }
+        relations = {
+            name: relate(reference[name], candidate[other]) for name, other in namesakes.items()
+        }
+        # Where the names do not all line up, a shared one may be chance: "2.weight" after a
+        # layer was removed. Values then get their say first.
+        trusted = names is not None or len(namesakes) in (len(reference), len(candidate))
+        for name, other in namesakes.items():
+            if relations[name] is not Relation.DIFFERS:
+                self._add(Assembly((name,)), Assembly((other,)), relations[name])
+            elif trusted:
+                self._add_unequal(name, other)
+        self._by_value()
+        for whole in (CANDIDATE, REFERENCE):
+            self._fused(whole)
+        for name, other in namesakes.items():
+            if name in self._free[REFERENCE] and other in self._free[CANDIDATE]:
+                self._add_unequal(name, other)
+        left = [[self._tensors[side][n].shape for n in self._free[side]] for side in (0, 1)]
+        if left[REFERENCE] == left[CANDIDATE] and not namesakes:
+            for name, other in list(zip(*self._free, strict=True)):
+                self._add_unequal(name, other)
+        order = {name: index for index, name in enumerate(reference)}
+        return sorted(self._links, key=lambda link: order[link.sides[REFERENCE].names[0]])
+
+    def _add(
+        self, ours: Assembly, theirs: Assembly, relation: Relation, suspect: bool = False
+    ) -> None:
+        self._links.append(Link((ours, theirs), relation, suspect))
+        for free, assembly in zip(self._free, (ours, theirs), strict=True):
+            for name in assembly.names:
+                del free[name]
+
+    def _add_unequal(self, name: str, other: str) -> None:
+        ours, theirs = self._tensors[REFERENCE][name], self._tensors[CANDIDATE][other]
+        turned = relate(ours, theirs.mT) if theirs.ndim > 1 else Relation.DIFFERS
+        transposed = turned is not Relation.DIFFERS
+        self._add(Assembly((name,)), Assembly((other,), transposed=transposed), turned, transposed)
+
+    def _by_value(self) -> None:
+        reference, candidate = self._tensors
+        by_size: dict[int, list[str]] = {}
+        for other in self._free[CANDIDATE]:
+            by_size.setdefault(candidate[other].numel(), []).append(other)
+        peaks = {other: _peak(candidate[other]) for other in self._free[CANDIDATE]}
+        for name in list(self._free[REFERENCE]):
+            peak, matches = _peak(reference[name]), []
+            for other in by_size.get(reference[name].numel(), ()):
+                if other in self._free[CANDIDATE] and _close(peak, peaks[other]):
+                    for layout in _layouts((other,), candidate):
+                        relation = relate(reference[name], layout.join(candidate.__getitem__))
+                        if relation is not Relation.DIFFERS:
+                            matches.append((layout, relation))
+                            break
+            if matches:
+                self._add(
+                    Assembly((name,)), *min(matches, key=lambda m: self._gradient_gap(name, m[0]))
+                )
+
+    def _gradient_gap(self, name: str, other: Assembly) -> float:
+        """Fresh norm layers all hold ones and zeros; their gradients tell which is which."""
+        ours = self._traces[REFERENCE].results.get(Key(Kind.GRADIENT, name))
+        theirs = self._traces[CANDIDATE].results.get(Key(Kind.GRADIENT, other.names[0]))
+        if ours is None or theirs is None:
+            return 0.0 if ours is theirs else float("inf")
+        return sizes.norm(sizes.distance(ours.real, other.join(lambda _: theirs.real)))
+
+    def _fused(self, whole: int) -> None:
+        wholes, parts = self._tensors[whole], self._tensors[1 - whole]
+        for name in list(self._free[whole]):
+            target, peak = wholes[name], _peak(wholes[name])
+            alike = [n for n in self._free[1 - whole] if parts[n].ndim == target.ndim > 0]
+            for group in _runs(alike, parts, target.numel()):
+                if not _close(peak, max(_peak(parts[part]) for part in group)):
+                    continue
+                for layout in _layouts(group, parts):
+                    sides = [Assembly((name,)), layout][:: 1 if whole == REFERENCE else -1]
+                    relation = relate(
+                        *(s.join(t.__getitem__) for s, t in zip(sides, self._tensors, strict=True))
+                    )
+                    if relation is not Relation.DIFFERS:
+                        self._add(sides[0], sides[1], relation)
+                        break
+                if name not in self._free[whole]:
+                    break
+
+
+def _runs(names: list[str], tensors: Mapping[str, Tensor], numel: int) -> Iterator[tuple[str, ...]]:
+    """Neighbours that together hold `numel` elements, in every order."""
+    for start in range(len(names)):
+        for stop in range(start + 2, min(start + _MOST_FUSED, len(names)) + 1):
+            if sum(tensors[name].numel() for name in names[start:stop]) == numel:
+                yield from itertools.permutations(names[start:stop])
+
+
+def _layouts(names: tuple[str, ...], tensors: Mapping[str, Tensor]) -> Iterator[Assembly]:
+    shapes = [list(tensors[name].shape) for name in names]
+    for axis in range(min(len(shapes[0]), 2)) if len(names) > 1 else (0,):
+        if len({(*shape[:axis], *shape[axis + 1 :]) for shape in shapes}) == 1:
+            yield Assembly(names, axis)
+            if len(shapes[0]) > 1:
+                yield Assembly(names, axis, transposed=True)
+
+
+def _peak(tensor: Tensor) -> float:
+    return float(sizes.finite(sizes.wide(tensor)).abs().max()) if tensor.numel() else 0.0
+
+
+def _close(first: float, second: float) -> bool:
+    """A quick filter that lets every cast through."""
+    return abs(first - second) <= 2 * roundoff("bfloat16") * max(first, second)

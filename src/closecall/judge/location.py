@@ -1,0 +1,160 @@
+"""The culprit and the cause, for each verdict."""
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from closecall.judge import causes, losses
+from closecall.judge.asks import CANDIDATE, REFERENCE, Inquiry
+from closecall.judge.divergence import Divergence, Suspects, find_divergence
+from closecall.judge.evidence import Evidence
+from closecall.judge.matching import Graph, Matching, ancestors
+from closecall.judge.pairs import Pair
+from closecall.model.finding import Culprit, Verdict
+from closecall.model.graph import Node, Origin
+from closecall.model.trace import Kind, Watch
+
+
+@dataclass
+class Blame:
+    culprit: Culprit | None = None
+    cause: str | None = None
+    advice: list[str] = field(default_factory=list)
+    # Set where the place shows that the results' verdict was of the wrong kind.
+    verdict: Verdict | None = None
+    # For a loss that no result shows: its error over the expected one.
+    excess: float | None = None
+
+
+def culprit_at(node: Node, nodes: list[Node]) -> Culprit:
+    if node.origin.stored:
+        return (
+            tensor_culprit(node.name)
+            if node.name
+            else Culprit(phase="state", module=node.place.module)
+        )
+    place = node.place
+    return Culprit(
+        phase=place.phase,
+        module=place.module or _owner_of_weights(node, nodes),
+        op=node.op,
+        function=place.function,
+        source=place.source,
+    )
+
+
+def tensor_culprit(name: str, phase: str = "state") -> Culprit:
+    owner = None if name.startswith(("args[", "kwargs", "output")) else name.rpartition(".")[0]
+    return Culprit(phase=phase, module=owner or None, tensor=name)  # type: ignore[arg-type]
+
+
+def _owner_of_weights(node: Node, nodes: list[Node]) -> str | None:
+    """TorchScript has no Python frames, but an op's weights still say whose it is."""
+    for parent in node.parents:
+        while nodes[parent].origin is Origin.VIEW:
+            parent = nodes[parent].parents[0]
+        if nodes[parent].origin is Origin.PARAMETER and (name := nodes[parent].name):
+            return name.rpartition(".")[0] or None
+    return None
+
+
+class Locator:
+    def __init__(self, evidence: Evidence) -> None:
+        self._evidence = evidence
+        self._graphs = [
+            Graph(runs.nodes, runs.pinned.roundoff, tensors, scalars)
+            for runs, tensors, scalars in zip(
+                evidence.sides, evidence.loose_constants, evidence.loose_scalars, strict=True
+            )
+        ]
+        self.nodes = self._graphs[CANDIDATE].nodes
+
+    @cached_property
+    def matching(self) -> Matching:
+        return Matching(self._graphs[CANDIDATE], self._graphs[REFERENCE])
+
+    def results(self, pairs: list[Pair], side: int = CANDIDATE) -> list[int]:
+        trace = self._evidence.sides[side].exact
+        return [node for pair in pairs for node in pair.nodes(side, trace)]
+
+    def divergence(self, pairs: list[Pair]) -> Divergence | None:
+        """Forward first: whatever differs there makes the gradients differ too."""
+        forward = [pair for pair in pairs if pair.kind is not Kind.GRADIENT]
+        ours, theirs = (
+            Suspects(
+                matching, [self.results([pair], side) for pair in forward or pairs], not forward
+            )
+            for matching, side in (
+                (self.matching, CANDIDATE),
+                (Matching(self._graphs[REFERENCE], self._graphs[CANDIDATE]), REFERENCE),
+            )
+        )
+        return find_divergence(ours, theirs)
+
+    def other_maths(self, pairs: list[Pair], found: Divergence | None) -> Blame:
+        if found is None:
+            return self._at_result(pairs[0])
+        nodes = self._graphs[REFERENCE if found.omitted else CANDIDATE].nodes
+        blame = Blame(culprit_at(found.node, nodes), causes.explain(found))
+        upstream = ancestors(self.nodes, self.results(pairs))
+        rulings = [self._evidence.rulings[pair] for pair in pairs]
+        if all(ruling.excess == math.inf for ruling in rulings) and (
+            node := causes.overflows_float64(self.nodes, upstream)
+        ):
+            cause = (
+                f"{node.op} overflows even float64, so the maths beyond it could not be compared"
+            )
+            return Blame(culprit_at(node, self.nodes), cause, verdict=Verdict.IMPRECISE)
+        return blame
+
+    def lost_digits(self, results: list[int]) -> Inquiry[Blame]:
+        runs = self._evidence.sides[CANDIDATE]
+        loss = losses.find_loss(self.matching, results)
+        if loss is None:
+            return Blame()
+        node = loss.node
+        if node.origin is Origin.COMPUTED and runs.aligned:
+            asked = frozenset({loss.index - node.output})
+            audit = yield runs.ask("kernel audit", watch=Watch.PINNED, check_kernels=asked)
+            if loss.index < len(audit.nodes) and audit.nodes[loss.index].op == node.op:
+                node = audit.nodes[loss.index]
+        culprit = culprit_at(node, self.nodes)
+        if node.kernel_wrong:
+            cause = (
+                f"the {node.dtype} kernel of {node.op} is wrong even on inputs that leave nothing "
+                "to round; in float64 it is right"
+            )
+            return Blame(culprit, cause, verdict=Verdict.DIFFERENT)
+        trace = runs.pinned
+        cause = losses.explain_loss(
+            loss, self.nodes, trace.declared, trace.roundoff, node.kernel_error
+        )
+        return Blame(culprit, cause, ["do this step in a wider dtype, or in a form that is stable"])
+
+    def first_other_bits(self, pairs: list[Pair]) -> Culprit | None:
+        """The first value that is the same in exact arithmetic and not in real."""
+        theirs, matching = self._graphs[REFERENCE].nodes, self.matching
+        for index in sorted(ancestors(self.nodes, self.results(pairs))):
+            node = self.nodes[index]
+            if index not in matching.partners or index in matching.sliced:
+                continue
+            twin = theirs[matching.partners[index][0]]
+            if twin.bits != node.bits and (node.error or twin.error):
+                return culprit_at(self._maker(node), self.nodes)
+        return None
+
+    def _maker(self, node: Node) -> Node:
+        while node.origin is Origin.VIEW:
+            node = self.nodes[node.parents[0]]
+        return node
+
+    def _at_result(self, pair: Pair) -> Blame:
+        """Every value has a counterpart, so the results are those values in other places."""
+        phase = {Kind.OUTPUT: "forward", Kind.GRADIENT: "backward", Kind.AFTER: "state"}[pair.kind]
+        culprit = tensor_culprit(pair.name, phase)
+        nodes = self.results([pair])
+        if not nodes or self.nodes[nodes[0]].origin.stored:
+            return Blame(culprit)
+        made = culprit_at(self.nodes[nodes[0]], self.nodes)
+        return Blame(dataclasses.replace(made, tensor=pair.name))

@@ -1,0 +1,155 @@
+"""Where digits are lost: the ops at which the rounding error jumps."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from closecall.judge.accuracy import IMPRECISE
+from closecall.judge.matching import Matching, ancestors, vanishes
+from closecall.model.graph import Node, Origin
+
+# Half of the way to `imprecise`, so that a loss made in two steps is caught at its first.
+_NOTABLE = IMPRECISE / 2
+# A position table that is off in its second digit is a loss in any dtype; rounding one to
+# bfloat16 costs a twentieth of this.
+_TABLE_ERROR = 1 / 32
+# An op this many roundoffs from exact on its own inputs is itself the loss.
+LOSSY_KERNEL = 8
+_CANCELLING = (
+    "aten.sub",
+    "aten.rsub",
+    "aten.add",
+    "aten.sub_",
+    "aten.add_",
+    "aten.sum",
+    "aten.mm",
+    "aten.bmm",
+    "aten.addmm",
+    "aten.mean",
+)
+
+
+@dataclass(frozen=True)
+class Loss:
+    """One line of code, with the worst of its nodes and the bits that all of them lose."""
+
+    index: int
+    node: Node
+    bits: float
+    steps: int
+
+
+def _jump(nodes: list[Node], index: int, roundoff: float) -> float:
+    """Bits lost by one op, beyond what its operands had lost already."""
+    node = nodes[index]
+    if vanishes(node) or not node.error:
+        return 0.0
+    before = max(
+        [roundoff / 2, *(nodes[p].relative_error for p in node.parents if not vanishes(nodes[p]))]
+    )
+    if before == math.inf:
+        return 0.0
+    # Nothing loses more bits than the dtype has.
+    return max(math.log2(min(node.relative_error, max(1.0, before)) / before), 0.0)
+
+
+def ranked_losses(nodes: list[Node], among: Iterable[int], roundoff: float) -> list[Loss]:
+    """A line that runs again and again on its own result loses a little each time."""
+    lines: dict[object, list[int]] = {}
+    for index in sorted(among):
+        node = nodes[index]
+        if node.origin is not Origin.VIEW:
+            key = index if node.origin.stored else (node.place, node.op, node.output)
+            lines.setdefault(key, []).append(index)
+    losses = []
+    for members in lines.values():
+        jumps = {index: _jump(nodes, index, roundoff) for index in members}
+        running: dict[int, tuple[float, int]] = {}
+        for index in members:
+            bits, steps = max(
+                (running[p] for p in nodes[index].parents if p in running), default=(0.0, 0)
+            )
+            running[index] = bits + jumps[index], steps + 1
+        last = max(members, key=lambda index: running[index][0])
+        if running[last][0]:
+            losses.append(Loss(last, nodes[last], *running[last]))
+    return sorted(losses, key=lambda loss: (-round(loss.bits, 1), loss.index))
+
+
+def _ratios(matching: Matching, among: Iterable[int]) -> dict[int, float]:
+    """For matched values: the candidate's error over the reference's, in each side's own dtype."""
+    ours, theirs = matching.ours, matching.theirs
+    scale = max(ours.roundoff / theirs.roundoff, 1.0)
+    ratios = {}
+    for index in among:
+        node = ours.nodes[index]
+        if index in matching.partners and node.roundoff and not vanishes(node):
+            expected = max(theirs.nodes[p].relative_error for p in matching.partners[index]) * scale
+            if expected < math.inf:
+                ratios[index] = node.relative_error / max(expected, ours.roundoff / 2)
+    return ratios
+
+
+def find_loss(matching: Matching, results: list[int]) -> Loss | None:
+    """Both sides amplify error in the same places, so look before the first value that is worse."""
+    graph = matching.ours
+    upstream = ancestors(graph.nodes, results)
+    ratios = _ratios(matching, upstream)
+    peak = max((ratio for ratio in ratios.values() if ratio < math.inf), default=0.0)
+    worse = [index for index in sorted(ratios) if ratios[index] > max(_NOTABLE, peak**0.5)]
+    region, pending = set(), worse[:1] or list(results)
+    while pending:
+        index = pending.pop()
+        region.add(index)
+        for parent in graph.nodes[index].parents:
+            if parent not in region and ratios.get(parent, math.inf) > 2:
+                pending.append(parent)
+    losses = ranked_losses(graph.nodes, region, graph.roundoff)
+    return losses[0] if losses else None
+
+
+def hidden_losses(matching: Matching, results: list[int]) -> Iterator[tuple[int, float]]:
+    """Values whose error no result shows as such: tables, and what decisions were taken on."""
+    ours, theirs = matching.ours, matching.theirs
+    upstream = ancestors(ours.nodes, results)
+    scale = max(ours.roundoff / theirs.roundoff, 1.0)
+    forward = [n for n in theirs.nodes if n.place.phase == "forward" and not vanishes(n)]
+    errors = [(node.live, node.relative_error) for node in forward if node.error < math.inf]
+    worst_table = max((error for live, error in errors if not live), default=0.0)
+    worst_value = max([ours.roundoff / 2, *(error * scale for _, error in errors)])
+    flipped = [
+        i for i, node in enumerate(ours.nodes) if node.flips and node.place.phase == "forward"
+    ]
+    ratios = _ratios(matching, flipped)
+    for index, node in enumerate(ours.nodes):
+        error = node.relative_error
+        if node.place.phase != "forward" or vanishes(node) or error == math.inf:
+            continue
+        if (
+            not node.live
+            and index in upstream
+            and error > max(_TABLE_ERROR, IMPRECISE * worst_table)
+        ):
+            yield index, error / max(worst_table, ours.roundoff / 2)
+        elif node.flips and (ratio := ratios.get(index, error / worst_value)) > IMPRECISE:
+            yield index, ratio
+
+
+def explain_loss(
+    loss: Loss, nodes: list[Node], declared: str, roundoff: float, kernel_error: float
+) -> str:
+    node = loss.node
+    if node.error == math.inf:
+        return f"{node.op} overflows {node.dtype}, or gives NaN, where the exact value is finite"
+    if node.origin.stored:
+        return "it holds the reference's values, rounded to a narrower dtype than it is stored in"
+    if node.roundoff > roundoff:
+        return f"{node.op} rounds to {node.dtype}, although the declared dtype is {declared}"
+    if loss.steps > 1 and loss.bits > 2 * _jump(nodes, loss.index, roundoff):
+        return f"{node.op} accumulates {loss.steps:,} times in {node.dtype}, rounding at every step"
+    if kernel_error > LOSSY_KERNEL:
+        return f"the kernel of {node.op} alone is {kernel_error:,.0f} roundings from exact on its own inputs"
+    operands = [nodes[parent] for parent in node.parents]
+    if node.op in _CANCELLING and any(operand.error for operand in operands):
+        return f"{node.op} cancels nearly equal terms, which magnifies the rounding error in them"
+    return f"{node.op} magnifies the rounding error of its {node.dtype} operands"

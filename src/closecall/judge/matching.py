@@ -1,0 +1,166 @@
+"""Aligning two runs by value: which of one side's intermediates does the other side have too?"""
+
+import bisect
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from closecall.model.dtypes import FLOAT32_ROUNDOFF, FLOAT64_ROUNDOFF
+from closecall.model.graph import Fingerprint, Node, Origin
+
+# Summing a fingerprint, and the float64 work before it, cost up to this much.
+_EXACT_SLACK = 200 * FLOAT64_ROUNDOFF
+# A value whose real error is this many roundoffs is ill-conditioned; more says nothing new.
+_MOST_GROWTH = 100
+# Random errors add up to a few times the root of a fingerprint's energy.
+_SIGMAS = 4
+# Among many equal values, such as zeros, this many are enough to find a like op.
+_PARTNERS_TRIED = 64
+# A value this far below its own rounding error is zero in theory.
+VANISHING = 1e4
+
+
+def vanishes(node: Node) -> bool:
+    return node.relative_error > VANISHING and node.error < float("inf")
+
+
+def ancestors(nodes: list[Node], starts: Sequence[int]) -> set[int]:
+    """`starts` and everything that they are computed from."""
+    found, pending = set(starts), list(starts)
+    while pending:
+        for parent in nodes[pending.pop()].parents:
+            if parent not in found:
+                found.add(parent)
+                pending.append(parent)
+    return found
+
+
+class _Value(NamedTuple):
+    """One node, or all the nodes of one line of code: the slices that make up a whole."""
+
+    fingerprint: Fingerprint
+    members: tuple[int, ...]
+    # The relative uncertainty that the value inherits, and how much its conditioning adds.
+    slack: float
+    growth: float
+
+
+class Graph:
+    def __init__(
+        self,
+        nodes: list[Node],
+        roundoff: float,
+        loose: frozenset[int] = frozenset(),
+        loose_scalars: frozenset[float] = frozenset(),
+    ) -> None:
+        self.nodes, self.roundoff = nodes, roundoff
+        self.singles: list[_Value] = []
+        for index, node in enumerate(nodes):
+            slack = max(
+                (self.singles[parent].slack for parent in node.parents), default=_EXACT_SLACK
+            )
+            if node.origin is Origin.OPAQUE or (node.origin.stored and node.bits in loose):
+                slack = max(slack, 2 * node.roundoff, 4 * FLOAT32_ROUNDOFF)
+            elif loose_scalars and any(value in loose_scalars for _, value in node.settings):
+                slack = max(slack, 4 * FLOAT32_ROUNDOFF)
+            growth = min(max(1.0, node.relative_error / roundoff), _MOST_GROWTH)
+            self.singles.append(_Value(node.fingerprint, (index,), slack, growth))
+        self.values = self.singles + list(self._wholes())
+
+    def _wholes(self) -> Iterator[_Value]:
+        lines: dict[object, list[_Value]] = {}
+        for node, value in zip(self.nodes, self.singles, strict=True):
+            if not node.origin.stored:
+                lines.setdefault((node.place, node.op, node.output), []).append(value)
+        for parts in lines.values():
+            if len(parts) > 1:
+                yield _Value(
+                    Fingerprint(*map(sum, zip(*(part.fingerprint for part in parts), strict=True))),
+                    tuple(part.members[0] for part in parts),
+                    max(part.slack for part in parts),
+                    max(part.growth for part in parts),
+                )
+
+
+def _agree(ours: _Value, theirs: _Value) -> bool:
+    a, b = ours.fingerprint, theirs.fingerprint
+    if (a.numel, a.extremes) != (b.numel, b.extremes):
+        return False
+    tolerance = max(ours.slack, theirs.slack) * max(ours.growth, theirs.growth)
+    scatter = _SIGMAS * a.energy**0.5
+    return bool(
+        abs(a.total - b.total) <= tolerance * (scatter + abs(a.total))
+        and abs(a.magnitude - b.magnitude) <= tolerance * (scatter + a.magnitude)
+        and abs(a.energy - b.energy) <= tolerance * _SIGMAS * a.energy
+    )
+
+
+class Matching:
+    """For each of our nodes, the nodes of the other side that hold the same value."""
+
+    def __init__(self, ours: Graph, theirs: Graph) -> None:
+        self.ours, self.theirs = ours, theirs
+        self.partners: dict[int, tuple[int, ...]] = {}
+        # Nodes that match only together with the other slices of their line.
+        self.sliced: set[int] = set()
+        self._shelves: dict[int, list[_Value]] = {}
+        for value in sorted(theirs.values, key=lambda value: value.fingerprint.magnitude):
+            if value.fingerprint.numel:
+                self._shelves.setdefault(value.fingerprint.numel, []).append(value)
+        self._widest = max((value.slack for value in theirs.values), default=0.0)
+        for value in ours.values:
+            if found := self._best(value):
+                for member in value.members:
+                    if member not in self.partners:
+                        self.partners[member] = found.members
+                        if len(value.members) > 1 or len(found.members) > 1:
+                            self.sliced.add(member)
+
+    def same_value(self, ours: int, theirs: int) -> bool:
+        return _agree(self.ours.singles[ours], self.theirs.singles[theirs]) or (
+            ours in self.sliced and theirs in self.partners[ours]
+        )
+
+    def unexplained(self) -> list[bool]:
+        """A value is cleared if it matches, or if something computed from it in its phase does."""
+        nodes = self.ours.nodes
+        proven = [False] * len(nodes)
+        for index in reversed(range(len(nodes))):
+            node = nodes[index]
+            if proven[index] or (index in self.partners and _is_proof(node)):
+                for parent in node.parents:
+                    source = nodes[parent]
+                    proven[parent] |= source.origin.stored or source.place.phase == node.place.phase
+        return [not (proven[index] or index in self.partners) for index in range(len(nodes))]
+
+    def _best(self, value: _Value) -> _Value | None:
+        shelf, magnitude = (
+            self._shelves.get(value.fingerprint.numel, []),
+            value.fingerprint.magnitude,
+        )
+        reach = max(value.slack, self._widest) * _MOST_GROWTH * (_SIGMAS + 1) * magnitude
+        middle = bisect.bisect_left(shelf, magnitude, key=lambda other: other.fingerprint.magnitude)
+        nearby = shelf[max(middle - _PARTNERS_TRIED, 0) : middle + _PARTNERS_TRIED]
+        matches = [
+            other
+            for other in nearby
+            if abs(other.fingerprint.magnitude - magnitude) <= reach and _agree(value, other)
+        ]
+        node = self.ours.nodes[value.members[0]]
+
+        def likeness(other: _Value) -> tuple[bool, ...]:
+            twin = self.theirs.nodes[other.members[0]]
+            same_place = twin.place.module == node.place.module
+            return twin.bits == node.bits, twin.dtype == node.dtype, twin.op == node.op, same_place
+
+        return max(matches, key=likeness, default=None)
+
+
+def _is_proof(node: Node) -> bool:
+    """Constants, and what a decision has made of a value, would match after most faults too."""
+    numel, _, magnitude, energy, extremes = node.fingerprint
+    if not energy or (node.live and not node.roundoff):
+        return False
+    if numel == 1:
+        return magnitude != round(magnitude)
+    uniform = abs(energy * (numel - extremes) - magnitude**2) <= 1e-9 * magnitude**2
+    return not (uniform or (node.live and energy == round(energy)))

@@ -1,0 +1,135 @@
+"""The results that the two sides have in common, and those that could not be paired."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from closecall.judge import sizes
+from closecall.judge.asks import CANDIDATE, REFERENCE, ROLES
+from closecall.judge.links import Assembly, Link, Relation
+from closecall.model.bits import same_bits
+from closecall.model.trace import Key, Kind, Result, Trace
+from closecall.model.wording import some
+
+
+@dataclass(frozen=True)
+class Pair:
+    kind: Kind
+    sides: tuple[Assembly, Assembly]
+
+    @property
+    def name(self) -> str:
+        return " + ".join(self.sides[REFERENCE].names)
+
+    def present(self, side: int, trace: Trace) -> bool:
+        """Following exact decisions, a program can return fewer results than it did before."""
+        return all(self._result(trace, name) is not None for name in self.sides[side].names)
+
+    def real(self, side: int, trace: Trace) -> Tensor:
+        return self.sides[side].join(lambda name: self._required(trace, name).real)
+
+    def exact(self, side: int, trace: Trace) -> Tensor:
+        """Integers, and tensors that the call left alone, are their own exact values."""
+
+        def get(name: str) -> Tensor:
+            result = self._required(trace, name)
+            return result.real if result.exact is None else result.exact
+
+        return self.sides[side].join(get)
+
+    def nodes(self, side: int, trace: Trace) -> list[int]:
+        results = (self._result(trace, name) for name in self.sides[side].names)
+        return [result.node for result in results if result and result.node is not None]
+
+    def same_bits(self, first: tuple[int, Trace], second: tuple[int, Trace]) -> bool:
+        if not (self.present(*first) and self.present(*second)):
+            return False
+        ours, theirs = self.real(*first), self.real(*second)
+        if ours.shape == theirs.shape and not any(map(is_float, (ours, theirs))):
+            return not sizes.distance(ours, theirs).any()
+        return same_bits(ours, theirs)
+
+    def _required(self, trace: Trace, name: str) -> Result:
+        result = self._result(trace, name)
+        assert result is not None
+        return result
+
+    def _result(self, trace: Trace, name: str) -> Result | None:
+        result = trace.results.get(Key(self.kind, name))
+        if result is None and self.kind is Kind.AFTER:
+            untouched = trace.inputs.get(name, trace.state.tensors.get(name))
+            return None if untouched is None else Result(untouched)
+        return result
+
+
+def is_float(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+@dataclass
+class Pairing:
+    links: list[Link]
+    pairs: list[Pair] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def linked(self, side: int, *, settled: bool = False) -> set[str]:
+        links = (link for link in self.links if link.settled or not settled)
+        return {name for link in links for name in link.sides[side].names}
+
+
+def pair_results(reference: Trace, candidate: Trace, links: list[Link]) -> Pairing:
+    traces, pairing = (reference, candidate), Pairing(links)
+    own_names = [key.name for key in reference.results if key.kind is Kind.OUTPUT]
+    pairing.pairs += [Pair(Kind.OUTPUT, _namesakes(name)) for name in own_names]
+    changed = [key.name for trace in traces for key in trace.results if key.kind is Kind.AFTER]
+    inputs = [n for n in (*reference.inputs, *changed) if n.startswith(("args[", "kwargs"))]
+    shared = [_namesakes(name) for name in dict.fromkeys(inputs)]
+    shared += [link.sides for link in links if link.relation is not Relation.DIFFERS]
+    for kind in (Kind.GRADIENT, Kind.AFTER):
+        seen: set[tuple[tuple[str, ...], ...]] = set()
+        for sides in shared:
+            pair = Pair(kind, sides)
+            made = any(
+                Key(kind, n) in t.results
+                for s, t in zip(sides, traces, strict=True)
+                for n in s.names
+            )
+            identity = tuple(_first_aliases(s, t) for s, t in zip(sides, traces, strict=True))
+            if made and identity not in seen and all(map(pair.present, (0, 1), traces)):
+                seen.add(identity)
+                pairing.pairs.append(pair)
+    pairing.notes += _unpaired(pairing, traces)
+    return pairing
+
+
+def _namesakes(name: str) -> tuple[Assembly, Assembly]:
+    return Assembly((name,)), Assembly((name,))
+
+
+def _first_aliases(assembly: Assembly, trace: Trace) -> tuple[str, ...]:
+    first = {name: tie[0] for tie in trace.state.ties for name in tie}
+    return tuple(first.get(name, name) for name in assembly.names)
+
+
+def _unpaired(pairing: Pairing, traces: tuple[Trace, Trace]) -> Iterator[str]:
+    for side in (REFERENCE, CANDIDATE):
+        trace, role, linked = traces[side], ROLES[side], pairing.linked(side)
+        linked |= {name for tie in trace.state.ties if linked & set(tie) for name in tie}
+        if alone := [name for name in trace.state.tensors if name not in linked]:
+            yield f"only the {role} has {some(alone)}; names= pairs tensors that were renamed"
+        compared = {
+            Key(pair.kind, name)
+            for pair in pairing.pairs
+            for name in _first_aliases(pair.sides[side], trace)
+        }
+        left = [
+            key
+            for key in trace.results
+            if Key(key.kind, _first_aliases(Assembly((key.name,)), trace)[0]) not in compared
+        ]
+        gradients = [key.name for key in left if key.kind is Kind.GRADIENT]
+        if gradients and all(trace.backward for trace in traces):
+            yield f"not compared, for want of a counterpart: the {role}'s gradient of {some(gradients)}"
+        if changes := [key.name for key in left if key.kind is Kind.AFTER]:
+            yield f"not compared, for want of a counterpart: the {role}'s change to {some(changes)}"

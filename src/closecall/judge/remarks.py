@@ -1,0 +1,170 @@
+"""The notes of a finding: whatever would make its verdict misleading if it went unsaid."""
+
+import math
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from closecall.judge import sizes
+from closecall.judge.accuracy import IMPRECISE
+from closecall.judge.asks import CANDIDATE, REFERENCE, ROLES, Observed
+from closecall.judge.evidence import Evidence
+from closecall.judge.links import Link, Relation
+from closecall.judge.matching import vanishes
+from closecall.judge.names import unwrapped
+from closecall.judge.pairs import Pair, Pairing, is_float
+from closecall.judge.state_changes import lost_ties
+from closecall.model.finding import TensorFinding, Verdict
+from closecall.model.graph import Node, Origin
+from closecall.model.trace import Kind, Trace
+from closecall.model.wording import count, dtype_name, size, some
+
+# With an error of this share, not even the first digit of a result can be trusted.
+FAR_OFF = 0.1
+# A gap is local if this share of the elements holds it, and the rest are a million times nearer.
+_LOCAL_SHARE = 0.25
+_LOCAL_CONTRAST = 1e-6
+
+Traces = tuple[Trace, Trace]
+
+
+def on_plain_runs(pairing: Pairing, traces: Traces) -> Iterator[str]:
+    yield from (note for trace in traces for note in trace.notes)
+    if traces[REFERENCE].backward != traces[CANDIDATE].backward:
+        yield f"gradients were not compared: the {ROLES[traces[REFERENCE].backward]} has none"
+    outputs = [pair for pair in pairing.pairs if pair.kind is Kind.OUTPUT]
+    reals = {pair: [pair.real(*side) for side in enumerate(traces)] for pair in pairing.pairs}
+    if not any(reals[pair][REFERENCE].numel() for pair in outputs):
+        yield "every output is empty, so only shapes were compared"
+    if broken := [
+        p.name for p, both in reals.items() if all(is_float(t) and t.isnan().any() for t in both)
+    ]:
+        yield f"both sides have NaN in {some(dict.fromkeys(broken))}; nothing can be compared there"
+    for pair in outputs:
+        theirs, ours = (dtype_name(tensor.dtype) for tensor in reals[pair])
+        if theirs != ours:
+            yield f"{pair.name} is {theirs} in the reference and {ours} in the candidate"
+            break
+    theirs_modes, our_modes = (
+        {unwrapped(f"{n}.x"): (n, on) for n, on in t.state.training.items()} for t in traces
+    )
+    unlike = [
+        n or "the model"
+        for key, (n, on) in theirs_modes.items()
+        if our_modes.get(key, (n, on))[1] != on
+    ]
+    if unlike:
+        yield f"one side is in training mode and the other in evaluation mode: {some(unlike)}"
+    for side, names in lost_ties(pairing.links, traces):
+        yield f"{' and '.join(names)} are one tensor only in the {ROLES[side]}"
+
+
+def on_evidence(
+    evidence: Evidence, tensors: dict[Pair, TensorFinding], verdict: Verdict, damaged: list[Link]
+) -> Iterator[str]:
+    links = evidence.pairing.links
+    for side, relation in enumerate((Relation.REFERENCE_ROUNDED, Relation.CANDIDATE_ROUNDED)):
+        if rounded := sum(link.relation is relation for link in links):
+            yield f"the {ROLES[side]} holds {count(rounded, 'state tensor')} of the {ROLES[1 - side]}, rounded"
+    if verdict is Verdict.DIFFERENT:
+        return
+    if stored_otherwise := [
+        link.name for link in links if not link.settled and link not in damaged
+    ]:
+        yield f"the candidate stores {some(stored_otherwise)} in another form, which its code makes up for"
+    for runs in evidence.sides:
+        yield from _flips(runs)
+        yield from _narrowing(runs)
+    yield from _errors([tensor for tensor in tensors.values() if tensor.kind == Kind.OUTPUT])
+
+
+def _flips(runs: Observed) -> Iterator[str]:
+    if runs.pinned.flips:
+        decided = [n for n in runs.pinned.nodes if n.flips and n.error and not vanishes(n)]
+        first = next((n for n in decided if n.place.phase == "forward"), None)
+        where = (
+            f", first after {_named(first)}, within {size(first.relative_error)} of a tie"
+            if first
+            else ""
+        )
+        flips = count(runs.pinned.flips, "near-tie")
+        yield f"in the {ROLES[runs.side]}, rounding decides {flips} otherwise than exact arithmetic{where}"
+
+
+def _narrowing(runs: Observed) -> Iterator[str]:
+    trace = runs.pinned
+    narrow = (
+        n for n in trace.nodes if n.roundoff > trace.roundoff and not n.origin.stored and n.error
+    )
+    if node := next(narrow, None):
+        yield (
+            f"the {ROLES[runs.side]} rounds to {node.dtype} at {_named(node)}; "
+            "that counts as rounding error, not as part of the maths"
+        )
+
+
+def _errors(outputs: list[TensorFinding]) -> Iterator[str]:
+    for tensor in outputs:
+        theirs, ours = tensor.reference_error, tensor.candidate_error
+        if theirs is None or ours is None:
+            continue
+        if min(theirs, ours) > FAR_OFF:
+            yield f"both sides are far from exact in {tensor.name} (errors of {_error(theirs)} and {_error(ours)})"
+        elif theirs > IMPRECISE * ours and theirs:
+            yield f"the candidate is the more accurate in {tensor.name}: its error is {_error(ours)}, the reference's {_error(theirs)}"
+        else:
+            continue
+        return
+
+
+def _error(value: float) -> str:
+    return size(value) if math.isfinite(value) else "an overflow"
+
+
+def _named(node: Node) -> str:
+    return f"{node.name or node.op}" + (f" in {node.place.module}" if node.place.module else "")
+
+
+def shadow_coverage(evidence: Evidence) -> str:
+    gaps = []
+    for runs in evidence.sides:
+        unseen = dict.fromkeys(n.op for n in runs.pinned.nodes if n.origin is Origin.OPAQUE)
+        if runs.pinned.uncompiled:
+            unseen["compiled code"] = None
+        if unseen:
+            gaps.append(f"{some(unseen)} in the {ROLES[runs.side]}")
+    return f"no float64 shadow for {' or '.join(gaps)}" if gaps else "every op has a float64 shadow"
+
+
+def top_prediction(pairing: Pairing, traces: Traces) -> str | None:
+    """For outputs named logits, or else the first output that could be scores over classes."""
+    outputs = [pair for pair in pairing.pairs if pair.kind is Kind.OUTPUT]
+    for pair in sorted(outputs, key=lambda pair: "logits" not in pair.name):
+        theirs, ours = (pair.real(*side) for side in enumerate(traces))
+        scores = theirs.is_floating_point() and ours.is_floating_point() and theirs.ndim in (2, 3)
+        if scores and theirs.shape == ours.shape and theirs.shape[-1] > 1 and theirs.numel():
+            moved = sizes.wide(theirs).argmax(-1) != sizes.wide(ours, theirs).argmax(-1)
+            rows, changed = count(moved.numel(), "row"), int(moved.sum())
+            return f"the largest entry of {pair.name} " + (
+                f"moved in {changed:,} of {rows}" if changed else f"is the same in all {rows}"
+            )
+    return None
+
+
+def pattern(pair: Pair, traces: Traces, gap: Tensor | None) -> str | None:
+    theirs, ours = (pair.real(*side) for side in enumerate(traces))
+    if pair.kind is Kind.GRADIENT and bool(theirs.any()) != bool(ours.any()) and gap is not None:
+        return f"zero or missing in the {ROLES[bool(theirs.any())]} only"
+    if gap is None or not gap.numel():
+        return None
+    if broken := int(gap.isinf().sum()):
+        return f"NaN or infinite on one side only in {broken:,} of {count(gap.numel(), 'element')}"
+    differing = gap > _LOCAL_CONTRAST * gap.max()
+    if (number := int(differing.sum())) > _LOCAL_SHARE * gap.numel():
+        return None
+    spans = [(int(axis.min()), int(axis.max())) for axis in differing.nonzero().T]
+    box = ", ".join(
+        ":" if (low, high + 1) == (0, length) else str(low) if low == high else f"{low}:{high + 1}"
+        for (low, high), length in zip(spans, gap.shape, strict=True)
+    )
+    return f"only {number:,} of {count(gap.numel(), 'element')} differ, all within [{box}]"

@@ -1,0 +1,2 @@
+def tell_damage(traces, damaged):
+    return f"{len(damaged)} tensors differ"

@@ -1,0 +1,256 @@
+"""Writing the finding: the verdict, and what was and was not measured on the way to it."""
+
+import math
+from collections.abc import Iterator
+
+from closecall.judge import remarks, sizes
+from closecall.judge.accuracy import IMPRECISE
+from closecall.judge.asks import CANDIDATE, REFERENCE, ROLES
+from closecall.judge.evidence import Evidence, exact_gap, rounding_error
+from closecall.judge.links import Link
+from closecall.judge.location import Blame
+from closecall.judge.pairs import Pair, Pairing, is_float
+from closecall.model.finding import Culprit, Finding, TensorFinding, Verdict
+from closecall.model.trace import Kind, Trace
+from closecall.model.wording import count, dtype_name, some
+
+Traces = tuple[Trace, Trace]
+
+_SUMMARIES = {
+    Verdict.IDENTICAL: "Every compared bit is equal.",
+    Verdict.ROUNDING: "Same maths; the sides differ only by rounding.",
+    Verdict.IMPRECISE: "Same maths, but the candidate loses far more digits.",
+    Verdict.DIFFERENT: "The two sides compute different functions.",
+    Verdict.INCONCLUSIVE: "The evidence cannot tell rounding from a bug.",
+}
+_DIFFERENT_IN = {
+    "state": "The two sides differ in their state.",
+    "backward": "The outputs agree, but the gradients are different functions.",
+}
+
+
+def unlike_results(traces: Traces, *, gradients_required: bool) -> Finding | None:
+    """The finding for results that cannot even be laid side by side."""
+    ours, theirs = ([k.name for k in t.results if k.kind is Kind.OUTPUT] for t in traces)
+    phase, advice = "forward", ("pass select= to pick the part of the result that both sides have",)
+    if alone := [name for name in (*ours, *theirs) if (name in ours) != (name in theirs)]:
+        cause = "; ".join(
+            f"the {role} returns {count(len(names), 'tensor')} ({some(names)})"
+            for role, names in zip(ROLES, (ours, theirs), strict=True)
+        )
+    elif (
+        list(traces[0].labels.values()) != list(traces[1].labels.values())
+        and traces[0].labels != traces[1].labels
+    ):
+        first, second = (trace.labels for trace in traces)
+        alone = [name for name in (*first, *second) if first.get(name) != second.get(name)]
+        cause = f"it is {first.get(alone[0], 'absent')[:80]} in the reference and {second.get(alone[0], 'absent')[:80]} in the candidate"
+    elif gradients_required and traces[0].backward != traces[1].backward:
+        alone, phase, advice = (
+            ours,
+            "backward",
+            ("look for detach(), no_grad or frozen parameters",),
+        )
+        cause = f"the {ROLES[traces[0].backward]}'s results have no gradient"
+    else:
+        return None
+    return Finding(
+        verdict=Verdict.DIFFERENT,
+        summary="The two sides return different things.",
+        culprit=Culprit(phase=phase, tensor=alone[0]),  # type: ignore[arg-type]
+        cause=cause,
+        advice=advice,
+    )
+
+
+def identical(pairing: Pairing, traces: Traces) -> Finding:
+    tensors = [_described(pair, traces, Verdict.IDENTICAL) for pair in pairing.pairs]
+    return Finding(
+        verdict=Verdict.IDENTICAL,
+        summary=_SUMMARIES[Verdict.IDENTICAL],
+        checked=(_counts(pairing, traces), "a second call of the candidate gave the same bits"),
+        notes=(*remarks.on_plain_runs(pairing, traces), *pairing.notes),
+        tensors=tuple(tensors),
+    )
+
+
+def conclude(
+    evidence: Evidence, verdict: Verdict, blame: Blame, damaged: list[Link], min_effect: float
+) -> Finding:
+    pairing, rulings = evidence.pairing, evidence.rulings
+    traces = evidence.sides[REFERENCE].plain, evidence.sides[CANDIDATE].plain
+    tensors = {pair: _measured(evidence, pair, blame) for pair in pairing.pairs}
+    worst = _worst(evidence, tensors)
+    excess = blame.excess or (rulings[worst].excess if worst else math.inf)
+    bits_lost = (
+        math.log2(excess) if verdict is Verdict.IMPRECISE and 1 < excess < math.inf else None
+    )
+    summary = _SUMMARIES[verdict]
+    if bits_lost:
+        summary = f"Same maths, but the candidate loses {bits_lost:.0f} bits more than it should."
+    elif verdict is Verdict.DIFFERENT and blame.culprit:
+        summary = _DIFFERENT_IN.get(blame.culprit.phase or "", summary)
+    tolerated = verdict is Verdict.DIFFERENT and _below(min_effect, list(tensors.values()), damaged)
+    notes = [
+        *remarks.on_plain_runs(pairing, traces),
+        *remarks.on_evidence(evidence, tensors, verdict, damaged),
+    ]
+    if tolerated:
+        notes.insert(
+            0, f"passed: the effect is below min_effect={min_effect:g} times the rounding noise"
+        )
+    return Finding(
+        verdict=verdict,
+        summary=summary,
+        culprit=blame.culprit,
+        cause=blame.cause,
+        worst=tensors[worst] if worst else None,
+        bits_lost=bits_lost,
+        detection_limit=_detection_limit(evidence) if verdict is Verdict.ROUNDING else None,
+        prediction=remarks.top_prediction(pairing, traces),
+        checked=(_counts(pairing, traces), remarks.shadow_coverage(evidence)),
+        notes=tuple(dict.fromkeys((*notes, *evidence.notes, *pairing.notes))),
+        advice=tuple(blame.advice or _advice(evidence, verdict, blame)),
+        tensors=(
+            *(
+                TensorFinding(name=link.name, kind="state", verdict=Verdict.DIFFERENT)
+                for link in damaged
+            ),
+            *tensors.values(),
+        ),
+        tolerated=tolerated,
+    )
+
+
+def _described(pair: Pair, traces: Traces, verdict: Verdict, **measured: object) -> TensorFinding:
+    real = pair.real(CANDIDATE, traces[CANDIDATE])
+    return TensorFinding(
+        name=pair.name,
+        kind=pair.kind.value,
+        verdict=verdict,
+        shape=tuple(real.shape),
+        dtype=dtype_name(real.dtype),
+        **measured,  # type: ignore[arg-type]
+    )
+
+
+def _measured(evidence: Evidence, pair: Pair, blame: Blame) -> TensorFinding:
+    sides, ruling = evidence.sides, evidence.rulings[pair]
+    traces = sides[REFERENCE].plain, sides[CANDIDATE].plain
+    ours, theirs = (pair.real(side, trace) for side, trace in enumerate(traces))
+    verdict = blame.verdict if blame.verdict and not ruling.verdict.safe else ruling.verdict
+    if verdict.safe and pair.same_bits(*enumerate(traces)):
+        verdict = Verdict.IDENTICAL
+    if ours.shape != theirs.shape:
+        detail = (
+            f"shape {list(ours.shape)} in the reference and {list(theirs.shape)} in the candidate"
+        )
+        return _described(pair, traces, verdict, detail=detail)
+    difference, gap = sizes.distance(ours, theirs), exact_gap(pair, sides)
+    if not (is_float(ours) or is_float(theirs)):
+        unequal = int(difference.count_nonzero())
+        detail = f"{unequal:,} of {count(ours.numel(), 'integer')} differ" if unequal else None
+        return _described(pair, traces, verdict, detail=detail)
+    errors = []
+    for runs in sides:
+        error = None if evidence.tainted(pair, runs.side) else rounding_error(pair, runs)
+        if ruling.blind and gap is not None:
+            anchor = next((r for r in sides if not evidence.tainted(pair, r.side)), None)
+            exact = anchor and pair.exact(anchor.side, anchor.exact)
+            fits = exact is not None and exact.shape == ours.shape
+            error = (
+                sizes.distance(exact, pair.real(runs.side, runs.plain))
+                if exact is not None and fits
+                else None
+            )
+        errors.append(
+            None
+            if error is None or error.shape != difference.shape
+            else sizes.relative(error, ours)
+        )
+    detail = ruling.detail or remarks.pattern(
+        pair, traces, gap if verdict is Verdict.DIFFERENT and not ruling.blind else None
+    )
+    exactly = (
+        None
+        if gap is None or ruling.blind or gap.shape != difference.shape
+        else sizes.relative(gap, ours)
+    )
+    return _described(
+        pair,
+        traces,
+        verdict,
+        difference=sizes.relative(difference, ours),
+        exact_difference=exactly,
+        reference_error=errors[REFERENCE],
+        candidate_error=errors[CANDIDATE],
+        detail=detail,
+    )
+
+
+def _worst(evidence: Evidence, tensors: dict[Pair, TensorFinding]) -> Pair | None:
+    """Outputs speak before gradients, and a result that is mostly noise speaks last."""
+
+    def rank(pair: Pair) -> tuple[int, bool, bool, float]:
+        tensor = tensors[pair]
+        meaningful = (tensor.reference_error or 0.0) < remarks.FAR_OFF
+        weight = (
+            evidence.rulings[pair].excess
+            if tensor.verdict is Verdict.IMPRECISE
+            else tensor.difference
+        )
+        if tensor.verdict is Verdict.DIFFERENT and tensor.exact_difference is not None:
+            weight = tensor.exact_difference
+        return tensor.verdict.severity, pair.kind is Kind.OUTPUT, meaningful, weight or 0.0
+
+    worst = max(tensors, key=rank, default=None)
+    return worst if worst and tensors[worst].verdict is not Verdict.IDENTICAL else None
+
+
+def _below(min_effect: float, tensors: list[TensorFinding], damaged: list[Link]) -> bool:
+    def small(tensor: TensorFinding) -> bool:
+        noise = tensor.reference_error
+        effect = tensor.difference if tensor.exact_difference is None else tensor.exact_difference
+        return (
+            effect is not None
+            and noise is not None
+            and effect < min_effect * noise
+            and (
+                tensor.difference is not None
+                and tensor.difference <= (min_effect + IMPRECISE) * noise
+            )
+        )
+
+    unsafe = [tensor for tensor in tensors if not tensor.verdict.safe]
+    return not damaged and bool(unsafe) and all(map(small, unsafe))
+
+
+def _detection_limit(evidence: Evidence) -> float:
+    limits = [(pair.kind, ruling.limit) for pair, ruling in evidence.rulings.items()]
+    # A gradient that is zero in theory has no size for a limit to be relative to.
+    return max(
+        (limit for kind, limit in limits if kind is Kind.OUTPUT or limit < remarks.FAR_OFF),
+        default=0.0,
+    )
+
+
+def _counts(pairing: Pairing, traces: Traces) -> str:
+    kinds = [pair.kind for pair in pairing.pairs]
+    parts = [
+        count(kinds.count(Kind.OUTPUT), "output"),
+        count(kinds.count(Kind.GRADIENT), "gradient"),
+    ]
+    parts.append(count(len(pairing.links), "state tensor"))
+    if changed := kinds.count(Kind.AFTER):
+        parts.append(f"{count(changed, 'tensor')} that the call changes")
+    return ", ".join(parts)
+
+
+def _advice(evidence: Evidence, verdict: Verdict, blame: Blame) -> Iterator[str]:
+    if verdict is Verdict.DIFFERENT and blame.culprit and blame.culprit.op:
+        if blame.culprit.phase == "backward":
+            yield "run torch.autograd.gradcheck on this step, in float64"
+        else:
+            yield "compare this line with the reference's; min_effect= accepts a difference that is meant"
+    elif verdict is Verdict.INCONCLUSIVE:
+        yield "compare in float32, with constants derived in float32, or on better conditioned inputs"

@@ -1,0 +1,1 @@
+"""Running torch code with a float64 shadow of every value."""

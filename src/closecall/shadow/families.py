@@ -1,0 +1,79 @@
+"""Built-in ops grouped by how they behave numerically. Keys are `Plan.family` names."""
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Return memory that nothing has written yet.
+ALLOCATES = _names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
+
+# Take only a shape from their first argument, or overwrite it.
+IGNORES_FIRST_OPERAND = _names("""
+    new_empty new_empty_strided new_zeros new_ones new_full copy fill zero
+    uniform exponential geometric cauchy log_normal random
+""")
+
+# Batch norm updates its running statistics although its schema does not say so.
+UNDECLARED_WRITES = dict.fromkeys(
+    _names("native_batch_norm cudnn_batch_norm miopen_batch_norm batch_norm_update_stats"),
+    ("running_mean", "running_var"),
+)
+
+# Copy values without arithmetic.
+MOVES = _names("""
+    _to_copy clone copy cat stack index index_select gather embedding flip roll repeat
+    constant_pad_nd where masked_fill masked_select tril triu lift_fresh_copy im2col
+    select_backward slice_backward select_scatter slice_scatter pixel_shuffle pixel_unshuffle
+    channel_shuffle reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d
+    replication_pad2d replication_pad3d view_copy
+""")
+
+# Add up many terms, so their error is set by the terms and not by a result that may cancel.
+SUMS = _names("""
+    sum nansum mean cumsum dot vdot mv addmv mm addmm bmm baddbmm addbmm convolution
+    convolution_backward native_batch_norm_backward native_layer_norm_backward
+    native_group_norm_backward _softmax_backward_data _log_softmax_backward_data
+    _scaled_dot_product_flash_attention_for_cpu_backward embedding_dense_backward index_add
+    scatter_add
+""")
+
+# Constant between jumps.
+STEPS = _names("""
+    round floor ceil trunc sign sgn heaviside floor_divide histc eq ne lt le gt ge
+    logical_and logical_or logical_xor logical_not
+    fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine_cachemask
+    _fake_quantize_per_tensor_affine_cachemask_tensor_qparams
+""")
+
+# Wrap around -> the argument that holds the period; None for a period of 1.
+SAWTEETH = {"frac": None, "fmod": "other", "remainder": "other"}
+
+# Jump where one operand crosses a limit -> that operand, and the limits: numbers, or the
+# names of arguments, with a minus sign for their negatives.
+KINKS: dict[str, tuple[str, tuple[float | str, ...]]] = {
+    "threshold": ("self", ("threshold",)),
+    "threshold_backward": ("self", ("threshold",)),
+    "leaky_relu_backward": ("self", (0,)),
+    "elu_backward": ("self_or_result", (0,)),
+    "_prelu_kernel_backward": ("self", (0,)),
+    "rrelu_with_noise_backward": ("self", (0,)),
+    "hardtanh_backward": ("self", ("min_val", "max_val")),
+    "hardsigmoid_backward": ("self", (-3, 3)),
+    "hardswish_backward": ("self", (-3, 3)),
+    "hardshrink": ("self", ("lambd", "-lambd")),
+    "hardshrink_backward": ("self", ("lambd", "-lambd")),
+    "softshrink_backward": ("self", ("lambd", "-lambd")),
+}
+
+# Their integer outputs are a kernel's working memory, not choices.
+SCRATCH_OUTPUTS = _names("mkldnn_rnn_layer")
+
+# Draw whole numbers, which a rounding error in their float operands all but never changes.
+DISCRETE_DRAWS = _names("bernoulli multinomial poisson binomial")
+
+# Say where and how a result is stored, or which gradients are wanted.
+HOUSEKEEPING_ARGUMENTS = _names("""
+    dtype layout device pin_memory non_blocking memory_format generator output_mask half_to_float
+    input_dtype
+""")

@@ -1,0 +1,87 @@
+"""The audit of one kernel: the op alone, on its real inputs, against float64."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from closecall.model.dtypes import roundoff
+from closecall.shadow import rules
+from closecall.shadow.call import Call, is_float, widen
+
+# No rounding of a handful of terms costs this share of the result, even in bfloat16.
+_GROSS_ERROR = 1 / 16
+# An op within this many roundoffs of its terms has only rounded, and needs no probe.
+_SOUND_KERNEL = 8
+# Sums of this many ones are exact in every float format.
+_PROBE_TERMS = 64
+
+
+class KernelCheck(NamedTuple):
+    # RMS error in roundoffs of the terms summed, so a sum that merely cancels scores about 1.
+    error: float = 0.0
+    wrong: bool = False
+
+
+def frozen(call: Call) -> Call:
+    """The call with copies of what it writes to, so that it can be repeated."""
+    written = call.written()
+    return call.map(lambda t: t.clone() if any(t is other for other in written) else t)
+
+
+def check_kernel(before: Call, outputs: list[Tensor]) -> list[KernelCheck]:
+    generator = torch.Generator().manual_seed(0)
+    size = max((roundoff(tensor.dtype) for tensor in outputs), default=0.0)
+
+    def rounded_again(operand: Tensor) -> Tensor:
+        if not is_float(operand):
+            return widen(operand).clone()
+        signs = torch.randint(2, operand.shape, generator=generator, device="cpu") * 2 - 1
+        wide = widen(operand)
+        return wide + wide * signs.to(wide.device) * size
+
+    exacts, moved = _in_float64(before, _wide_copy), _in_float64(before, rounded_again)
+    checks = []
+    for index, real in enumerate(outputs):
+        if not roundoff(real.dtype) or index >= len(exacts) or exacts[index].shape != real.shape:
+            checks.append(KernelCheck())
+            continue
+        exact = exacts[index]
+        error = _norm(widen(real) - exact, exact)
+        terms = _norm(moved[index] - exact, exact) + _norm(exact, exact) * roundoff(real.dtype)
+        score = error / terms if terms else float("inf") if error else 0.0
+        checks.append(KernelCheck(score, score > _SOUND_KERNEL and _fails_probe(before, index)))
+    return checks
+
+
+def _fails_probe(before: Call, index: int) -> bool:
+    """Lost digits vanish on inputs that leave nothing to round; a wrong kernel stays wrong."""
+    if not before.plan.pointwise:
+        first = next((operand for operand in before.operands() if is_float(operand)), None)
+        before = before.map(lambda operand: _few_ones(operand) if operand is first else operand)
+    probe = frozen(before)
+    real, exact = probe.outputs(probe.run())[index], _in_float64(before, _wide_copy)[index]
+    # Overflow is a loss of range, not other maths.
+    error = _norm((widen(real) - exact).where(widen(real).isfinite(), 0), exact)
+    return error > _GROSS_ERROR * _norm(exact, exact)
+
+
+def _few_ones(like: Tensor) -> Tensor:
+    flat = torch.zeros(like.numel(), dtype=like.dtype, device=like.device)
+    flat[:: like.numel() // _PROBE_TERMS + 1] = 1
+    return torch.empty_like(like).copy_(flat.view(like.shape))
+
+
+def _wide_copy(operand: Tensor) -> Tensor:
+    return widen(operand) if is_float(operand) else widen(operand).clone()
+
+
+def _in_float64(call: Call, exact: Callable[[Tensor], Tensor]) -> list[Tensor]:
+    wide = call.widened(exact)
+    return wide.outputs(rules.evaluate(wide, call))
+
+
+def _norm(values: Tensor, exact: Tensor) -> float:
+    kept = values.abs().where(exact.isfinite(), 0)
+    return float(kept.nan_to_num(float("inf"), float("inf")).norm())

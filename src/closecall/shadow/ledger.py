@@ -1,0 +1,228 @@
+"""Every value of an observed run: its shadow, and its node in the graph."""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from torch import Tensor, UntypedStorage
+from torch.utils.weak import WeakIdKeyDictionary
+
+from closecall.model.dtypes import FLOAT32_ROUNDOFF, roundoff
+from closecall.model.graph import Node, Origin, Place
+from closecall.model.trace import RunRequest
+from closecall.model.wording import dtype_name
+from closecall.shadow import private
+from closecall.shadow.call import is_float, widen
+from closecall.shadow.measure import UNMEASURED, hash_values, measure
+from closecall.shadow.noise import Shaker, nudged
+from closecall.shadow.storage import Cell, component, geometry
+
+RAW_WRITE = "a write through a raw pointer"
+
+
+class Named(NamedTuple):
+    """A tensor that exists before the call."""
+
+    name: str
+    origin: Origin
+    tensor: Tensor
+
+
+class Unseen(NamedTuple):
+    """Code that the dispatcher does not show, and the nodes that it was given."""
+
+    label: str
+    place: Place
+    parents: tuple[int, ...]
+
+
+class Ledger:
+    def __init__(self, request: RunRequest, named: Iterable[Named]) -> None:
+        self.nodes: list[Node] = []
+        self.constants: dict[int, Tensor] = {}
+        self.shaker = Shaker(request.shake) if request.shake else None
+        # The latest code to take values out of sight. New values may have come from it.
+        self.unseen: Unseen | None = None
+        self._request = request
+        self._cells: weakref.WeakKeyDictionary[UntypedStorage, Cell] = weakref.WeakKeyDictionary()
+        self._foreign = WeakIdKeyDictionary()
+        self._named: dict[UntypedStorage, list[Named]] = {}
+        for entry in named:
+            if private.has_storage(entry.tensor):
+                self._named.setdefault(entry.tensor.untyped_storage(), []).append(entry)
+
+    def cell(self, tensor: Tensor) -> Cell:
+        return self._cells[tensor.untyped_storage()]
+
+    def knows(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage() in self._cells
+
+    def exact(self, tensor: Tensor) -> Tensor:
+        cell = self._cells.get(tensor.untyped_storage())
+        return (
+            cell.read(tensor) if cell and cell.dtype == component(tensor.dtype) else widen(tensor)
+        )
+
+    def node_of(self, tensor: Tensor, place: Place, *, verify: bool = True) -> int:
+        """The node of a tensor that is being read. Its shadow is up to date afterwards."""
+        cell = self._cells.get(tensor.untyped_storage()) or self._first_sight(tensor, place)
+        if verify and cell.dtype != component(tensor.dtype):
+            return self._reinterpreted(tensor, cell, place)
+        if verify and cell.was_overwritten(tensor):
+            cell.restart(tensor)
+            made = self.nodes[cell.node]
+            earlier = (cell.node, len(self.nodes) - 1)
+            self.restart(tensor, self.unseen or Unseen(RAW_WRITE, made.place, earlier), cell.node)
+        return cell.views.get(geometry(tensor), cell.node)
+
+    def start(self, tensor: Tensor) -> Cell:
+        cell = self._cells[tensor.untyped_storage()] = Cell(component(tensor.dtype))
+        return cell
+
+    def restart(self, tensor: Tensor, maker: Unseen, overwrites: int | None = None) -> None:
+        """Record a value that has no shadow but its real one."""
+        cell = self.cell(tensor)
+        parents = maker.parents if overwrites is None else (*maker.parents, overwrites)
+        if self.shaker and self.shaker.shake.opaque and is_float(tensor):
+            carried = [self.nodes[parent].relative_error for parent in parents]
+            error = min(max(roundoff(tensor.dtype), FLOAT32_ROUNDOFF, *carried), 1.0)
+            cell.write(tensor, self.shaker.unseen(cell.read(tensor), error))
+        self.written(
+            tensor, maker.label, Origin.OPAQUE, maker.place, parents, overwrites=overwrites
+        )
+
+    def foreign(self, tensor: Tensor, maker: Unseen) -> None:
+        """Record a sparse, nested, quantised or oneDNN tensor. It has no storage to shadow."""
+        sources = [self.nodes[parent] for parent in maker.parents]
+        self._foreign[tensor] = len(self.nodes)
+        self.nodes.append(
+            Node(
+                *(maker.label, Origin.OPAQUE, maker.place, maker.parents, (), ()),
+                *(dtype_name(tensor.dtype), roundoff(tensor.dtype), UNMEASURED.fingerprint),
+                from_input=any(node.from_input for node in sources),
+                live=any(node.live for node in sources),
+            )
+        )
+
+    def foreign_node(self, tensor: Tensor) -> int:
+        if tensor not in self._foreign:
+            self.foreign(tensor, Unseen(f"a {tensor.layout} tensor", Place("forward"), ()))
+        return int(self._foreign[tensor])
+
+    def written(
+        self,
+        tensor: Tensor,
+        op: str,
+        origin: Origin,
+        place: Place,
+        parents: tuple[int, ...],
+        **details: Any,
+    ) -> None:
+        cell = self.cell(tensor)
+        cell.node = self._add(tensor, op, origin, place, parents, **details)
+        cell.views.clear()
+        cell.remember(tensor)
+
+    def viewed(self, view: Tensor, op: str, place: Place, parent: int) -> None:
+        cell, base = self.cell(view), self.nodes[parent]
+        if geometry(view) in cell.views or cell.dtype != component(view.dtype):
+            return
+        if (tuple(view.shape), view.stride()) == (base.shape, base.strides) and (
+            view.numel() * view.element_size() == view.untyped_storage().nbytes()
+        ):
+            cell.views[geometry(view)] = parent
+        elif view.numel() * (1 + view.is_complex()) < base.fingerprint.numel:
+            cell.views[geometry(view)] = self._add(view, op, Origin.VIEW, place, (parent,))
+        else:
+            # It shows all of its base, whose sums need not be taken again.
+            self.nodes.append(
+                Node(
+                    *(op, Origin.VIEW, place, (parent,), tuple(view.shape), view.stride()),
+                    *(base.dtype, base.roundoff, base.fingerprint),
+                    *(base.ordering, base.bits, base.error),
+                    from_input=base.from_input,
+                    live=base.live,
+                )
+            )
+            cell.views[geometry(view)] = len(self.nodes) - 1
+
+    def _add(
+        self,
+        tensor: Tensor,
+        op: str,
+        origin: Origin,
+        place: Place,
+        parents: tuple[int, ...],
+        **details: Any,
+    ) -> int:
+        cell, request = self.cell(tensor), self._request
+        found = UNMEASURED
+        if request.fingerprints or request.stored_bits:
+            found = measure(tensor, None if cell.exact is None else cell.read(tensor))
+            if found.bits in request.stored_bits and found.error and not origin.stored:
+                cell.write(tensor, widen(tensor))
+                found = measure(tensor, None)
+        sources = [self.nodes[parent] for parent in parents]
+        carries_floats = origin is Origin.PARAMETER or (origin is Origin.INPUT and is_float(tensor))
+        self.nodes.append(
+            Node(
+                op,
+                origin,
+                place,
+                parents,
+                tuple(tensor.shape),
+                tensor.stride(),
+                dtype_name(tensor.dtype),
+                roundoff(tensor.dtype),
+                *found,
+                from_input=origin is Origin.INPUT or any(node.from_input for node in sources),
+                live=carries_floats or any(node.live for node in sources),
+                **details,
+            )
+        )
+        return len(self.nodes) - 1
+
+    def _first_sight(self, tensor: Tensor, place: Place) -> Cell:
+        named = self._named.get(tensor.untyped_storage())
+        cell = self.start(tensor)
+        if not named and self.unseen:
+            self.restart(tensor, self.unseen)
+            return cell
+        unnamed = Named("", Origin.PARAMETER if tensor.requires_grad else Origin.CONSTANT, tensor)
+        for name, origin, stored in named or [unnamed]:
+            if component(stored.dtype) == cell.dtype and geometry(stored) not in cell.views:
+                cell.views[geometry(stored)] = self._add_stored(stored, name, origin, place)
+        if not cell.views:
+            cell.views[geometry(tensor)] = self._add_stored(tensor, "", Origin.CONSTANT, place)
+        cell.node = next(iter(cell.views.values()))
+        return cell
+
+    def _add_stored(self, tensor: Tensor, name: str, origin: Origin, place: Place) -> int:
+        cell, request = self.cell(tensor), self._request
+        # An expanded tensor cannot be written to; its first slices hold all of its values.
+        distinct = tuple(slice(None) if step else slice(1) for step in tensor.stride())
+        values = tensor.detach()[distinct]
+        if is_float(tensor) and origin is not Origin.INPUT:
+            shaken = self.shaker.shake.constants if self.shaker else ()
+            wanted = shaken or request.seeds or origin is Origin.CONSTANT
+            bits = hash_values(tensor) if wanted else 0
+            if origin is Origin.CONSTANT and request.fingerprints:
+                self.constants[bits] = tensor.detach().clone()
+            seed = request.seeds.get(name, request.seeds.get(bits))
+            if seed is not None and seed.numel() == tensor.numel():
+                cell.write(values, seed.detach().reshape(tensor.shape)[distinct])
+            if self.shaker and bits in shaken:
+                cell.write(values, self.shaker.constant(cell.read(values), tensor.dtype))
+        if is_float(tensor) and request.nudge:
+            cell.write(values, nudged(cell.read(values)))
+        return self._add(tensor, "stored", origin, place, (), name=name or None)
+
+    def _reinterpreted(self, tensor: Tensor, cell: Cell, place: Place) -> int:
+        """The shadow has no bits to cast, so whatever is made of them has none either."""
+        maker = Unseen("a bit cast", place, (cell.node,))
+        if is_float(tensor):
+            self.start(tensor)
+            self.restart(tensor, maker)
+            return self.cell(tensor).node
+        origin = Origin.OPAQUE if self.nodes[cell.node].error else Origin.MOVED
+        return self._add(tensor, maker.label, origin, place, maker.parents)

@@ -1,0 +1,204 @@
+"""The dispatch mode that applies every op to the real tensors and to their shadows."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from closecall.model.errors import Error
+from closecall.model.graph import Origin, Place
+from closecall.model.trace import Result, RunRequest
+from closecall.shadow import families, kernels, private
+from closecall.shadow.call import Call, is_float, tensors_in, widen
+from closecall.shadow.decisions import Decisions
+from closecall.shadow.draws import Draw, draws
+from closecall.shadow.escapes import noticing_escapes, uncompiled
+from closecall.shadow.ledger import Ledger, Named, Unseen
+from closecall.shadow.places import Places
+from closecall.shadow.private import Op, TorchDispatchMode
+from closecall.shadow.registry import user_rule
+from closecall.shadow.storage import component, covers_storage, whole
+from closecall.shadow.unseen import UnseenCode
+
+
+class Observer(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(
+        self, request: RunRequest, named: Iterable[Named], module_names: Mapping[int, str]
+    ) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.ledger = Ledger(request, named)
+        self.decisions = Decisions(request)
+        self.places = Places(module_names)
+        self.autocast: set[torch.dtype] = set()
+        self._request = request
+        self._unseen = UnseenCode(self.ledger, self.places)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with uncompiled(), noticing_escapes(self, self._unseen.escaped), self:
+            yield
+
+    def result(self, tensor: Tensor) -> Result:
+        """Call this outside `watching`."""
+        if not private.has_storage(tensor):
+            return Result(tensor.detach(), None, self.ledger.foreign_node(tensor))
+        tensor = tensor.detach()
+        node = self.ledger.node_of(tensor, Place("forward"))
+        return Result(tensor, self.ledger.exact(tensor) if is_float(tensor) else None, node)
+
+    def __torch_dispatch__(
+        self,
+        func: Any,
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(func, Op):
+            tensors = list(tensors_in([args, list(kwargs.values())]))
+            return self._unseen.opaque(func.name(), tensors, [], lambda: func(*args, **kwargs))
+        call = Call(func, args, kwargs)
+        tensors = call.tensors()
+        if any(type(t).__torch_dispatch__ is not Tensor.__torch_dispatch__ for t in tensors):
+            return NotImplemented
+        if not all(map(private.has_storage, tensors)):
+            return self._unseen.opaque(call.plan.label, call.operands(), call.written(), call.run)
+        device = tensors[0].device if tensors else torch.device("cpu")
+        if user_rule(func) is None:
+            if private.is_composite(func, device):
+                with self:
+                    return private.call_composite(func, args, kwargs)
+            if not call.plan.builtin:
+                return self._unseen.look_inside(call, device, self) if tensors else call.run()
+        if call.plan.family == "_to_copy" and (dtype := private.autocast_dtype(device)):
+            self.autocast |= {dtype} & {call["dtype"]}
+        return self._view(call, tensors) if call.plan.view else self._compute(call)
+
+    def _view(self, call: Call, tensors: list[Tensor]) -> Any:
+        place, _ = self.places.here(len(self.ledger.nodes))
+        parent = self.ledger.node_of(tensors[0], place, verify=False)
+        returned = call.run()
+        if call.plan.written:
+            return returned
+        for view in tensors_in(returned):
+            if private.has_storage(view) and self.ledger.knows(view):
+                self.ledger.viewed(view, call.plan.label, place, parent)
+            else:
+                self._unseen.restart([view], Unseen(call.plan.label, place, (parent,)))
+        return returned
+
+    def _compute(self, call: Call) -> Any:
+        ledger, plan = self.ledger, call.plan
+        place, forward_index = self.places.here(len(ledger.nodes))
+        parents = tuple(ledger.node_of(operand, place) for operand in call.operands())
+        overwritten = {id(tensor): self._about_to_write(tensor, place) for tensor in call.written()}
+        scratch = {id(t): widen(t).clone() for t in call.written() if not is_float(t)}
+        draw = Draw(call) if draws(call) else None
+        asked = len(ledger.nodes) in self._request.check_kernels
+        audited = not draw and (asked or user_rule(call.op) is not None)
+        before = kernels.frozen(call) if audited and parents else None
+
+        returned = call.run()
+
+        outputs = call.outputs(returned)
+        if not all(map(private.has_storage, outputs)):
+            return self._unseen.opaque(plan.label, call.operands(), [], lambda: returned)
+        if not outputs and not plan.reads_values:
+            return returned
+        if outputs and not overwritten and all(map(ledger.knows, outputs)) and parents:
+            for view in outputs:
+                ledger.viewed(view, plan.label, place, parents[0])
+            return returned
+
+        flips = self.decisions.flips + self.decisions.reads
+        live = any(ledger.nodes[parent].live for parent in parents)
+        returned, exacts = self._shadow(call, returned, scratch, draw, live)
+        for parent in parents:
+            ledger.nodes[parent].flips += self.decisions.flips + self.decisions.reads - flips
+        if exacts is None:
+            self._unseen.restart(outputs, Unseen(plan.label, place, parents))
+            return returned
+        origin = Origin.MOVED if plan.family in families.MOVES else Origin.COMPUTED
+        checks = kernels.check_kernel(before, outputs) if before and outputs else None
+        for index, (real, exact) in enumerate(zip(outputs, exacts, strict=True)):
+            earlier = overwritten.get(id(real))
+            self._store(real, exact, fresh=earlier is None)
+            partial = earlier is not None and not covers_storage(real) and earlier not in parents
+            ledger.written(
+                real,
+                plan.label,
+                Origin.RANDOM if draw else origin,
+                place,
+                (*parents, earlier) if partial and earlier is not None else parents,
+                settings=call.settings(),
+                output=index,
+                forward_index=forward_index,
+                overwrites=earlier,
+                kernel_error=checks[index].error if checks else 0.0,
+                kernel_wrong=checks[index].wrong if checks else False,
+            )
+        return returned
+
+    def _about_to_write(self, tensor: Tensor, place: Place) -> int:
+        self.ledger.node_of(tensor, place)
+        cell = self.ledger.cell(tensor)
+        cell.materialise(tensor)
+        return cell.node
+
+    def _shadow(
+        self, call: Call, returned: Any, scratch: dict[int, Tensor], draw: Draw | None, live: bool
+    ) -> tuple[Any, list[Tensor | None] | None]:
+        """What the program gets, and the exact outputs, or None if the op has no shadow."""
+        outputs, shaker = call.outputs(returned), self.ledger.shaker
+        if call.plan.family in families.ALLOCATES:
+            # Poison shows a read of memory that nothing wrote, and lets every raw write be seen.
+            for tensor in filter(is_float, outputs):
+                whole(tensor.untyped_storage(), torch.uint8).fill_(0xFF)
+            return returned, [None] * len(outputs)
+        if not any(map(is_float, (*outputs, *call.operands()))):
+            return returned, [None] * len(outputs)
+        for tensor in call.written():
+            self.ledger.cell(tensor).materialise(tensor)
+        wide = call.widened(lambda t: scratch[id(t)] if id(t) in scratch else self.ledger.exact(t))
+        if draw:
+            return returned, draw.exact(wide, returned)
+        if shaker and outputs:
+            wide = shaker.scalars(wide)
+            if _rounds(call, outputs[0]):
+                wide = shaker.operands(wide, outputs[0].dtype, live)
+        try:
+            returned, exacts = self.decisions.evaluate(call, wide, returned)
+        except (Error, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception:
+            return returned, None
+        for index, (real, exact) in enumerate(zip(outputs, exacts, strict=True)):
+            if exact is None or not is_float(real):
+                continue
+            if exact.shape != real.shape or exact.is_complex() != real.is_complex():
+                return returned, None
+            if shaker and _rounds(call, real):
+                exacts[index] = shaker.result(exact, real.dtype, live)
+        return returned, exacts
+
+    def _store(self, real: Tensor, exact: Tensor | None, *, fresh: bool) -> None:
+        cell = self.ledger.cell(real) if self.ledger.knows(real) else None
+        if exact is None or not is_float(real):
+            if cell is None:
+                self.ledger.start(real)
+        elif cell is None and fresh:
+            self.ledger.start(real).adopt(real, exact)
+        elif cell is not None and cell.dtype == component(real.dtype):
+            cell.write(real, exact)
+
+
+def _rounds(call: Call, output: Tensor) -> bool:
+    if call.plan.family in families.MOVES:
+        return any(
+            operand.dtype != output.dtype for operand in call.operands() if is_float(operand)
+        )
+    return call.plan.family not in families.STEPS

@@ -1,0 +1,72 @@
+"""Code that has no shadow. What it makes starts again from its real values, and is marked."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from closecall.shadow import private
+from closecall.shadow.call import Call, is_float, tensors_in, widen
+from closecall.shadow.ledger import Ledger, Unseen
+from closecall.shadow.places import Places
+
+# A NumPy kernel takes a handful of operands; a loop that logs every step must not pile them up.
+_ESCAPES_KEPT = 8
+
+
+class UnseenCode:
+    def __init__(self, ledger: Ledger, places: Places) -> None:
+        self._ledger, self._places = ledger, places
+
+    def restart(self, outputs: Iterable[Tensor], maker: Unseen) -> None:
+        for tensor in outputs:
+            if not private.has_storage(tensor):
+                self._ledger.foreign(tensor, maker)
+                continue
+            if not self._ledger.knows(tensor):
+                self._ledger.start(tensor)
+            elif is_float(tensor):
+                self._ledger.cell(tensor).write(tensor, widen(tensor))
+            self._ledger.restart(tensor, maker)
+
+    def _maker(self, label: str, operands: Iterable[Tensor]) -> Unseen:
+        ledger = self._ledger
+        place, _ = self._places.here(len(ledger.nodes))
+        nodes = (
+            ledger.node_of(t, place) if private.has_storage(t) else ledger.foreign_node(t)
+            for t in operands
+        )
+        return Unseen(label, place, tuple(nodes))
+
+    def opaque(
+        self, label: str, operands: list[Tensor], written: list[Tensor], run: Callable[[], Any]
+    ) -> Any:
+        maker = self._maker(label, operands)
+        returned = run()
+        self.restart([*tensors_in(returned), *written], maker)
+        return returned
+
+    def look_inside(self, call: Call, device: torch.device, mode: private.TorchDispatchMode) -> Any:
+        """Torch code inside a custom op is shadowed; only the rest is out of sight."""
+        ledger, maker = self._ledger, self._maker(call.plan.label, call.operands())
+        for tensor in call.written():
+            self._about_to_write(tensor, maker.place)
+            ledger.cell(tensor).remember(tensor)
+        outer, ledger.unseen = ledger.unseen, maker
+        try:
+            with mode:
+                returned = private.call_kernel(call.op, device, call.args, call.kwargs)
+            ledger.unseen = maker
+            for tensor in filter(private.has_storage, call.outputs(returned)):
+                ledger.node_of(tensor, maker.place)
+        finally:
+            ledger.unseen = outer
+        return returned
+
+    def escaped(self, tensor: Tensor, label: str) -> None:
+        maker, earlier = self._maker(label, [tensor]), self._ledger.unseen
+        self._ledger.cell(tensor).remember(tensor)
+        if earlier and earlier.place[:3] == maker.place[:3]:
+            maker = maker._replace(parents=(*earlier.parents[-_ESCAPES_KEPT:], *maker.parents))
+        self._ledger.unseen = maker

@@ -1,0 +1,16 @@
+"""What every side of a study is given."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    loss: Callable[[Any], Any] | None = None
+    select: Callable[[Any], Any] | None = None
+    # Whether the side runs with autograd on. Some modules take another path without it.
+    needs_grad: bool = True
+    seed: int = 0

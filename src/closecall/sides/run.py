@@ -1,0 +1,109 @@
+"""One call of a torch side, plain or observed: entering user code, and taking its results."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from closecall.model.dtypes import roundoff
+from closecall.model.errors import Error, SideError
+from closecall.model.graph import Origin
+from closecall.model.trace import Result, Trace
+from closecall.model.wording import dtype_name
+from closecall.shadow.call import is_float, widen
+from closecall.shadow.observer import Observer
+from closecall.sides import nests
+from closecall.sides.job import Job
+
+LOSS = "loss"
+
+
+@dataclass
+class Run:
+    role: str
+    observer: Observer | None
+
+    @contextlib.contextmanager
+    def user_code(self, failure: str) -> Iterator[None]:
+        try:
+            with self.observer.watching() if self.observer else contextlib.nullcontext():
+                yield
+        except Error:
+            raise
+        except (Exception, SystemExit) as error:
+            when = " while closecall observed it" if self.observer else ""
+            message = f"The {self.role} {failure}{when}: {type(error).__name__}: {error}"
+            raise SideError(message) from error
+
+    def outputs(
+        self, returned: Any, job: Job, like: tuple[str, ...] | None
+    ) -> tuple[dict[str, Tensor], dict[str, str]]:
+        """The numbers and the text in what a side returned."""
+        with self.user_code("returned a result on which select= raised"):
+            selected = job.select(returned) if job.select else returned
+        tensors, labels = nests.split_results(
+            selected, like and tuple(n for n in like if n != LOSS)
+        )
+        if not tensors:
+            source = "select= returned" if job.select else "it returned"
+            raise Error(
+                f"The {self.role} gave nothing to compare: {source} {type(selected).__name__} with "
+                "no tensors, arrays or numbers inside. Return the values that should agree."
+            )
+        if job.loss:
+            with self.user_code("returned a result on which loss= raised"):
+                loss = job.loss(selected)
+            if not isinstance(loss, Tensor) or loss.numel() != 1:
+                found = (
+                    f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+                )
+                raise Error(f"loss= returned {found}. It must return a tensor of one element.")
+            tensors[LOSS] = loss
+        return tensors, labels
+
+    def result(self, tensor: Tensor) -> Result:
+        """A copy, because backward, a later call or the restoring of state may write there."""
+        found = self._read(tensor)
+        exact = None if found.exact is None else found.exact.clone()
+        return Result(found.real.clone(), exact, found.node)
+
+    def gradient(self, leaf: Tensor) -> Result:
+        if leaf.grad is not None:
+            return self._read(leaf.grad)
+        zeros = torch.zeros((), dtype=leaf.dtype, device=leaf.device)
+        exact = widen(zeros).expand(leaf.shape) if self.observer else None
+        return Result(zeros.expand(leaf.shape), exact)
+
+    def describe(self, trace: Trace) -> None:
+        """Add what only an observed run knows."""
+        if not self.observer:
+            return
+        nodes, decisions = self.observer.ledger.nodes, self.observer.decisions
+        trace.nodes, trace.uncompiled = nodes, self.observer.places.compiled
+        trace.constants = self.observer.ledger.constants
+        trace.decides = decisions.taken
+        trace.flips, trace.reads, trace.fragile = (
+            decisions.flips,
+            decisions.reads,
+            decisions.fragile,
+        )
+        declared = [node.dtype for node in nodes if node.origin in (Origin.INPUT, Origin.PARAMETER)]
+        declared += map(dtype_name, self.observer.autocast)
+        stored = [node.dtype for node in nodes if node.origin is Origin.CONSTANT]
+        returned = [dtype_name(result.real.dtype) for result in trace.results.values()]
+        for dtypes in (declared, returned, stored):
+            if any(map(roundoff, dtypes)):
+                trace.declared = max(dtypes, key=roundoff)
+                break
+        trace.roundoff = roundoff(trace.declared)
+
+    def _read(self, tensor: Tensor) -> Result:
+        if not self.observer:
+            return Result(nests.dense(tensor.detach()))
+        found = self.observer.result(tensor)
+        real = nests.dense(found.real)
+        exact = widen(real) if found.exact is None and is_float(real) else found.exact
+        return Result(real, exact, found.node)

@@ -1,0 +1,82 @@
+"""Two sides, one call."""
+
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from closecall.judge.asks import ROLES
+from closecall.judge.comparison import Options, judge_pair
+from closecall.judge.names import Names
+from closecall.model.errors import Error
+from closecall.model.finding import Verdict
+from closecall.sides.build import build_side
+from closecall.studies.arguments import make_job
+from closecall.studies.driver import drive
+from closecall.studies.report import Report
+
+_ALLOWED = {
+    "identical": {Verdict.IDENTICAL},
+    "rounding": {Verdict.IDENTICAL, Verdict.ROUNDING},
+    "imprecise": {Verdict.IDENTICAL, Verdict.ROUNDING, Verdict.IMPRECISE},
+}
+
+
+def compare(
+    reference: Any,
+    candidate: Any,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    loss: Callable[[Any], Any] | None = None,
+    select: Callable[[Any], Any] | None = None,
+    backward: bool | None = None,
+    names: Names | None = None,
+    min_effect: float = 0.0,
+    seed: int = 0,
+) -> Report:
+    """Tell whether two computations differ by rounding or by a bug, and where that starts.
+
+        report = closecall.compare(model, ported_model, (x,))
+
+    Args:
+        reference: A module, any other callable, or a TorchScript or exported model.
+        candidate: The side that should agree with it.
+        args: Positional arguments for both sides; a bare tensor is one argument.
+        kwargs: Keyword arguments for both sides.
+        loss: Result -> scalar to differentiate. By default every output gets a random cotangent.
+        select: Result -> the part that matters. It is applied before `loss`.
+        backward: Whether to compare gradients. By default, where both sides have them.
+        names: Candidate name -> reference name, for tensors or whole modules.
+        min_effect: Other maths below this multiple of the rounding noise sets `passed`.
+        seed: Seeds the sides' random draws and the cotangents.
+    """
+    if not isinstance(min_effect, numbers.Real) or not 0 <= min_effect < math.inf:
+        raise Error(f"min_effect is {min_effect!r}. Give a multiple of the noise, from 0 up.")
+    job = make_job(args, kwargs, loss=loss, select=select, backward=backward, seed=seed)
+    given = zip(ROLES, (reference, candidate), strict=True)
+    sides = {role: build_side(role, side, job) for role, side in given}
+    options = Options(backward=backward, names=names, min_effect=min_effect)
+    return Report(drive(judge_pair(options), sides))
+
+
+def assert_same(
+    reference: Any,
+    candidate: Any,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    allow: str = "rounding",
+    **options: Any,
+) -> Report:
+    """`compare`, raising `AssertionError` with the report if the verdict is worse than `allow`.
+
+    `allow` is "identical", "rounding" or "imprecise". An inconclusive report never passes.
+    """
+    __tracebackhide__ = True
+    if not isinstance(allow, str) or allow not in _ALLOWED:
+        raise Error(f"allow is {allow!r}. Choose from: {', '.join(_ALLOWED)}.")
+    report = compare(reference, candidate, args, kwargs, **options)
+    if report.verdict in _ALLOWED[allow] or (report.passed and allow != "identical"):
+        return report
+    raise AssertionError(str(report))

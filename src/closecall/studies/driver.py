@@ -1,0 +1,27 @@
+"""The loop between a judge, which asks for runs, and the sides, which make them."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+from closecall.judge.asks import Inquiry
+from closecall.model.trace import Side
+from closecall.render.progress import Progress
+
+T = TypeVar("T")
+
+
+def drive(inquiry: Inquiry[T], sides: Mapping[str, Side]) -> T:
+    """`Ask.side` counts through `sides` in order."""
+    listed = list(sides.items())
+    with Progress() as progress:
+        try:
+            ask = next(inquiry)
+            while True:
+                role, side = listed[ask.side]
+                progress.say(f"running the {role} ({ask.purpose})")
+                trace = side.run(ask.request)
+                progress.say("judging")
+                ask = inquiry.send(trace)
+        except StopIteration as finished:
+            result: T = finished.value
+            return result
