@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from closecall.studies.audit import audit
     from closecall.studies.compare import assert_same, compare
     from closecall.studies.report import Report
+    from closecall.studies.state import compare_state
 
 __all__ = [
     "Culprit",
@@ -20,6 +21,7 @@ __all__ = [
     "assert_same",
     "audit",
     "compare",
+    "compare_state",
     "exact_rule",
 ]
 
@@ -29,6 +31,7 @@ _HOMES = {
     "assert_same": "studies.compare",
     "audit": "studies.audit",
     "compare": "studies.compare",
+    "compare_state": "studies.state",
     "exact_rule": "shadow.registry",
 }
 

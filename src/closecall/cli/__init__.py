@@ -3,6 +3,7 @@
 import typer
 
 from closecall.cli.demo import demo
+from closecall.cli.diff import diff
 from closecall.cli.run import run
 
 app = typer.Typer(
@@ -16,6 +17,7 @@ app = typer.Typer(
 )
 app.command()(demo)
 app.command()(run)
+app.command()(diff)
 
 
 def main() -> None:
