@@ -64,6 +64,8 @@ def one_rounding(pair: Pair, sides: Sides, exact: Tensor) -> Tensor:
     """No result can be nearer than its own dtype allows, unless that dtype is itself a downcast."""
     reference, candidate = (pair.real(runs.side, runs.plain).dtype for runs in sides)
     unit = max(roundoff(reference), min(roundoff(candidate), sides[CANDIDATE].pinned.roundoff))
+    if as_if(*sides):
+        unit = max(unit, sides[CANDIDATE].pinned.roundoff)
     floor = sizes.finite(sizes.wide(exact)).abs()
     if candidate.is_floating_point and roundoff(candidate) <= unit:
         # Below the normal range the spacing stops shrinking.

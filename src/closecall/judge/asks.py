@@ -44,6 +44,16 @@ class Observed:
         return self.pinned.decides
 
     @cached_property
+    def foreign(self) -> bool:
+        """Whether another runtime made some of the real values."""
+        return any(node.sealed for node in self.pinned.nodes)
+
+    @property
+    def sealed(self) -> bool:
+        """Whether the real values come from other code than the shadow followed."""
+        return self.foreign or self.pinned.uncompiled
+
+    @cached_property
     def aligned(self) -> bool:
         """Whether both observed runs took the same ops, so that their nodes line up."""
         return [node.op for node in self.pinned.nodes] == [node.op for node in self.exact.nodes]

@@ -42,7 +42,9 @@ def assign(evidence: Evidence, damaged: list[Link]) -> Inquiry[tuple[Verdict, Bl
 def _state(evidence: Evidence, damaged: list[Link]) -> Blame:
     traces = evidence.sides[REFERENCE].plain, evidence.sides[CANDIDATE].plain
     advice = ["check how this tensor was saved, converted or loaded"]
-    return Blame(tensor_culprit(damaged[0].name), tell_damage(traces, damaged), advice)
+    cause, stories = tell_damage(traces, evidence.pairing.links)
+    name = damaged[0].name
+    return Blame(tensor_culprit(name), cause or stories.get(name), advice, stories=stories)
 
 
 def _harmless(evidence: Evidence, locator: Locator) -> Inquiry[tuple[Verdict, Blame]]:
@@ -171,15 +173,30 @@ def _only_at(gap: torch.Tensor, hidden: torch.Tensor) -> bool:
 
 def _out_of_sight(evidence: Evidence, locator: Locator, pairs: list[Pair]) -> Blame:
     if any(evidence.tainted(pair, side) for pair in pairs for side in (REFERENCE, CANDIDATE)):
-        found = locator.divergence(pairs)
-        blame = locator.other_maths(pairs, found)
-        unseen = [node for node in (found.ours if found else ()) if node.origin is Origin.OPAQUE]
-        if unseen:
-            blame.culprit, blame.cause = culprit_at(unseen[0], locator.nodes), None
-        return blame
+        return _unshadowed(evidence, locator, pairs)
     blame = locator.other_maths(pairs, None)
-    if any(runs.pinned.uncompiled for runs in evidence.sides):
-        blame.cause = "the source program agrees with the reference; the compiled code does not"
+    if blame.culprit:
+        # The op that made the result is where the fault shows, not where it starts.
+        blame.culprit = Culprit(phase=blame.culprit.phase, tensor=blame.culprit.tensor)
+    blame.out_of_sight = True
+    if sealed := [ROLES[runs.side] for runs in evidence.sides if runs.sealed]:
+        blame.cause = (
+            f"the two programs agree, but the code that really runs for the {sealed[-1]} does not"
+        )
     else:
         blame.cause = "a side gives other results from one call to the next, or when it is observed"
+    return blame
+
+
+def _unshadowed(evidence: Evidence, locator: Locator, pairs: list[Pair]) -> Blame:
+    found = locator.divergence(pairs)
+    blame = locator.other_maths(pairs, found)
+    for side, region in ((CANDIDATE, found.ours), (REFERENCE, found.theirs)) if found else ():
+        for node in region:
+            if node.origin is Origin.OPAQUE:
+                cause = (
+                    f"{node.op} has no shadow, and the first values that do not match come from it"
+                )
+                advice = ["for a custom op, @closecall.exact_rule checks the kernel on its own"]
+                return Blame(culprit_at(node, evidence.sides[side].nodes), cause, advice)
     return blame

@@ -1,4 +1,4 @@
-"""Results without exact values of their own: compiled code, raw kernels, NumPy round trips."""
+"""Real values that no shadow went along with: compiled code, other runtimes, raw kernels."""
 
 import math
 
@@ -8,26 +8,26 @@ from torch import Tensor
 from closecall.judge import constants, sizes
 from closecall.judge.accuracy import IMPRECISE, as_if, one_rounding
 from closecall.judge.asks import CANDIDATE, REFERENCE, Inquiry
-from closecall.judge.evidence import Evidence, Ruling, Shakes, until_explained
+from closecall.judge.evidence import Evidence, Ruling, Shakes, rounding_error, until_explained
+from closecall.judge.maths import BLIND
 from closecall.judge.pairs import Pair, is_float
+from closecall.judge.probes import WITHIN_NOISE, Prober
 from closecall.model.finding import Verdict
-from closecall.model.trace import Shake, Watch
-
-# Without a shadow, a bug shows only above the noise, so the line is drawn close to it: two sound
-# implementations seldom differ in error by more than this.
-WITHIN_NOISE = 4
-# A residual that keeps this much of its direction when the inputs are jittered is not rounding.
-_STEADY = 0.7
-# No loss of digits explains a result that is off by this share, unless the noise is near it too.
-_GROSS = 0.25
+from closecall.model.trace import Kind, Shake, Watch
 
 
 def judge_blind(evidence: Evidence, pairs: list[Pair]) -> Inquiry[None]:
-    """One side's real values against the other's exact ones."""
+    """One side's real values against the other's exact ones, with that side's error as the noise."""
+
+    def sight(pair: Pair, side: int) -> tuple[bool, bool, bool, bool]:
+        runs = evidence.sides[side]
+        watched = pair.same_bits((side, runs.plain), (side, runs.pinned))
+        return not evidence.tainted(pair, side), not runs.sealed, watched, side == REFERENCE
+
     by_anchor: dict[int, list[Pair]] = {}
     for pair in pairs:
-        seen = [not evidence.tainted(pair, side) for side in (REFERENCE, CANDIDATE)]
-        by_anchor.setdefault(CANDIDATE if seen == [False, True] else REFERENCE, []).append(pair)
+        anchor = max((REFERENCE, CANDIDATE), key=lambda side: sight(pair, side))
+        by_anchor.setdefault(anchor, []).append(pair)
     for side, group in by_anchor.items():
         yield from _Trial(evidence, side).judge(group)
 
@@ -43,11 +43,20 @@ class _Trial:
         rulings = self._evidence.rulings
         if doubtful := [pair for pair in pairs if self._measure(pair) > WITHIN_NOISE]:
             yield from until_explained(doubtful, [self._shakes], self._measure, WITHIN_NOISE)
+        prober = Prober(self._evidence, self._anchor, self._subject)
         if beyond := [pair for pair in pairs if rulings[pair].excess > WITHIN_NOISE]:
-            yield from self._probe(beyond)
+            yield from prober.classify(beyond)
+        if all(rulings[pair].verdict.safe for pair in pairs):
+            yield from prober.look_under_the_noise(pairs)
         for pair in pairs:
-            if rulings[pair].verdict is Verdict.ROUNDING and self._anchor.side == CANDIDATE:
+            if rulings[pair].verdict is Verdict.ROUNDING:
                 self._check_the_anchor(pair)
+            ruling = rulings[pair]
+            exact_maths_agree = not any(self._evidence.tainted(pair, side) for side in (0, 1))
+            unseen = pair.kind is Kind.OUTPUT and ruling.limit > BLIND and not exact_maths_agree
+            if ruling.verdict is Verdict.ROUNDING and unseen:
+                ruling.verdict = Verdict.INCONCLUSIVE
+                ruling.detail = "it is mostly rounding noise, in which a bug could not be seen"
 
     def _shake(self, seed: int) -> Shake:
         return Shake(
@@ -65,63 +74,47 @@ class _Trial:
         exact, real = pair.exact(anchor.side, anchor.exact), pair.real(subject.side, subject.plain)
         return (exact, real) if exact.shape == real.shape else None
 
-    def _noise(self, pair: Pair, exact: Tensor, gap: Tensor) -> Tensor:
-        noise = self._shakes.noise(pair, gap)
+    def _own_error(self, pair: Pair, exact: Tensor) -> Tensor | None:
         own = pair.real(self._anchor.side, self._anchor.plain)
-        if own.shape == exact.shape and not self._anchor.pinned.uncompiled:
-            noise = torch.maximum(noise, sizes.finite(sizes.distance(exact, own)))
-        if is_float(exact):
-            noise = torch.maximum(noise, one_rounding(pair, self._evidence.sides, exact))
-        return noise
+        return sizes.distance(exact, own) if own.shape == exact.shape else None
 
     def _measure(self, pair: Pair) -> float:
         ruling = self._evidence.rulings[pair] = Ruling(excess=math.inf, blind=True)
         if values := self._values(pair):
             exact, real = values
-            gap = sizes.distance(exact, real)
-            noise = self._noise(pair, exact, gap)
+            gap, own = sizes.distance(exact, real), self._own_error(pair, exact)
+            noise = self._shakes.noise(pair, gap)
+            if is_float(exact):
+                noise = torch.maximum(noise, one_rounding(pair, self._evidence.sides, exact))
+            if own is not None:
+                gap = gap.masked_fill(gap.isinf() & own.isinf(), 0)
+                if self._anchor.sealed:
+                    # Its real values are as suspect as the other side's, and cannot vouch for them.
+                    gap = torch.maximum(gap, own)
+                else:
+                    noise = torch.maximum(noise, sizes.finite(own))
             ruling.excess = sizes.excess(gap, noise, exact)
             ruling.limit = WITHIN_NOISE * sizes.relative(noise, exact)
         return ruling.excess
 
-    def _probe(self, pairs: list[Pair]) -> Inquiry[None]:
-        """Rounding error falls anew when the inputs move a little; other maths stays as it is."""
-        anchor, subject = self._anchor, self._subject
-        theirs = yield anchor.ask(
-            "jittered inputs", watch=Watch.EXACT, jitter=1, fingerprints=False
-        )
-        ours = yield subject.ask("jittered inputs", watch=Watch.PLAIN, jitter=1)
-        for pair in pairs:
-            ruling, values = self._evidence.rulings[pair], self._values(pair)
-            ruling.verdict = Verdict.DIFFERENT
-            if values is None or not is_float(values[0]) or ruling.excess == math.inf:
-                continue
-            if not (pair.present(anchor.side, theirs) and pair.present(subject.side, ours)):
-                continue
-            moved = pair.exact(anchor.side, theirs), pair.real(subject.side, ours)
-            if any(tensor.shape != values[0].shape for tensor in moved):
-                continue
-            before, after = (
-                sizes.finite(sizes.wide(x) - sizes.wide(r, x)) for x, r in (values, moved)
-            )
-            steadiness = sizes.ratio(
-                float((before * after).sum()), sizes.norm(before) * sizes.norm(after)
-            )
-            if steadiness < _STEADY and sizes.relative(before.abs(), values[0]) < _GROSS:
-                lossy = ruling.excess > IMPRECISE and subject.side == CANDIDATE
-                ruling.verdict = Verdict.IMPRECISE if lossy else Verdict.ROUNDING
-                ruling.limit *= ruling.excess / WITHIN_NOISE
-
     def _check_the_anchor(self, pair: Pair) -> None:
-        """The candidate's own error has served as the noise, so it may be what is too large."""
-        values, own = self._values(pair), pair.real(CANDIDATE, self._anchor.plain)
-        if values and is_float(own) and own.shape == values[0].shape:
-            exact, theirs = values
-            expected = torch.maximum(
-                sizes.finite(sizes.distance(exact, theirs)),
-                one_rounding(pair, self._evidence.sides, exact),
-            )
-            scale = max(self._anchor.pinned.roundoff / self._subject.pinned.roundoff, 1.0)
-            excess = sizes.excess(sizes.distance(exact, own), expected, exact) / scale
-            if excess > IMPRECISE:
-                self._evidence.rulings[pair] = Ruling(Verdict.IMPRECISE, excess)
+        """Where the candidate's own error has served as the noise, that may be what is too large."""
+        values = self._values(pair)
+        if self._anchor.side != CANDIDATE or values is None or not is_float(values[0]):
+            return
+        exact, theirs = values
+        if (own := self._own_error(pair, exact)) is None or exact.numel() < sizes.STEADY_FROM:
+            return
+        floor = one_rounding(pair, self._evidence.sides, exact)
+        expected = torch.maximum(sizes.finite(sizes.distance(exact, theirs)), floor)
+        if not self._anchor.pinned.flips or self._anchor.sealed:
+            error = own
+        elif (
+            pinned := rounding_error(pair, self._anchor)
+        ) is not None and pinned.shape == own.shape:
+            error = pinned
+        else:
+            return
+        scale = max(self._anchor.pinned.roundoff / self._subject.pinned.roundoff, 1.0)
+        if (excess := sizes.excess(error, expected, exact) / scale) > IMPRECISE:
+            self._evidence.rulings[pair] = Ruling(Verdict.IMPRECISE, excess)

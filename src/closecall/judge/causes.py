@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from closecall.judge.divergence import Divergence, differing_settings
+from closecall.judge.divergence import Divergence, Fault, differing_settings
 from closecall.model.graph import Node, Origin
 
 # A longer list of ops explains nothing that the source line does not.
@@ -13,9 +13,9 @@ _OVERFLOWING = ("aten.exp", "aten.exp_", "aten.exp2", "aten.expm1", "aten.cosh",
 
 def explain(found: Divergence) -> str | None:
     node = found.node
-    if found.overwrites_saved:
+    if found.fault is Fault.OVERWRITES:
         return f"{node.op} writes over a tensor that an earlier op had saved for its backward pass"
-    if found.rearranges:
+    if found.fault is Fault.REARRANGES:
         return (
             f"the values are right, but {node.op} arranges them in another order than the reference"
         )
@@ -99,7 +99,7 @@ def _operands(found: Divergence) -> str | None:
 def _own_backward(found: Divergence) -> str | None:
     function = found.node.place.function or ""
     if found.node.place.phase == "backward" and function.endswith(".backward"):
-        if found.omitted:
+        if found.fault is Fault.OMITTED:
             return None
         return f"the forward passes agree, but {function} gives another gradient than the reference"
     return None
@@ -113,7 +113,7 @@ def _ops(found: Divergence) -> str | None:
         return [_spelled(node) for node in computed]
 
     theirs, ours = listed(found.theirs), listed(found.ours)
-    if found.omitted:
+    if found.fault is Fault.OMITTED:
         return f"the reference runs {_spelled(found.node)} here, and the candidate has no such step"
     same_module = (
         found.ours and found.theirs and found.ours[-1].place[:2] == found.theirs[-1].place[:2]

@@ -128,8 +128,11 @@ def _rule(evidence: Evidence, *, damaged: bool) -> Inquiry[None]:
     if damaged or evidence.ruled(Verdict.DIFFERENT):
         return
     same_maths = [pair for pair in evidence.ruled(Verdict.ROUNDING) if not unchanged(pair)]
-    yield from judge_accuracy(evidence, same_maths)
+    foreign = any(runs.foreign for runs in sides)
+    yield from judge_accuracy(evidence, [] if foreign else same_maths)
     unwatched = [
-        pair for pair in evidence.ruled(Verdict.ROUNDING) if not (unchanged(pair) or watched(pair))
+        pair
+        for pair in evidence.ruled(Verdict.ROUNDING)
+        if not (unchanged(pair) or (watched(pair) and not foreign))
     ]
     yield from judge_blind(evidence, unwatched + [pair for pair in tainted if not unchanged(pair)])

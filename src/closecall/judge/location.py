@@ -7,10 +7,12 @@ from functools import cached_property
 
 from closecall.judge import causes, losses
 from closecall.judge.asks import CANDIDATE, REFERENCE, Inquiry
-from closecall.judge.divergence import Divergence, Suspects, find_divergence
+from closecall.judge.divergence import Divergence, Fault, find_divergence
 from closecall.judge.evidence import Evidence
 from closecall.judge.matching import Graph, Matching, ancestors
+from closecall.judge.names import unwrapped
 from closecall.judge.pairs import Pair
+from closecall.judge.suspects import Suspects
 from closecall.model.finding import Culprit, Verdict
 from closecall.model.graph import Node, Origin
 from closecall.model.trace import Kind, Watch
@@ -25,6 +27,9 @@ class Blame:
     verdict: Verdict | None = None
     # For a loss that no result shows: its error over the expected one.
     excess: float | None = None
+    out_of_sight: bool = False
+    # What happened to each damaged state tensor.
+    stories: dict[str, str] = field(default_factory=dict)
 
 
 def culprit_at(node: Node, nodes: list[Node]) -> Culprit:
@@ -37,7 +42,7 @@ def culprit_at(node: Node, nodes: list[Node]) -> Culprit:
     place = node.place
     return Culprit(
         phase=place.phase,
-        module=place.module or _owner_of_weights(node, nodes),
+        module=_bare(place.module or _owner_of_weights(node, nodes)),
         op=node.op,
         function=place.function,
         source=place.source,
@@ -47,6 +52,10 @@ def culprit_at(node: Node, nodes: list[Node]) -> Culprit:
 def tensor_culprit(name: str, phase: str = "state") -> Culprit:
     owner = None if name.startswith(("args[", "kwargs", "output")) else name.rpartition(".")[0]
     return Culprit(phase=phase, module=owner or None, tensor=name)  # type: ignore[arg-type]
+
+
+def _bare(module: str | None) -> str | None:
+    return (module and unwrapped(f"{module}.weight").rpartition(".")[0]) or None
 
 
 def _owner_of_weights(node: Node, nodes: list[Node]) -> str | None:
@@ -59,15 +68,24 @@ def _owner_of_weights(node: Node, nodes: list[Node]) -> str | None:
     return None
 
 
+def _may_be_rounding(
+    found: Divergence, loose: list[tuple[frozenset[int], frozenset[float]]]
+) -> bool:
+    if any(node.origin is Origin.OPAQUE for node in (*found.theirs, *found.ours)):
+        return True
+    stored = []
+    for region, (tensors, scalars) in zip((found.theirs, found.ours), loose, strict=True):
+        if any(value in scalars for node in region for _, value in node.settings):
+            return True
+        stored.append([node for node in region if node.origin.stored and node.bits in tensors])
+    # A parameter with nothing in its place on the other side was dropped, not folded.
+    return all(stored) or any(n.origin is Origin.CONSTANT for nodes in stored for n in nodes)
+
+
 class Locator:
     def __init__(self, evidence: Evidence) -> None:
         self._evidence = evidence
-        self._graphs = [
-            Graph(runs.nodes, runs.pinned.roundoff, tensors, scalars)
-            for runs, tensors, scalars in zip(
-                evidence.sides, evidence.loose_constants, evidence.loose_scalars, strict=True
-            )
-        ]
+        self._graphs = [Graph(runs.nodes, runs.pinned.roundoff) for runs in evidence.sides]
         self.nodes = self._graphs[CANDIDATE].nodes
 
     @cached_property
@@ -80,22 +98,32 @@ class Locator:
 
     def divergence(self, pairs: list[Pair]) -> Divergence | None:
         """Forward first: whatever differs there makes the gradients differ too."""
-        forward = [pair for pair in pairs if pair.kind is not Kind.GRADIENT]
-        ours, theirs = (
-            Suspects(
-                matching, [self.results([pair], side) for pair in forward or pairs], not forward
-            )
-            for matching, side in (
-                (self.matching, CANDIDATE),
-                (Matching(self._graphs[REFERENCE], self._graphs[CANDIDATE]), REFERENCE),
-            )
-        )
-        return find_divergence(ours, theirs)
+        pairs = [pair for pair in pairs if pair.kind is not Kind.GRADIENT] or pairs
+        found = self._divergence(pairs, self._graphs)
+        evidence = self._evidence
+        loose = list(zip(evidence.loose_constants, evidence.loose_scalars, strict=True))
+        if found is None or not _may_be_rounding(found, loose):
+            return found
+        # The first mismatch may be a harmless fold or kernel, so look again with room for its rounding.
+        lenient = [
+            Graph(graph.nodes, graph.roundoff, *constants)
+            for graph, constants in zip(self._graphs, loose, strict=True)
+        ]
+        return self._divergence(pairs, lenient) or found
+
+    def _divergence(self, pairs: list[Pair], graphs: list[Graph]) -> Divergence | None:
+        def suspects(side: int) -> Suspects:
+            backward = pairs[0].kind is Kind.GRADIENT
+            cotangents = self._evidence.sides[side].exact.cotangents if backward else ()
+            results = [self.results([pair], side) for pair in pairs]
+            return Suspects(Matching(graphs[side], graphs[1 - side]), results, cotangents)
+
+        return find_divergence(suspects(CANDIDATE), suspects(REFERENCE))
 
     def other_maths(self, pairs: list[Pair], found: Divergence | None) -> Blame:
         if found is None:
             return self._at_result(pairs[0])
-        nodes = self._graphs[REFERENCE if found.omitted else CANDIDATE].nodes
+        nodes = self._graphs[REFERENCE if found.fault is Fault.OMITTED else CANDIDATE].nodes
         blame = Blame(culprit_at(found.node, nodes), causes.explain(found))
         upstream = ancestors(self.nodes, self.results(pairs))
         rulings = [self._evidence.rulings[pair] for pair in pairs]

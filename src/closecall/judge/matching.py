@@ -13,8 +13,8 @@ _EXACT_SLACK = 200 * FLOAT64_ROUNDOFF
 _MOST_GROWTH = 100
 # Random errors add up to a few times the root of a fingerprint's energy.
 _SIGMAS = 4
-# Among many equal values, such as zeros, this many are enough to find a like op.
-_PARTNERS_TRIED = 64
+# Only the values nearest in magnitude are tried, which keeps matching linear in a run's length.
+_PARTNERS_TRIED = 16
 # A value this far below its own rounding error is zero in theory.
 VANISHING = 1e4
 
@@ -81,6 +81,10 @@ class Graph:
                 )
 
 
+def _magnitude(value: _Value) -> float:
+    return value.fingerprint.magnitude
+
+
 def _agree(ours: _Value, theirs: _Value) -> bool:
     a, b = ours.fingerprint, theirs.fingerprint
     if (a.numel, a.extremes) != (b.numel, b.extremes):
@@ -103,10 +107,9 @@ class Matching:
         # Nodes that match only together with the other slices of their line.
         self.sliced: set[int] = set()
         self._shelves: dict[int, list[_Value]] = {}
-        for value in sorted(theirs.values, key=lambda value: value.fingerprint.magnitude):
+        for value in sorted(theirs.values, key=_magnitude):
             if value.fingerprint.numel:
                 self._shelves.setdefault(value.fingerprint.numel, []).append(value)
-        self._widest = max((value.slack for value in theirs.values), default=0.0)
         for value in ours.values:
             if found := self._best(value):
                 for member in value.members:
@@ -120,31 +123,11 @@ class Matching:
             ours in self.sliced and theirs in self.partners[ours]
         )
 
-    def unexplained(self) -> list[bool]:
-        """A value is cleared if it matches, or if something computed from it in its phase does."""
-        nodes = self.ours.nodes
-        proven = [False] * len(nodes)
-        for index in reversed(range(len(nodes))):
-            node = nodes[index]
-            if proven[index] or (index in self.partners and _is_proof(node)):
-                for parent in node.parents:
-                    source = nodes[parent]
-                    proven[parent] |= source.origin.stored or source.place.phase == node.place.phase
-        return [not (proven[index] or index in self.partners) for index in range(len(nodes))]
-
     def _best(self, value: _Value) -> _Value | None:
-        shelf, magnitude = (
-            self._shelves.get(value.fingerprint.numel, []),
-            value.fingerprint.magnitude,
-        )
-        reach = max(value.slack, self._widest) * _MOST_GROWTH * (_SIGMAS + 1) * magnitude
-        middle = bisect.bisect_left(shelf, magnitude, key=lambda other: other.fingerprint.magnitude)
+        shelf = self._shelves.get(value.fingerprint.numel, [])
+        middle = bisect.bisect_left(shelf, _magnitude(value), key=_magnitude)
         nearby = shelf[max(middle - _PARTNERS_TRIED, 0) : middle + _PARTNERS_TRIED]
-        matches = [
-            other
-            for other in nearby
-            if abs(other.fingerprint.magnitude - magnitude) <= reach and _agree(value, other)
-        ]
+        matches = [other for other in nearby if _agree(value, other)]
         node = self.ours.nodes[value.members[0]]
 
         def likeness(other: _Value) -> tuple[bool, ...]:
@@ -153,14 +136,3 @@ class Matching:
             return twin.bits == node.bits, twin.dtype == node.dtype, twin.op == node.op, same_place
 
         return max(matches, key=likeness, default=None)
-
-
-def _is_proof(node: Node) -> bool:
-    """Constants, and what a decision has made of a value, would match after most faults too."""
-    numel, _, magnitude, energy, extremes = node.fingerprint
-    if not energy or (node.live and not node.roundoff):
-        return False
-    if numel == 1:
-        return magnitude != round(magnitude)
-    uniform = abs(energy * (numel - extremes) - magnitude**2) <= 1e-9 * magnitude**2
-    return not (uniform or (node.live and energy == round(energy)))

@@ -28,9 +28,9 @@ _WORTH_MEASURING = 1e5
 # Once the real error is this share of a result, it no longer tells how far float64's is amplified.
 _SATURATED = 0.1
 # Multiples of the move that half a last place in the constants gives. Weights folded in their own
-# dtype are rounded a few times over and reach the first; the second is beyond any harmless fold.
-_CONSTANTS_EXPLAIN = 2.5
-_CONSTANTS_CANNOT_EXPLAIN = 5
+# dtype are rounded several times over and reach 1.4. Between the two lines nothing can be said.
+_CONSTANTS_EXPLAIN = 1.7
+_CONSTANTS_CANNOT_EXPLAIN = 3
 # A test that would miss a difference of this share of an output has shown nothing.
 BLIND = 0.5
 
@@ -80,7 +80,7 @@ def _ruling(evidence: Evidence, pair: Pair, shakes: list[Shakes], allowed: float
     if shakes:
         noise *= SAME_MATHS / allowed
         for side in shakes:
-            noise = torch.hypot(noise, side.noise(pair, gap))
+            noise = torch.maximum(noise, side.noise(pair, gap))
     excess = sizes.excess(gap, noise, exact)
     verdict = Verdict.ROUNDING if excess <= allowed else Verdict.DIFFERENT
     limit = allowed * sizes.relative(noise, exact) if excess or not shakes else 0.0

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Iterator
 
-from torch import Tensor
-
 from closecall.judge import sizes
 from closecall.judge.accuracy import IMPRECISE
 from closecall.judge.asks import CANDIDATE, REFERENCE, ROLES, Observed
@@ -21,9 +19,6 @@ from closecall.model.wording import count, dtype_name, size, some
 
 # With an error of this share, not even the first digit of a result can be trusted.
 FAR_OFF = 0.1
-# A gap is local if this share of the elements holds it, and the rest are a million times nearer.
-_LOCAL_SHARE = 0.25
-_LOCAL_CONTRAST = 1e-6
 
 Traces = tuple[Trace, Trace]
 
@@ -149,22 +144,3 @@ def top_prediction(pairing: Pairing, traces: Traces) -> str | None:
                 f"moved in {changed:,} of {rows}" if changed else f"is the same in all {rows}"
             )
     return None
-
-
-def pattern(pair: Pair, traces: Traces, gap: Tensor | None) -> str | None:
-    theirs, ours = (pair.real(*side) for side in enumerate(traces))
-    if pair.kind is Kind.GRADIENT and bool(theirs.any()) != bool(ours.any()) and gap is not None:
-        return f"zero or missing in the {ROLES[bool(theirs.any())]} only"
-    if gap is None or not gap.numel():
-        return None
-    if broken := int(gap.isinf().sum()):
-        return f"NaN or infinite on one side only in {broken:,} of {count(gap.numel(), 'element')}"
-    differing = gap > _LOCAL_CONTRAST * gap.max()
-    if (number := int(differing.sum())) > _LOCAL_SHARE * gap.numel():
-        return None
-    spans = [(int(axis.min()), int(axis.max())) for axis in differing.nonzero().T]
-    box = ", ".join(
-        ":" if (low, high + 1) == (0, length) else str(low) if low == high else f"{low}:{high + 1}"
-        for (low, high), length in zip(spans, gap.shape, strict=True)
-    )
-    return f"only {number:,} of {count(gap.numel(), 'element')} differ, all within [{box}]"

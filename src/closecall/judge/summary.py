@@ -1,18 +1,20 @@
 """Writing the finding: the verdict, and what was and was not measured on the way to it."""
 
 import math
+import textwrap
 from collections.abc import Iterator
 
-from closecall.judge import remarks, sizes
+from closecall.judge import remarks
 from closecall.judge.accuracy import IMPRECISE
 from closecall.judge.asks import CANDIDATE, REFERENCE, ROLES
-from closecall.judge.evidence import Evidence, exact_gap, rounding_error
+from closecall.judge.evidence import Evidence
 from closecall.judge.links import Link
 from closecall.judge.location import Blame
-from closecall.judge.pairs import Pair, Pairing, is_float
+from closecall.judge.pairs import Pair, Pairing
+from closecall.judge.tensor_findings import described, measured
 from closecall.model.finding import Culprit, Finding, TensorFinding, Verdict
 from closecall.model.trace import Kind, Trace
-from closecall.model.wording import count, dtype_name, some
+from closecall.model.wording import count, some
 
 Traces = tuple[Trace, Trace]
 
@@ -23,6 +25,8 @@ _SUMMARIES = {
     Verdict.DIFFERENT: "The two sides compute different functions.",
     Verdict.INCONCLUSIVE: "The evidence cannot tell rounding from a bug.",
 }
+# Float32 noise stays below this, and half-precision noise never does.
+_WORTH_WIDENING = 1e-3
 _DIFFERENT_IN = {
     "state": "The two sides differ in their state.",
     "backward": "The outputs agree, but the gradients are different functions.",
@@ -44,7 +48,8 @@ def unlike_results(traces: Traces, *, gradients_required: bool) -> Finding | Non
     ):
         first, second = (trace.labels for trace in traces)
         alone = [name for name in (*first, *second) if first.get(name) != second.get(name)]
-        cause = f"it is {first.get(alone[0], 'absent')[:80]} in the reference and {second.get(alone[0], 'absent')[:80]} in the candidate"
+        told = [textwrap.shorten(labels.get(alone[0], "absent"), 80) for labels in (first, second)]
+        cause = f"it is {told[REFERENCE]} in the reference and {told[CANDIDATE]} in the candidate"
     elif gradients_required and traces[0].backward != traces[1].backward:
         alone, phase, advice = (
             ours,
@@ -64,7 +69,7 @@ def unlike_results(traces: Traces, *, gradients_required: bool) -> Finding | Non
 
 
 def identical(pairing: Pairing, traces: Traces) -> Finding:
-    tensors = [_described(pair, traces, Verdict.IDENTICAL) for pair in pairing.pairs]
+    tensors = [described(pair, traces, Verdict.IDENTICAL) for pair in pairing.pairs]
     return Finding(
         verdict=Verdict.IDENTICAL,
         summary=_SUMMARIES[Verdict.IDENTICAL],
@@ -79,7 +84,7 @@ def conclude(
 ) -> Finding:
     pairing, rulings = evidence.pairing, evidence.rulings
     traces = evidence.sides[REFERENCE].plain, evidence.sides[CANDIDATE].plain
-    tensors = {pair: _measured(evidence, pair, blame) for pair in pairing.pairs}
+    tensors = {pair: measured(evidence, pair, blame.verdict) for pair in pairing.pairs}
     worst = _worst(evidence, tensors)
     excess = blame.excess or (rulings[worst].excess if worst else math.inf)
     bits_lost = (
@@ -113,78 +118,18 @@ def conclude(
         advice=tuple(blame.advice or _advice(evidence, verdict, blame)),
         tensors=(
             *(
-                TensorFinding(name=link.name, kind="state", verdict=Verdict.DIFFERENT)
+                TensorFinding(
+                    name=link.name,
+                    kind="state",
+                    verdict=Verdict.DIFFERENT,
+                    detail=blame.stories.get(link.name),
+                )
                 for link in damaged
             ),
             *tensors.values(),
         ),
+        out_of_sight=blame.out_of_sight,
         tolerated=tolerated,
-    )
-
-
-def _described(pair: Pair, traces: Traces, verdict: Verdict, **measured: object) -> TensorFinding:
-    real = pair.real(CANDIDATE, traces[CANDIDATE])
-    return TensorFinding(
-        name=pair.name,
-        kind=pair.kind.value,
-        verdict=verdict,
-        shape=tuple(real.shape),
-        dtype=dtype_name(real.dtype),
-        **measured,  # type: ignore[arg-type]
-    )
-
-
-def _measured(evidence: Evidence, pair: Pair, blame: Blame) -> TensorFinding:
-    sides, ruling = evidence.sides, evidence.rulings[pair]
-    traces = sides[REFERENCE].plain, sides[CANDIDATE].plain
-    ours, theirs = (pair.real(side, trace) for side, trace in enumerate(traces))
-    verdict = blame.verdict if blame.verdict and not ruling.verdict.safe else ruling.verdict
-    if verdict.safe and pair.same_bits(*enumerate(traces)):
-        verdict = Verdict.IDENTICAL
-    if ours.shape != theirs.shape:
-        detail = (
-            f"shape {list(ours.shape)} in the reference and {list(theirs.shape)} in the candidate"
-        )
-        return _described(pair, traces, verdict, detail=detail)
-    difference, gap = sizes.distance(ours, theirs), exact_gap(pair, sides)
-    if not (is_float(ours) or is_float(theirs)):
-        unequal = int(difference.count_nonzero())
-        detail = f"{unequal:,} of {count(ours.numel(), 'integer')} differ" if unequal else None
-        return _described(pair, traces, verdict, detail=detail)
-    errors = []
-    for runs in sides:
-        error = None if evidence.tainted(pair, runs.side) else rounding_error(pair, runs)
-        if ruling.blind and gap is not None:
-            anchor = next((r for r in sides if not evidence.tainted(pair, r.side)), None)
-            exact = anchor and pair.exact(anchor.side, anchor.exact)
-            fits = exact is not None and exact.shape == ours.shape
-            error = (
-                sizes.distance(exact, pair.real(runs.side, runs.plain))
-                if exact is not None and fits
-                else None
-            )
-        errors.append(
-            None
-            if error is None or error.shape != difference.shape
-            else sizes.relative(error, ours)
-        )
-    detail = ruling.detail or remarks.pattern(
-        pair, traces, gap if verdict is Verdict.DIFFERENT and not ruling.blind else None
-    )
-    exactly = (
-        None
-        if gap is None or ruling.blind or gap.shape != difference.shape
-        else sizes.relative(gap, ours)
-    )
-    return _described(
-        pair,
-        traces,
-        verdict,
-        difference=sizes.relative(difference, ours),
-        exact_difference=exactly,
-        reference_error=errors[REFERENCE],
-        candidate_error=errors[CANDIDATE],
-        detail=detail,
     )
 
 
@@ -247,10 +192,13 @@ def _counts(pairing: Pairing, traces: Traces) -> str:
 
 
 def _advice(evidence: Evidence, verdict: Verdict, blame: Blame) -> Iterator[str]:
+    blind = any(ruling.blind for ruling in evidence.rulings.values())
     if verdict is Verdict.DIFFERENT and blame.culprit and blame.culprit.op:
         if blame.culprit.phase == "backward":
             yield "run torch.autograd.gradcheck on this step, in float64"
         else:
-            yield "compare this line with the reference's; min_effect= accepts a difference that is meant"
+            yield "compare this step with the reference's; if it is meant, min_effect= accepts it"
     elif verdict is Verdict.INCONCLUSIVE:
-        yield "compare in float32, with constants derived in float32, or on better conditioned inputs"
+        yield "compare in a wider dtype, with constants derived in it, or on milder inputs"
+    elif verdict is Verdict.ROUNDING and blind and _detection_limit(evidence) > _WORTH_WIDENING:
+        yield "a smaller bug would hide in this noise; compare float32 copies too, to rule one out"

@@ -76,12 +76,16 @@ class Node:
     forward_index: int | None = None
     # The node whose storage this op wrote into.
     overwrites: int | None = None
+    # It wrote only part of that storage.
+    partial: bool = False
     # Decisions taken on this value, and reads of it, on which real and exact arithmetic disagree.
     flips: int = 0
     # How far the op alone is from exact on its real inputs, in roundoffs of the terms it sums.
     kernel_error: float = 0.0
     # The op is wrong even on inputs that leave nothing to round.
     kernel_wrong: bool = False
+    # Its real value came from another runtime, whose near-ties the shadow could not follow.
+    sealed: bool = False
     # Depends on an input of any type.
     from_input: bool = False
     # Depends on a parameter or a float input. Masks and position tables do not.

@@ -55,6 +55,20 @@ class Shake:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Probe:
+    """A change to the real values that a run starts from."""
+
+    # Seeds a move of the inputs by a few last places; of the weights, if no input is a float.
+    jitter: int | None = None
+    # Replace values with small whole numbers, whose sums and products are exact.
+    integers: bool = False
+    # Run in the next wider dtype.
+    wider: bool = False
+    # Whether `jitter` and `integers` may change the weights.
+    weights: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class RunRequest:
     watch: Watch = Watch.PLAIN
     backward: bool = True
@@ -62,8 +76,7 @@ class RunRequest:
     warm: bool = False
     # The other side's output names. Outputs that line up with them take those names.
     output_names: tuple[str, ...] | None = None
-    # Move the real inputs by a few last places, or the parameters if no input is a float.
-    jitter: int | None = None
+    probe: Probe | None = None
     # Exact values for stored tensors, by name or `Node.bits`, in place of their own.
     seeds: Mapping[str | int, Tensor] = field(default_factory=dict)
     # Values, by `Node.bits`, that the other side has stored: their shadow is their real value.
@@ -111,6 +124,8 @@ class Trace:
     notes: list[str] = field(default_factory=list)
     # The rest is known only to an observed run.
     nodes: list[Node] = field(default_factory=list)
+    # The nodes that the backward pass started from.
+    cotangents: tuple[int, ...] = ()
     # Float tensors that the run read and that are not part of `state`, by `Node.bits`.
     constants: Mapping[int, Tensor] = field(default_factory=dict)
     # The coarsest dtype among parameters, inputs and autocast.

@@ -15,7 +15,7 @@ SCHEMA = 1
 
 def as_data(finding: Finding) -> dict[str, Any]:
     fields = dataclasses.asdict(finding)
-    del fields["tolerated"]
+    del fields["tolerated"], fields["out_of_sight"]
     head = {"schema": SCHEMA, "verdict": None, "passed": finding.passed, "culprit": None}
     data: dict[str, Any] = _strict(head | fields)
     return data

@@ -1,11 +1,20 @@
 """Choosing the adapter for whatever the user passed as a side."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 
 from closecall.model.errors import Error
 from closecall.model.trace import Side
 from closecall.sides.job import Job
 from closecall.sides.torch_side import TorchSide
+
+
+@contextlib.contextmanager
+def open_side(role: str, side: object, job: Job) -> Iterator[Side]:
+    """Whatever the side has started, such as a worker process, ends with the block."""
+    yield build_side(role, side, job)
 
 
 def build_side(role: str, side: object, job: Job) -> Side:

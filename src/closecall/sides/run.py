@@ -70,6 +70,10 @@ class Run:
         exact = None if found.exact is None else found.exact.clone()
         return Result(found.real.clone(), exact, found.node)
 
+    def nodes_of(self, tensors: list[Tensor]) -> tuple[int, ...]:
+        nodes = (self._read(tensor).node for tensor in tensors if self.observer)
+        return tuple(node for node in nodes if node is not None)
+
     def gradient(self, leaf: Tensor) -> Result:
         if leaf.grad is not None:
             return self._read(leaf.grad)

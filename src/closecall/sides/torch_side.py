@@ -20,8 +20,8 @@ from closecall.shadow.observer import Observer
 from closecall.sides import backward, nests
 from closecall.sides.ambient import seeded_and_restored
 from closecall.sides.discovery import Holdings, find_roots, used_roots
-from closecall.sides.jitter import jitter
 from closecall.sides.job import Job
+from closecall.sides.probes import apply_probe
 from closecall.sides.run import LOSS, Run
 from closecall.sides.snapshot import Snapshot
 
@@ -82,13 +82,8 @@ class TorchSide:
         job = self._job
         copies = nests.copy_tensors([t for t in self._inputs.values() if isinstance(t, Tensor)])
         inputs = {name: copies[id(t)] for name, t in self._inputs.items() if id(t) in copies}
-        if request.jitter is not None:
-            floats = [copy for copy in copies.values() if copy.is_floating_point()]
-            weights = {
-                id(t): t for n, t in self._state.tensors.items() if n in self._state.parameters
-            }
-            for tensor in floats or weights.values():
-                jitter(tensor, request.jitter)
+        if request.probe:
+            apply_probe(request.probe, copies.values(), self._state.tensors.values())
         run = Run(self._role, self._observer(request, inputs))
         trace = Trace(results={}, state=self._state_before(), inputs=self._inputs_before())
         self._snapshot.clear_gradients()
@@ -187,6 +182,7 @@ class TorchSide:
             for leaf in strangers:
                 restore.callback(setattr, leaf, "grad", leaf.grad)
                 leaf.grad = None
+            trace.cotangents = run.nodes_of(seeds)
             with run.user_code("raised in backward (backward=False skips it)"):
                 seeds = [
                     s.to(t.device, t.dtype) for s, t in zip(seeds, roots.values(), strict=True)

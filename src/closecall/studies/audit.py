@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from closecall.judge.audit import audit_side
-from closecall.sides.build import build_side
+from closecall.sides.build import open_side
 from closecall.studies.arguments import make_job
 from closecall.studies.driver import drive
 from closecall.studies.report import Report
@@ -27,5 +27,5 @@ def audit(
     The options are those of `compare`.
     """
     job = make_job(args, kwargs, loss=loss, select=select, backward=backward, seed=seed)
-    sides = {"model": build_side("model", side, job)}
-    return Report(drive(audit_side(backward=backward is not False), sides))
+    with open_side("model", side, job) as opened:
+        return Report(drive(audit_side(backward=backward is not False), {"model": opened}))

@@ -5,15 +5,14 @@ import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from closecall.judge.asks import ROLES
-from closecall.judge.comparison import Options, judge_pair
+from closecall.judge.comparison import Options
 from closecall.judge.names import Names
 from closecall.model.errors import Error
 from closecall.model.finding import Verdict
-from closecall.sides.build import build_side
 from closecall.studies.arguments import make_job
-from closecall.studies.driver import drive
+from closecall.studies.diagnosis import diagnose
 from closecall.studies.report import Report
+from closecall.studies.trial import Trial
 
 _ALLOWED = {
     "identical": {Verdict.IDENTICAL},
@@ -54,10 +53,9 @@ def compare(
     if not isinstance(min_effect, numbers.Real) or not 0 <= min_effect < math.inf:
         raise Error(f"min_effect is {min_effect!r}. Give a multiple of the noise, from 0 up.")
     job = make_job(args, kwargs, loss=loss, select=select, backward=backward, seed=seed)
-    given = zip(ROLES, (reference, candidate), strict=True)
-    sides = {role: build_side(role, side, job) for role, side in given}
     options = Options(backward=backward, names=names, min_effect=min_effect)
-    return Report(drive(judge_pair(options), sides))
+    trial = Trial((reference, candidate), job, options)
+    return Report(diagnose(trial.judge(), trial))
 
 
 def assert_same(

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 from closecall.judge.asks import Inquiry
+from closecall.model.errors import SideError
 from closecall.model.trace import Side
 from closecall.render.progress import Progress
 
@@ -19,9 +20,14 @@ def drive(inquiry: Inquiry[T], sides: Mapping[str, Side]) -> T:
             while True:
                 role, side = listed[ask.side]
                 progress.say(f"running the {role} ({ask.purpose})")
-                trace = side.run(ask.request)
-                progress.say("judging")
-                ask = inquiry.send(trace)
+                try:
+                    trace = side.run(ask.request)
+                except SideError as error:
+                    # The judge knows which runs it can do without.
+                    ask = inquiry.throw(error)
+                else:
+                    progress.say("judging")
+                    ask = inquiry.send(trace)
         except StopIteration as finished:
             result: T = finished.value
             return result

@@ -1,0 +1,178 @@
+"""Telling lost digits from other maths without a shadow, by running both sides on other values."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from closecall.judge import sizes
+from closecall.judge.accuracy import IMPRECISE
+from closecall.judge.asks import CANDIDATE, Inquiry, Observed
+from closecall.judge.evidence import Evidence, Ruling
+from closecall.judge.links import Relation
+from closecall.judge.pairs import Pair, is_float
+from closecall.model.dtypes import FLOAT32_ROUNDOFF, roundoff
+from closecall.model.errors import SideError
+from closecall.model.finding import Verdict
+from closecall.model.graph import Origin
+from closecall.model.trace import Probe, Trace, Watch
+from closecall.model.wording import size
+
+# Without a shadow, a bug shows only above the noise, so the line is drawn close to it: two sound
+# implementations seldom differ in error by more than this.
+WITHIN_NOISE = 4
+# A residual that keeps this much of its direction when the inputs are jittered is not rounding.
+_STEADY = 0.7
+# No loss of digits explains a result that is off by this share.
+_GROSS = 0.5
+
+
+class _Residual(NamedTuple):
+    """One side's real values minus the other's exact ones."""
+
+    values: Tensor
+    size: float
+    # Multiples of the other side's own error, and that error's relative size.
+    excess: float
+    noise: float
+
+
+Residuals = dict[Pair, _Residual]
+
+
+class Prober:
+    def __init__(self, evidence: Evidence, anchor: Observed, subject: Observed) -> None:
+        self._evidence, self._anchor, self._subject = evidence, anchor, subject
+        pairing = evidence.pairing
+        # Changing the weights is fair only if both sides hold the very same ones.
+        self._weights = all(link.relation is Relation.EQUAL for link in pairing.links) and all(
+            node.name in pairing.linked(runs.side)
+            for runs in evidence.sides
+            for node in runs.exact.nodes
+            if node.origin is Origin.PARAMETER
+        )
+        inputs = anchor.plain.inputs.values()
+        self._can_move = any(tensor.is_floating_point() for tensor in inputs) or (
+            self._weights and bool(anchor.plain.state.parameters)
+        )
+
+    def classify(self, pairs: list[Pair]) -> Inquiry[None]:
+        """For results beyond the noise. Rounding falls anew when the inputs move; a bug stays."""
+        rulings = self._evidence.rulings
+        before = self._residuals(pairs, self._anchor.exact, self._subject.plain)
+        for pair in pairs:
+            rulings[pair].verdict = Verdict.DIFFERENT
+        pairs = [p for p in before if rulings[p].excess < math.inf and before[p].size < _GROSS]
+        if not pairs:
+            return
+        if not self._can_move:
+            for pair in pairs:
+                if rulings[pair].excess <= IMPRECISE:
+                    rulings[pair].verdict = Verdict.INCONCLUSIVE
+                    rulings[
+                        pair
+                    ].detail = "it is a little beyond the noise, and no probe could tell why"
+            return
+        jittered = yield from self._run(pairs, Probe(jitter=1, weights=self._weights))
+        steady = [pair for pair in pairs if _is_steady(before[pair], jittered.get(pair))]
+        # Long sums and rounded weights stay too, but vanish where there is nothing to round.
+        for probe in (Probe(wider=True), Probe(integers=True, weights=self._weights)):
+            if steady and (not probe.wider or self._can_widen()):
+                probed = yield from self._run(steady, probe)
+                cleared = [p for p in steady if p in probed and _has_vanished(before[p], probed[p])]
+                steady = [pair for pair in steady if pair not in cleared]
+                if probe.wider and probed:
+                    break
+        for pair in pairs:
+            if pair not in steady:
+                self._only_rounding(rulings[pair])
+
+    def look_under_the_noise(self, pairs: list[Pair]) -> Inquiry[None]:
+        """Half precision hides small bugs. A kernel that also runs in float32 shows them there."""
+        if self._subject.pinned.roundoff <= FLOAT32_ROUNDOFF:
+            return
+        pairs = [pair for pair in pairs if self._evidence.tainted(pair, self._subject.side)]
+        if not (pairs and self._can_widen() and self._can_move):
+            return
+        narrow = self._residuals(pairs, self._anchor.exact, self._subject.plain)
+        wider = yield from self._run(pairs, Probe(wider=True))
+        # A kernel that is worse in the wider dtype was not written for it.
+        pairs = [
+            pair for pair in wider if pair in narrow and wider[pair].size < 2 * narrow[pair].size
+        ]
+        beyond = [pair for pair in pairs if wider[pair].excess > IMPRECISE]
+        moved = yield from self._run(beyond, Probe(wider=True, jitter=1, weights=self._weights))
+        for pair in pairs:
+            ruling = self._evidence.rulings[pair]
+            if pair not in beyond:
+                ruling.limit = min(ruling.limit, IMPRECISE * wider[pair].noise)
+            elif pair in moved and _is_steady(wider[pair], moved[pair]):
+                ruling.verdict = Verdict.DIFFERENT
+                ruling.detail = (
+                    f"rerun in float32, a steady difference of {size(wider[pair].size)} remains"
+                )
+
+    def _only_rounding(self, ruling: Ruling) -> None:
+        lossy = ruling.excess > IMPRECISE and self._subject.side == CANDIDATE
+        ruling.verdict = Verdict.IMPRECISE if lossy else Verdict.ROUNDING
+        ruling.limit *= ruling.excess / WITHIN_NOISE
+
+    def _can_widen(self) -> bool:
+        """Compiled code would be compiled again, and another runtime keeps its own weights."""
+        sides = self._evidence.sides
+        same_dtype = sides[0].pinned.declared == sides[1].pinned.declared
+        return self._weights and same_dtype and not any(runs.sealed for runs in sides)
+
+    def _run(self, pairs: list[Pair], probe: Probe) -> Inquiry[Residuals]:
+        if not pairs:
+            return {}
+        try:
+            exact = yield self._anchor.ask(
+                "probe", watch=Watch.EXACT, probe=probe, fingerprints=False
+            )
+            real = yield self._subject.ask("probe", watch=Watch.PLAIN, probe=probe)
+        except SideError:
+            # A kernel need not accept another dtype, nor a model every input.
+            return {}
+        return self._residuals(pairs, exact, real)
+
+    def _residuals(self, pairs: list[Pair], anchor: Trace, subject: Trace) -> Residuals:
+        ours, theirs = self._subject.side, self._anchor.side
+        found = {}
+        for pair in pairs:
+            if not (pair.present(theirs, anchor) and pair.present(ours, subject)):
+                continue
+            exact, real = pair.exact(theirs, anchor), pair.real(ours, subject)
+            own = pair.real(theirs, anchor)
+            if exact.shape != real.shape or not (is_float(exact) and is_float(real)):
+                continue
+            wide = sizes.finite(sizes.wide(exact))
+            gap = sizes.distance(exact, real)
+            noise = torch.maximum(
+                sizes.finite(sizes.distance(exact, own)), wide.abs() * roundoff(own.dtype) / 2
+            )
+            if wide.any():
+                found[pair] = _Residual(
+                    sizes.finite(sizes.wide(real, exact) - wide),
+                    sizes.relative(gap, exact),
+                    sizes.excess(gap, noise, exact),
+                    sizes.relative(noise, exact),
+                )
+        return found
+
+
+def _is_steady(before: _Residual, after: _Residual | None) -> bool:
+    """A few numbers keep their direction by chance, so for them only a repeat of the size counts."""
+    if after is None or after.values.shape != before.values.shape:
+        return True
+    if before.values.numel() < sizes.STEADY_FROM:
+        return sizes.norm(before.values - after.values) < (1 - _STEADY) * sizes.norm(before.values)
+    overlap = float((before.values * after.values).sum())
+    return overlap >= _STEADY * sizes.norm(before.values) * sizes.norm(after.values) > 0
+
+
+def _has_vanished(before: _Residual, probed: _Residual) -> bool:
+    return probed.size < before.size / WITHIN_NOISE**2 or (
+        probed.excess <= WITHIN_NOISE and probed.noise * WITHIN_NOISE < before.size
+    )

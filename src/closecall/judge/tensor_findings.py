@@ -1,0 +1,93 @@
+"""The numbers that a report gives for each compared tensor."""
+
+import dataclasses
+
+from torch import Tensor
+
+from closecall.judge import sizes
+from closecall.judge.asks import CANDIDATE, REFERENCE, ROLES, Observed
+from closecall.judge.evidence import Evidence, exact_gap, rounding_error
+from closecall.judge.pairs import Pair, is_float
+from closecall.model.finding import TensorFinding, Verdict
+from closecall.model.trace import Kind, Trace
+from closecall.model.wording import count, dtype_name
+
+# A gap is local if this share of the elements holds it, and the rest are a million times nearer.
+_LOCAL_SHARE = 0.25
+_LOCAL_CONTRAST = 1e-6
+
+Traces = tuple[Trace, Trace]
+
+
+def described(pair: Pair, traces: Traces, verdict: Verdict) -> TensorFinding:
+    real = pair.real(CANDIDATE, traces[CANDIDATE])
+    shape, dtype = tuple(real.shape), dtype_name(real.dtype)
+    return TensorFinding(
+        name=pair.name, kind=pair.kind.value, verdict=verdict, shape=shape, dtype=dtype
+    )
+
+
+def measured(evidence: Evidence, pair: Pair, corrected: Verdict | None) -> TensorFinding:
+    """`corrected` replaces an unsafe verdict that the culprit has shown to be of the wrong kind."""
+    ruling = evidence.rulings[pair]
+    traces = evidence.sides[REFERENCE].plain, evidence.sides[CANDIDATE].plain
+    verdict = corrected if corrected and not ruling.verdict.safe else ruling.verdict
+    if verdict.safe and pair.same_bits(*enumerate(traces)):
+        verdict = Verdict.IDENTICAL
+    finding = described(pair, traces, verdict)
+    theirs, ours = (pair.real(side, trace) for side, trace in enumerate(traces))
+    if theirs.shape != ours.shape:
+        detail = (
+            f"shape {list(theirs.shape)} in the reference and {list(ours.shape)} in the candidate"
+        )
+        return dataclasses.replace(finding, detail=detail)
+    difference = sizes.distance(theirs, ours)
+    if not (is_float(ours) or is_float(theirs)):
+        unequal = f"{int(difference.count_nonzero()):,} of {count(ours.numel(), 'integer')} differ"
+        return dataclasses.replace(finding, detail=unequal if difference.any() else None)
+
+    def relative(gap: Tensor | None) -> float | None:
+        fits = gap is not None and gap.shape == difference.shape
+        return sizes.relative(gap, theirs) if gap is not None and fits else None
+
+    gap = None if ruling.blind else exact_gap(pair, evidence.sides)
+    return dataclasses.replace(
+        finding,
+        difference=relative(difference),
+        exact_difference=relative(gap),
+        reference_error=relative(_error(evidence, pair, evidence.sides[REFERENCE])),
+        candidate_error=relative(_error(evidence, pair, evidence.sides[CANDIDATE])),
+        detail=ruling.detail
+        or _pattern(pair, traces, gap if verdict is Verdict.DIFFERENT else None),
+    )
+
+
+def _error(evidence: Evidence, pair: Pair, runs: Observed) -> Tensor | None:
+    """Against the side's own exact values or, if it has none, the other side's."""
+    if not evidence.rulings[pair].blind:
+        return rounding_error(pair, runs)
+    real = pair.real(runs.side, runs.plain)
+    for source in (runs, evidence.sides[1 - runs.side]):
+        if pair.present(source.side, source.exact) and not evidence.tainted(pair, source.side):
+            exact = pair.exact(source.side, source.exact)
+            return sizes.distance(exact, real) if exact.shape == real.shape else None
+    return None
+
+
+def _pattern(pair: Pair, traces: Traces, gap: Tensor | None) -> str | None:
+    theirs, ours = (pair.real(*side) for side in enumerate(traces))
+    if pair.kind is Kind.GRADIENT and bool(theirs.any()) != bool(ours.any()) and gap is not None:
+        return f"zero or missing in the {ROLES[bool(theirs.any())]} only"
+    if gap is None or not gap.numel():
+        return None
+    if broken := int(gap.isinf().sum()):
+        return f"NaN or infinite on one side only in {broken:,} of {count(gap.numel(), 'element')}"
+    differing = gap > _LOCAL_CONTRAST * gap.max()
+    if (number := int(differing.sum())) > _LOCAL_SHARE * gap.numel():
+        return None
+    spans = [(int(axis.min()), int(axis.max())) for axis in differing.nonzero().T]
+    box = ", ".join(
+        ":" if (low, high + 1) == (0, length) else str(low) if low == high else f"{low}:{high + 1}"
+        for (low, high), length in zip(spans, gap.shape, strict=True)
+    )
+    return f"only {number:,} of {count(gap.numel(), 'element')} differ, all within [{box}]"

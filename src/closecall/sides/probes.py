@@ -1,0 +1,60 @@
+"""Changing the real inputs and weights of a run, to learn what kind of error a side makes."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from closecall.model.dtypes import FLOAT32_ROUNDOFF, roundoff
+from closecall.model.trace import Probe
+from closecall.shadow import private
+from closecall.shadow.call import widen
+from closecall.shadow.noise import moved_by_value
+
+# A few last places of a half-precision value. Wider types get a floor that also redraws the
+# rounding of any half-precision step hidden inside.
+_LAST_PLACES = 8
+_FLOOR = 2.0**-7
+
+
+def apply_probe(probe: Probe, inputs: Iterable[Tensor], weights: Iterable[Tensor]) -> None:
+    """In place. Every change depends on the value alone, so both sides get the same."""
+    inputs, weights = _floats(inputs), _floats(weights)
+    if probe.wider:
+        for tensor in (*inputs, *weights):
+            tensor.data = tensor.data.to(_wider(tensor.dtype))
+    if probe.integers:
+        for tensor in (*inputs, *(weights if probe.weights else ())):
+            _rewrite(tensor, _small_integers(widen(tensor.detach())))
+    if probe.jitter is not None:
+        for tensor in inputs or (weights if probe.weights else ()):
+            values = widen(tensor.detach())
+            size = max(_LAST_PLACES * roundoff(tensor.dtype), _FLOOR)
+            moved = moved_by_value(values, size, probe.jitter)
+            _rewrite(tensor, moved.where(values != values.round(), values))
+
+
+def _floats(tensors: Iterable[Tensor]) -> list[Tensor]:
+    distinct = {id(tensor): tensor for tensor in tensors}.values()
+    return [
+        t
+        for t in distinct
+        if private.has_storage(t) and t.is_floating_point() and roundoff(t.dtype)
+    ]
+
+
+def _wider(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if roundoff(dtype) > FLOAT32_ROUNDOFF else torch.float64
+
+
+def _small_integers(values: Tensor) -> Tensor:
+    """1 or 2, with the value's sign, so that variances stay positive and masks stay masks."""
+    doubled = moved_by_value(values, 0.5).abs() > values.abs()
+    return (values.sign() * (1 + doubled)).where(values != values.round(), values)
+
+
+def _rewrite(tensor: Tensor, values: Tensor) -> None:
+    # An expanded tensor cannot be written to; its first slices hold all of its values.
+    distinct = tuple(slice(None) if step else slice(1) for step in tensor.stride())
+    target, new = tensor.detach()[distinct], values[distinct].to(tensor.device, tensor.dtype)
+    target.copy_(new.where(new.isfinite(), target))
