@@ -61,7 +61,8 @@ def plan_for(op: Op) -> Plan:
     family = name.removesuffix("_").removeprefix("_foreach_") if builtin else schema.name
     written = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
     unread = {a.name for a in schema.arguments if a.is_out}
-    if family in families.IGNORES_FIRST_OPERAND or (builtin and family.endswith("_like")):
+    redraws = family in families.REDRAWS and name.endswith("_")
+    if redraws or family in families.IGNORES_FIRST_OPERAND or (builtin and name.endswith("_like")):
         unread.add(schema.arguments[0].name)
     aliases = any(result.alias_info is not None for result in schema.returns)
     return Plan(
@@ -93,7 +94,7 @@ class Call:
     def run(self) -> Any:
         return self.op(*self.args, **self.kwargs)
 
-    def replace(self, **changes: Any) -> "Call":
+    def replace(self, /, **changes: Any) -> "Call":
         named = self.named | changes
         args = tuple(named.pop(name) for name in self.plan.arguments[: len(self.args)])
         return Call(self.op, args, named)

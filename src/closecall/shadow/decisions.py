@@ -7,14 +7,11 @@ from torch import Tensor
 
 from closecall.model.dtypes import roundoff
 from closecall.model.trace import RunRequest, Watch
-from closecall.shadow import families, rules
-from closecall.shadow.call import Call, is_float, tensors_in, widen
-from closecall.shadow.noise import NUDGE, moved_by_value
+from closecall.shadow import families, pins, rules
+from closecall.shadow.call import Call, is_float, widen
 
 # Adding one of these to a float32 leaves no room for a fraction: a way of rounding to integers.
 _MAGIC_NUMBERS = (2.0**23, 1.5 * 2.0**23)
-# Less than the nudge that is meant to settle the ties that this finds.
-_TIE_WIDTH = NUDGE / 100
 
 
 class Decisions:
@@ -28,20 +25,29 @@ class Decisions:
         self._pinned = request.watch is Watch.PINNED
         self._find_ties = request.fingerprints
 
-    def evaluate(self, call: Call, wide: Call, returned: Any) -> tuple[Any, list[Tensor | None]]:
-        """What the program gets, and the exact value of each output (None where it is the real)."""
-        outputs = call.outputs(returned)
+    def evaluate(
+        self, call: Call, before: Call, wide: Call, returned: Any
+    ) -> tuple[Any, list[Tensor | None]]:
+        """What the program gets, and the exact value of each output (None where it is the real).
+
+        `before` is the call with its operands as they were, if it decides and writes to one.
+        """
+        outputs, family = call.outputs(returned), call.plan.family
         if not outputs:
             return self._number(returned, rules.evaluate(wide, call)), []
         step = _is_step(call, outputs[0])
         jumps = step or _may_jump(call, outputs)
-        self.taken |= jumps or call.plan.family in families.KINKS
+        self.taken |= jumps or family in families.KINKS or family in families.FREE_SIGNS
         if jumps and self._find_ties and not self.fragile:
-            self.fragile = _sits_on_a_tie(call, wide)
-        result = rules.evaluate(self._pin_kinks(call, wide), call)
-        exacts = _aligned(returned, result, call, wide)
+            self.fragile = pins.sits_on_a_tie(call, wide)
+        halfway = pins.Halfway(before, wide) if family in families.INNER_JUMPS else None
+        if family in families.KINKS:
+            wide = self._pin_kinks(before, wide)
+        exacts = rules.aligned(call, returned, wide, rules.evaluate(wide, call))
         if _rounds_on_purpose(call, outputs[0]) and exacts[0] is not None:
             exacts[0] = widen(exacts[0].to(outputs[0].dtype))
+        if family in families.FREE_SIGNS:
+            self._pin_signs(call, outputs, exacts)
         chose_otherwise = False
         for index, (real, exact) in enumerate(zip(outputs, exacts, strict=True)):
             if exact is None:
@@ -50,8 +56,13 @@ class Decisions:
                 flips = _count_unequal(real, exact)
                 self.flips += flips
                 chose_otherwise |= flips > 0
-            elif step or call.plan.family in families.SAWTEETH:
-                exacts[index] = self._pin_jumps(call, wide, widen(real), exact)
+            elif halfway:
+                jumped = halfway.jumped(index, exact, real.dtype)
+                exacts[index] = self._pin(jumped, halfway.on_real[index], exact)
+            elif family in families.SAWTEETH:
+                exacts[index] = self._pin(pins.wrapped(wide, widen(real), exact), real, exact)
+            elif step and not (index and family in families.HISTOGRAMS):
+                exacts[index] = self._pin(widen(real) != exact, real, exact)
         if chose_otherwise and not self._pinned:
             _follow(outputs, exacts)
         return returned, exacts
@@ -65,31 +76,46 @@ class Decisions:
                 self.flips += 1
         return real if self._pinned else exact
 
-    def _pin_kinks(self, call: Call, wide: Call) -> Call:
-        name, limits = families.KINKS.get(call.plan.family, ("", ()))
-        if not limits or name in call.plan.written or not is_float(call[name]):
-            return wide
-        real, exact = widen(call[name]), wide[name]
-        flipped = torch.zeros_like(exact, dtype=torch.bool)
-        for limit in limits:
-            if isinstance(limit, str):
-                limit = -call[limit[1:]] if limit.startswith("-") else call[limit]
-            flipped |= (real - limit).sign() != (exact - limit).sign()
+    def _pin(self, flipped: Tensor, real: Tensor, exact: Tensor) -> Tensor:
+        flipped = flipped & ~exact.isnan()
         flips = int(flipped.sum())
         self.flips += flips
-        return (
-            wide.replace(**{name: real.where(flipped, exact)}) if flips and self._pinned else wide
-        )
+        return widen(real).where(flipped, exact) if flips and self._pinned else exact
 
-    def _pin_jumps(self, call: Call, wide: Call, real: Tensor, exact: Tensor) -> Tensor:
-        if call.plan.family in families.SAWTEETH:
-            period = families.SAWTEETH[call.plan.family]
-            flipped = (real - exact).abs() > abs(wide[period] if period else 1) / 2
-        else:
-            flipped = real != exact
-        flipped &= ~exact.isnan()
-        self.flips += int(flipped.sum())
-        return real.where(flipped, exact) if self._pinned else exact
+    def _pin_kinks(self, before: Call, wide: Call) -> Call:
+        if not (crossed := pins.crossed_kinks(before, wide)):
+            return wide
+        name, flipped = crossed
+        pinned = self._pin(flipped, before[name], wide[name])
+        if name in wide.plan.written:
+            wide[name].copy_(pinned)
+            return wide
+        return wide.replace(**{name: pinned})
+
+    def _pin_signs(self, call: Call, outputs: list[Tensor], exacts: list[Tensor | None]) -> None:
+        if (signs := pins.sign_of_real(call, outputs, exacts)) is None:
+            return
+        self.flips += int((signs.real < 0).sum())
+        if not self._pinned:
+            return
+        holders = families.FREE_SIGNS[call.plan.family]
+        columns, rows = (None if index is None else exacts[index] for index in holders)
+        if columns is not None:
+            columns.mul_(signs)
+        if rows is not None:
+            count = min(signs.size(-1), rows.size(-2))
+            rows[..., :count, :].mul_(signs.mH[..., :count, :])
+
+
+def needs_operands_kept(call: Call) -> bool:
+    family = call.plan.family
+    return bool(call.plan.written) and (family in families.KINKS or family in families.INNER_JUMPS)
+
+
+def may_decide(call: Call) -> bool:
+    """Whether a float result of this op can jump."""
+    tables = families.STEPS, families.SAWTEETH, families.KINKS, families.INNER_JUMPS
+    return any(call.plan.family in table for table in tables) or call["rounding_mode"] is not None
 
 
 def _rounds_on_purpose(call: Call, output: Tensor) -> bool:
@@ -111,42 +137,9 @@ def _is_step(call: Call, output: Tensor) -> bool:
 
 
 def _may_jump(call: Call, outputs: list[Tensor]) -> bool:
-    picks = call.plan.family not in families.SCRATCH_OUTPUTS and not all(map(is_float, outputs))
-    return picks or call.plan.family in families.SAWTEETH
-
-
-def _sits_on_a_tie(call: Call, wide: Call) -> bool:
-    """Whether moving the values that float64 had to round makes the result jump."""
-
-    def result(direction: int) -> list[Tensor]:
-        def move(operand: Tensor) -> Tensor:
-            if operand.dtype is not torch.float64:
-                return operand.clone()
-            moved = moved_by_value(operand, direction * _TIE_WIDTH)
-            return operand.where(operand == operand.float(), moved)
-
-        return [widen(t) for t in tensors_in(rules.evaluate(wide.map(move), call))]
-
-    return any(
-        up.shape != down.shape or not torch.allclose(up, down, rtol=1e-7, equal_nan=True)
-        for up, down in zip(result(1), result(-1), strict=True)
-    )
-
-
-def _aligned(returned: Any, result: Any, call: Call, wide: Call) -> list[Tensor | None]:
-    """The float64 results in the order of `Call.outputs`."""
-
-    def beside(real: Any, exact: Any) -> list[Tensor | None]:
-        if isinstance(real, list | tuple):
-            return [t for pair in zip(real, exact, strict=True) for t in beside(*pair)]
-        return [exact] if isinstance(real, Tensor) else []
-
-    listed = list(tensors_in(returned))
-    return beside(returned, result) + [
-        exact
-        for real, exact in zip(call.written(), wide.written(), strict=True)
-        if not any(real is tensor for tensor in listed)
-    ]
+    family = call.plan.family
+    picks = family not in families.SCRATCH_OUTPUTS and not all(map(is_float, outputs))
+    return picks or family in families.SAWTEETH or family in families.INNER_JUMPS
 
 
 def _count_unequal(real: Tensor, exact: Tensor) -> int:

@@ -1,7 +1,8 @@
 """Random ops. The shadow takes the real run's draws and never advances a generator."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -9,6 +10,14 @@ from torch import Tensor
 
 from closecall.shadow import families
 from closecall.shadow.call import Call, is_float, tensors_in, widen
+
+# Family -> how to draw its standard variates, and its value in terms of them.
+_SCALED: dict[str, tuple[Callable[..., Tensor], Callable[[Call, Tensor], Any]]] = {
+    "normal": (Tensor.normal_, lambda call, z: call["mean"] + call["std"] * z),
+    "cauchy": (Tensor.cauchy_, lambda call, z: call["median"] + call["sigma"] * z),
+    "exponential": (Tensor.exponential_, lambda call, z: z / call["lambd"]),
+    "uniform": (Tensor.uniform_, lambda call, z: call["from"] + (call["to"] - call["from"]) * z),
+}
 
 
 def draws(call: Call) -> bool:
@@ -19,26 +28,32 @@ def draws(call: Call) -> bool:
     return not (switched_off or call["dropout_p"] == 0 or call["dropout"] == 0)
 
 
+@contextlib.contextmanager
+def stream_kept(call: Call) -> Iterator[None]:
+    get, put = _generator_state(call)
+    state = get()
+    try:
+        yield
+    finally:
+        put(state)
+
+
 class Draw:
     """Made before the real op runs, so that its draws can be repeated."""
 
     def __init__(self, call: Call) -> None:
         self._call = call
-        self._get, self._set = _generator_state(call)
-        self._before = self._get() if call.plan.family in ("normal", "uniform") else None
+        self._before = _generator_state(call)[0]() if call.plan.family in _SCALED else None
 
     def exact(self, wide: Call, returned: Any) -> list[Tensor | None] | None:
         """The exact value of each output, or None where the draws cannot be told from the maths."""
         call, family = self._call, self._call.plan.family
         outputs = call.outputs(returned)
-        if family == "normal":
-            return [wide["mean"] + wide["std"] * self._again(outputs[0], Tensor.normal_)]
-        if family == "uniform":
-            low, high = wide["from"], wide["to"]
-            return [low + (high - low) * self._again(outputs[0], Tensor.uniform_)]
-        if family == "native_dropout":
-            scale = 1 / (1 - call["p"]) if call["p"] < 1 else 0.0
-            return [wide["input"] * widen(outputs[1]) * scale, None]
+        if family in _SCALED:
+            return [self._scaled(wide, outputs[0])]
+        if family in ("native_dropout", "_fused_dropout"):
+            kept = call["p"] if family == "_fused_dropout" else 1 - call["p"]
+            return [wide.args[0] * widen(outputs[1]) * (1 / kept if kept else 0.0), None]
         if family == "rrelu_with_noise":
             slopes = widen(call["noise"])
             return [wide["self"] * slopes, slopes]
@@ -46,21 +61,23 @@ class Draw:
             return [widen(output) for output in outputs]
         return None
 
-    def _again(self, like: Tensor, fill: Callable[..., Tensor]) -> Tensor:
-        """The standard variates behind a scaled draw."""
-        after = self._get()
-        self._set(self._before)
-        try:
-            blank = torch.empty_strided(
-                like.shape, like.stride(), dtype=like.dtype, device=like.device
-            )
-            return widen(fill(blank, generator=self._call["generator"]))
-        finally:
-            self._set(after)
+    def _scaled(self, wide: Call, real: Tensor) -> Tensor:
+        call, family = self._call, self._call.plan.family
+        fill, value = _SCALED[family]
+        blank = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device=real.device)
+        with stream_kept(call):
+            _generator_state(call)[1](self._before)
+            standard = fill(blank, generator=call["generator"])
+        exact: Tensor = value(wide, widen(standard))
+        if family != "uniform" or real.is_complex():
+            return exact
+        # A draw that rounds up to the upper limit becomes the lower one.
+        wrapped = (exact - widen(real)).abs() > (call["to"] - call["from"]) / 2
+        return widen(real).where(wrapped, exact)
 
 
 def _generator_state(call: Call) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
-    if generator := call["generator"]:
+    if isinstance(generator := call["generator"], torch.Generator):
         return generator.get_state, generator.set_state
     first = next(tensors_in(call.args), None)
     device = first.device if first is not None else call["device"] or torch.device("cpu")

@@ -10,13 +10,21 @@ from torch import Tensor
 from closecall.shadow import private
 from closecall.shadow.call import is_float
 
-_EXITS = {"numpy": "a NumPy round trip", "tolist": "a round trip through Python lists"}
+_EXITS = {
+    "numpy": "a NumPy round trip",
+    "tolist": "a round trip through Python lists",
+    "__dlpack__": "a DLPack round trip",
+}
 
 
 @contextlib.contextmanager
 def uncompiled() -> Iterator[None]:
     """Run the source program. Left alone, compiled code would fall back to eager for good."""
-    with torch.compiler.set_stance("force_eager"), private.unfused_torchscript():
+    with (
+        torch.compiler.set_stance("force_eager"),
+        private.unfused_torchscript(),
+        private.plain_control_flow(),
+    ):
         yield
 
 

@@ -14,6 +14,15 @@ IGNORES_FIRST_OPERAND = _names("""
     uniform exponential geometric cauchy log_normal random
 """)
 
+# Overwrite their first argument when they run in place, and otherwise read it.
+REDRAWS = _names("bernoulli normal")
+
+# Change a tensor in place like a view op, but may give it more memory.
+RESIZES = _names("resize resize_as")
+
+# Reach past their operand into the rest of its storage.
+READS_STORAGE = _names("as_strided_copy as_strided_scatter")
+
 # Batch norm updates its running statistics although its schema does not say so.
 UNDECLARED_WRITES = dict.fromkeys(
     _names("native_batch_norm cudnn_batch_norm miopen_batch_norm batch_norm_update_stats"),
@@ -26,7 +35,8 @@ MOVES = _names("""
     constant_pad_nd where masked_fill masked_select tril triu lift_fresh_copy im2col
     select_backward slice_backward select_scatter slice_scatter pixel_shuffle pixel_unshuffle
     channel_shuffle reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d
-    replication_pad2d replication_pad3d view_copy
+    replication_pad2d replication_pad3d view_copy _to_sparse _to_dense to_padded_tensor
+    _nested_tensor_from_mask
 """)
 
 # Add up many terms, so their error is set by the terms and not by a result that may cancel.
@@ -35,15 +45,21 @@ SUMS = _names("""
     convolution_backward native_batch_norm_backward native_layer_norm_backward
     native_group_norm_backward _softmax_backward_data _log_softmax_backward_data
     _scaled_dot_product_flash_attention_for_cpu_backward embedding_dense_backward index_add
-    scatter_add
+    scatter_add mkldnn_convolution _grouped_mm cudnn_batch_norm_backward _fused_rms_norm_backward
+    _scaled_dot_product_flash_attention_backward _scaled_dot_product_efficient_attention_backward
+    _scaled_dot_product_cudnn_attention_backward
 """)
 
+# Return counts, and then the edges of the bins.
+HISTOGRAMS = _names("histc histogram _histogramdd_from_bin_cts _histogramdd_from_bin_tensors")
+
 # Constant between jumps.
-STEPS = _names("""
-    round floor ceil trunc sign sgn heaviside floor_divide histc eq ne lt le gt ge
+STEPS = HISTOGRAMS | _names("""
+    round floor ceil trunc sign sgn heaviside floor_divide eq ne lt le gt ge
     logical_and logical_or logical_xor logical_not
     fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine_cachemask
     _fake_quantize_per_tensor_affine_cachemask_tensor_qparams
+    _fake_quantize_learnable_per_tensor_affine _fake_quantize_learnable_per_channel_affine
 """)
 
 # Wrap around -> the argument that holds the period; None for a period of 1.
@@ -66,8 +82,28 @@ KINKS: dict[str, tuple[str, tuple[float | str, ...]]] = {
     "softshrink_backward": ("self", ("lambd", "-lambd")),
 }
 
-# Their integer outputs are a kernel's working memory, not choices.
-SCRATCH_OUTPUTS = _names("mkldnn_rnn_layer")
+# Jump at places that only the kernel works out: a branch cut, a margin, the edge of a pixel.
+INNER_JUMPS = _names("""
+    copysign atan2 angle frexp logit_backward multi_margin_loss_backward
+    multilabel_margin_loss_backward _cdist_backward _pdist_backward grid_sampler_2d
+    grid_sampler_3d grid_sampler_2d_backward grid_sampler_3d_backward
+    cudnn_grid_sampler_backward _segment_reduce_backward
+""")
+
+# Return vectors of arbitrary sign -> the outputs that hold them as columns, and as rows.
+FREE_SIGNS: dict[str, tuple[int, int | None]] = {
+    "_linalg_svd": (0, 2),
+    "_linalg_eigh": (1, None),
+    "linalg_eig": (1, None),
+    "linalg_qr": (0, 1),
+}
+
+# Their integer outputs are a kernel's working memory, not choices. Each has a rule that says so.
+SCRATCH_OUTPUTS = _names("""
+    mkldnn_rnn_layer _cudnn_rnn cudnn_batch_norm _batch_norm_with_update _batch_norm_no_update
+    _scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention
+    _scaled_dot_product_cudnn_attention _scaled_dot_product_fused_attention_overrideable
+""")
 
 # Draw whole numbers, which a rounding error in their float operands all but never changes.
 DISCRETE_DRAWS = _names("bernoulli multinomial poisson binomial")

@@ -1,7 +1,7 @@
 """The audit of one kernel: the op alone, on its real inputs, against float64."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,7 +30,7 @@ def frozen(call: Call) -> Call:
     return call.map(lambda t: t.clone() if any(t is other for other in written) else t)
 
 
-def check_kernel(before: Call, outputs: list[Tensor]) -> list[KernelCheck]:
+def check_kernel(before: Call, returned: Any, outputs: list[Tensor]) -> list[KernelCheck]:
     generator = torch.Generator().manual_seed(0)
     size = max((roundoff(tensor.dtype) for tensor in outputs), default=0.0)
 
@@ -41,15 +41,23 @@ def check_kernel(before: Call, outputs: list[Tensor]) -> list[KernelCheck]:
         wide = widen(operand)
         return wide + wide * signs.to(wide.device) * size
 
-    exacts, moved = _in_float64(before, _wide_copy), _in_float64(before, rounded_again)
+    try:
+        exacts, moved = (_in_float64(before, returned, way) for way in (_wide_copy, rounded_again))
+    except RuntimeError:
+        # Operands that were moved, even by a last place, can leave an op's domain.
+        return [KernelCheck()] * len(outputs)
     checks = []
-    for index, real in enumerate(outputs):
-        if not roundoff(real.dtype) or index >= len(exacts) or exacts[index].shape != real.shape:
+    for index, (real, exact, other) in enumerate(zip(outputs, exacts, moved, strict=False)):
+        if (
+            exact is None
+            or other is None
+            or not roundoff(real.dtype)
+            or not real.shape == exact.shape == other.shape
+        ):
             checks.append(KernelCheck())
             continue
-        exact = exacts[index]
         error = _norm(widen(real) - exact, exact)
-        terms = _norm(moved[index] - exact, exact) + _norm(exact, exact) * roundoff(real.dtype)
+        terms = _norm(other - exact, exact) + _norm(exact, exact) * roundoff(real.dtype)
         score = error / terms if terms else float("inf") if error else 0.0
         checks.append(KernelCheck(score, score > _SOUND_KERNEL and _fails_probe(before, index)))
     return checks
@@ -61,7 +69,16 @@ def _fails_probe(before: Call, index: int) -> bool:
         first = next((operand for operand in before.operands() if is_float(operand)), None)
         before = before.map(lambda operand: _few_ones(operand) if operand is first else operand)
     probe = frozen(before)
-    real, exact = probe.outputs(probe.run())[index], _in_float64(before, _wide_copy)[index]
+    try:
+        returned = probe.run()
+        real, exact = (
+            probe.outputs(returned)[index],
+            _in_float64(before, returned, _wide_copy)[index],
+        )
+    except RuntimeError:
+        return False
+    if exact is None or exact.shape != real.shape:
+        return False
     # Overflow is a loss of range, not other maths.
     error = _norm((widen(real) - exact).where(widen(real).isfinite(), 0), exact)
     return error > _GROSS_ERROR * _norm(exact, exact)
@@ -77,9 +94,11 @@ def _wide_copy(operand: Tensor) -> Tensor:
     return widen(operand) if is_float(operand) else widen(operand).clone()
 
 
-def _in_float64(call: Call, exact: Callable[[Tensor], Tensor]) -> list[Tensor]:
+def _in_float64(
+    call: Call, returned: Any, exact: Callable[[Tensor], Tensor]
+) -> list[Tensor | None]:
     wide = call.widened(exact)
-    return wide.outputs(rules.evaluate(wide, call))
+    return rules.aligned(call, returned, wide, rules.evaluate(wide, call))
 
 
 def _norm(values: Tensor, exact: Tensor) -> float:

@@ -15,9 +15,10 @@ from closecall.shadow import private
 from closecall.shadow.call import is_float, widen
 from closecall.shadow.measure import UNMEASURED, hash_values, measure
 from closecall.shadow.noise import Shaker, nudged
-from closecall.shadow.storage import Cell, component, geometry
+from closecall.shadow.storage import Cell, component, covers_storage, distinct, geometry, whole
 
 RAW_WRITE = "a write through a raw pointer"
+BIT_CAST = "a bit cast"
 
 
 class Named(NamedTuple):
@@ -48,7 +49,8 @@ class Ledger:
         self._foreign = WeakIdKeyDictionary()
         self._named: dict[UntypedStorage, list[Named]] = {}
         for entry in named:
-            if private.has_storage(entry.tensor):
+            if private.has_numbers(entry.tensor):
+                entry = entry._replace(tensor=private.numbers_of(entry.tensor))
                 self._named.setdefault(entry.tensor.untyped_storage(), []).append(entry)
 
     def cell(self, tensor: Tensor) -> Cell:
@@ -75,6 +77,26 @@ class Ledger:
             self.restart(tensor, self.unseen or Unseen(RAW_WRITE, made.place, earlier), cell.node)
         return cell.views.get(geometry(tensor), cell.node)
 
+    def about_to_write(self, tensor: Tensor, place: Place) -> int:
+        """Returns the node that will be overwritten."""
+        self.node_of(tensor, place)
+        cell = self.cell(tensor)
+        cell.materialise(tensor)
+        return cell.node
+
+    def copied_bytes(self, target: Tensor, source: Tensor, place: Place) -> bool:
+        """`deepcopy` copies a float storage as bytes. If that is what this is, copy the shadow."""
+        cell = self._cells.get(source.untyped_storage())
+        if not (cell and cell.dtype.is_floating_point and target.shape == source.shape):
+            return False
+        if not all(t.ndim == 1 and covers_storage(t) for t in (target, source)):
+            return False
+        self.node_of(whole(source.untyped_storage(), cell.dtype), place)
+        if target.device != source.device:
+            return False
+        self._cells[target.untyped_storage()] = cell.duplicate(target)
+        return True
+
     def start(self, tensor: Tensor) -> Cell:
         cell = self._cells[tensor.untyped_storage()] = Cell(component(tensor.dtype))
         return cell
@@ -92,7 +114,7 @@ class Ledger:
         )
 
     def foreign(self, tensor: Tensor, maker: Unseen) -> None:
-        """Record a sparse, nested, quantised or oneDNN tensor. It has no storage to shadow."""
+        """Record a quantised or oneDNN tensor. It has no storage to shadow."""
         sources = [self.nodes[parent] for parent in maker.parents]
         self._foreign[tensor] = len(self.nodes)
         self.nodes.append(
@@ -199,9 +221,7 @@ class Ledger:
 
     def _add_stored(self, tensor: Tensor, name: str, origin: Origin, place: Place) -> int:
         cell, request = self.cell(tensor), self._request
-        # An expanded tensor cannot be written to; its first slices hold all of its values.
-        distinct = tuple(slice(None) if step else slice(1) for step in tensor.stride())
-        values = tensor.detach()[distinct]
+        values = tensor.detach()[distinct(tensor)]
         if is_float(tensor) and origin is not Origin.INPUT:
             shaken = self.shaker.shake.constants if self.shaker else ()
             wanted = shaken or request.seeds or origin is Origin.CONSTANT
@@ -210,7 +230,7 @@ class Ledger:
                 self.constants[bits] = tensor.detach().clone()
             seed = request.seeds.get(name, request.seeds.get(bits))
             if seed is not None and seed.numel() == tensor.numel():
-                cell.write(values, seed.detach().reshape(tensor.shape)[distinct])
+                cell.write(values, seed.detach().reshape(tensor.shape)[distinct(tensor)])
             if self.shaker and bits in shaken:
                 cell.write(values, self.shaker.constant(cell.read(values), tensor.dtype))
         if is_float(tensor) and request.nudge:
@@ -219,7 +239,7 @@ class Ledger:
 
     def _reinterpreted(self, tensor: Tensor, cell: Cell, place: Place) -> int:
         """The shadow has no bits to cast, so whatever is made of them has none either."""
-        maker = Unseen("a bit cast", place, (cell.node,))
+        maker = Unseen(BIT_CAST, place, (cell.node,))
         if is_float(tensor):
             self.start(tensor)
             self.restart(tensor, maker)

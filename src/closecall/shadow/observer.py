@@ -12,14 +12,15 @@ from closecall.model.graph import Origin, Place
 from closecall.model.trace import Result, RunRequest
 from closecall.shadow import families, kernels, private
 from closecall.shadow.call import Call, is_float, tensors_in, widen
-from closecall.shadow.decisions import Decisions
+from closecall.shadow.decisions import Decisions, needs_operands_kept
 from closecall.shadow.draws import Draw, draws
 from closecall.shadow.escapes import noticing_escapes, uncompiled
-from closecall.shadow.ledger import Ledger, Named, Unseen
+from closecall.shadow.ledger import BIT_CAST, Ledger, Named, Unseen
 from closecall.shadow.places import Places
 from closecall.shadow.private import Op, TorchDispatchMode
 from closecall.shadow.registry import user_rule
 from closecall.shadow.storage import component, covers_storage, whole
+from closecall.shadow.structured import StructuredOps
 from closecall.shadow.unseen import UnseenCode
 
 
@@ -36,6 +37,7 @@ class Observer(TorchDispatchMode):
         self.autocast: set[torch.dtype] = set()
         self._request = request
         self._unseen = UnseenCode(self.ledger, self.places)
+        self._structured = StructuredOps(self.ledger, self.places, self._unseen)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -44,11 +46,11 @@ class Observer(TorchDispatchMode):
 
     def result(self, tensor: Tensor) -> Result:
         """Call this outside `watching`."""
-        if not private.has_storage(tensor):
+        if not private.has_numbers(tensor):
             return Result(tensor.detach(), None, self.ledger.foreign_node(tensor))
         tensor = tensor.detach()
-        node = self.ledger.node_of(tensor, Place("forward"))
-        return Result(tensor, self.ledger.exact(tensor) if is_float(tensor) else None, node)
+        node = self.ledger.node_of(private.numbers_of(tensor), Place("forward"))
+        return Result(tensor, self._structured.dense(tensor) if is_float(tensor) else None, node)
 
     def __torch_dispatch__(
         self,
@@ -59,34 +61,50 @@ class Observer(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         if not isinstance(func, Op):
-            tensors = list(tensors_in([args, list(kwargs.values())]))
-            return self._unseen.opaque(func.name(), tensors, [], lambda: func(*args, **kwargs))
+            return self._higher_order(func, args, kwargs)
         call = Call(func, args, kwargs)
         tensors = call.tensors()
-        if any(type(t).__torch_dispatch__ is not Tensor.__torch_dispatch__ for t in tensors):
-            return NotImplemented
         if not all(map(private.has_storage, tensors)):
-            return self._unseen.opaque(call.plan.label, call.operands(), call.written(), call.run)
+            if any(map(private.is_subclass, tensors)):
+                return call.run() if any(map(private.is_traced, tensors)) else NotImplemented
+            return self._structured.compute(call, call.run)
         device = tensors[0].device if tensors else torch.device("cpu")
         if user_rule(func) is None:
             if private.is_composite(func, device):
                 with self:
                     return private.call_composite(func, args, kwargs)
             if not call.plan.builtin:
-                return self._unseen.look_inside(call, device, self) if tensors else call.run()
+                if tensors:
+                    return self._unseen.look_inside(call, device, self)
+                return self._unseen.opaque(call.plan.label, [], [], call.run)
         if call.plan.family == "_to_copy" and (dtype := private.autocast_dtype(device)):
             self.autocast |= {dtype} & {call["dtype"]}
-        return self._view(call, tensors) if call.plan.view else self._compute(call)
+        if not call.plan.view:
+            return self._compute(call)
+        # A Python number can stand in for a tensor, even as the base of a view.
+        return self._view(call, tensors[0]) if tensors else call.run()
 
-    def _view(self, call: Call, tensors: list[Tensor]) -> Any:
+    def _higher_order(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tensors = list(tensors_in([args, list(kwargs.values())]))
+        program = private.higher_order_program(op)
+        if program is None or any(map(private.is_subclass, tensors)):
+            return self._unseen.opaque(op.name(), tensors, [], lambda: op(*args, **kwargs))
+        with self:
+            return program(*args, **kwargs)
+
+    def _view(self, call: Call, base: Tensor) -> Any:
         place, _ = self.places.here(len(self.ledger.nodes))
-        parent = self.ledger.node_of(tensors[0], place, verify=False)
+        resizes = call.plan.family in families.RESIZES
+        parent = self.ledger.node_of(base, place, verify=resizes)
         returned = call.run()
+        if resizes:
+            self.ledger.cell(base).resized(base)
         if call.plan.written:
             return returned
         for view in tensors_in(returned):
-            if private.has_storage(view) and self.ledger.knows(view):
-                self.ledger.viewed(view, call.plan.label, place, parent)
+            numbers = private.numbers_of(view) if private.has_numbers(view) else None
+            if numbers is not None and self.ledger.knows(numbers):
+                self.ledger.viewed(numbers, call.plan.label, place, parent)
             else:
                 self._unseen.restart([view], Unseen(call.plan.label, place, (parent,)))
         return returned
@@ -94,19 +112,23 @@ class Observer(TorchDispatchMode):
     def _compute(self, call: Call) -> Any:
         ledger, plan = self.ledger, call.plan
         place, forward_index = self.places.here(len(ledger.nodes))
+        if _copies_bytes(call) and ledger.copied_bytes(call["self"], call["src"], place):
+            call.run()
+            ledger.cell(call["self"]).remember(call["self"])
+            return call["self"]
         parents = tuple(ledger.node_of(operand, place) for operand in call.operands())
-        overwritten = {id(tensor): self._about_to_write(tensor, place) for tensor in call.written()}
+        overwritten = {id(t): ledger.about_to_write(t, place) for t in call.written()}
         scratch = {id(t): widen(t).clone() for t in call.written() if not is_float(t)}
         draw = Draw(call) if draws(call) else None
         asked = len(ledger.nodes) in self._request.check_kernels
         audited = not draw and (asked or user_rule(call.op) is not None)
-        before = kernels.frozen(call) if audited and parents else None
+        before = kernels.frozen(call) if audited or needs_operands_kept(call) else call
 
         returned = call.run()
 
         outputs = call.outputs(returned)
         if not all(map(private.has_storage, outputs)):
-            return self._unseen.opaque(plan.label, call.operands(), [], lambda: returned)
+            return self._structured.compute(call, lambda: returned)
         if not outputs and not plan.reads_values:
             return returned
         if outputs and not overwritten and all(map(ledger.knows, outputs)) and parents:
@@ -116,16 +138,22 @@ class Observer(TorchDispatchMode):
 
         flips = self.decisions.flips + self.decisions.reads
         live = any(ledger.nodes[parent].live for parent in parents)
-        returned, exacts = self._shadow(call, returned, scratch, draw, live)
+        returned, exacts = self._shadow(call, before, returned, scratch, draw, live)
         for parent in parents:
             ledger.nodes[parent].flips += self.decisions.flips + self.decisions.reads - flips
         if exacts is None:
             self._unseen.restart(outputs, Unseen(plan.label, place, parents))
             return returned
         origin = Origin.MOVED if plan.family in families.MOVES else Origin.COMPUTED
-        checks = kernels.check_kernel(before, outputs) if before and outputs else None
+        checks = kernels.check_kernel(before, returned, outputs) if audited and parents else None
+        settings = call.settings()
         for index, (real, exact) in enumerate(zip(outputs, exacts, strict=True)):
             earlier = overwritten.get(id(real))
+            if earlier is None and exact is None and ledger.knows(real):
+                continue
+            if earlier is not None and ledger.cell(real).dtype != component(real.dtype):
+                self._unseen.restart([real], Unseen(BIT_CAST, place, (*parents, earlier)))
+                continue
             self._store(real, exact, fresh=earlier is None)
             partial = earlier is not None and not covers_storage(real) and earlier not in parents
             ledger.written(
@@ -134,7 +162,7 @@ class Observer(TorchDispatchMode):
                 Origin.RANDOM if draw else origin,
                 place,
                 (*parents, earlier) if partial and earlier is not None else parents,
-                settings=call.settings(),
+                settings=settings,
                 output=index,
                 forward_index=forward_index,
                 overwrites=earlier,
@@ -143,14 +171,14 @@ class Observer(TorchDispatchMode):
             )
         return returned
 
-    def _about_to_write(self, tensor: Tensor, place: Place) -> int:
-        self.ledger.node_of(tensor, place)
-        cell = self.ledger.cell(tensor)
-        cell.materialise(tensor)
-        return cell.node
-
     def _shadow(
-        self, call: Call, returned: Any, scratch: dict[int, Tensor], draw: Draw | None, live: bool
+        self,
+        call: Call,
+        before: Call,
+        returned: Any,
+        scratch: dict[int, Tensor],
+        draw: Draw | None,
+        live: bool,
     ) -> tuple[Any, list[Tensor | None] | None]:
         """What the program gets, and the exact outputs, or None if the op has no shadow."""
         outputs, shaker = call.outputs(returned), self.ledger.shaker
@@ -161,17 +189,18 @@ class Observer(TorchDispatchMode):
             return returned, [None] * len(outputs)
         if not any(map(is_float, (*outputs, *call.operands()))):
             return returned, [None] * len(outputs)
-        for tensor in call.written():
+        reaches = call.plan.family in families.READS_STORAGE
+        for tensor in call.tensors() if reaches else call.written():
             self.ledger.cell(tensor).materialise(tensor)
         wide = call.widened(lambda t: scratch[id(t)] if id(t) in scratch else self.ledger.exact(t))
-        if draw:
-            return returned, draw.exact(wide, returned)
-        if shaker and outputs:
+        if shaker and outputs and not draw:
             wide = shaker.scalars(wide)
             if _rounds(call, outputs[0]):
                 wide = shaker.operands(wide, outputs[0].dtype, live)
         try:
-            returned, exacts = self.decisions.evaluate(call, wide, returned)
+            if draw:
+                return returned, draw.exact(wide, returned)
+            returned, exacts = self.decisions.evaluate(call, before, wide, returned)
         except (Error, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception:
@@ -194,6 +223,12 @@ class Observer(TorchDispatchMode):
             self.ledger.start(real).adopt(real, exact)
         elif cell is not None and cell.dtype == component(real.dtype):
             cell.write(real, exact)
+
+
+def _copies_bytes(call: Call) -> bool:
+    return call.plan.label == "aten.copy_" and all(
+        isinstance(t, Tensor) and t.dtype is torch.uint8 for t in call.args[:2]
+    )
 
 
 def _rounds(call: Call, output: Tensor) -> bool:

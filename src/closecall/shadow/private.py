@@ -1,20 +1,34 @@
 """Every private PyTorch API that closecall leans on, so that a new release breaks one file."""
 
 import contextlib
+import functools
+import importlib
+import re
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import DispatchKey
+from torch._ops import HigherOrderOperator
 from torch._ops import OpOverload as Op
 from torch._ops import OpOverloadPacket as OpPacket
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 __all__ = ["Op", "OpPacket", "TorchDispatchMode"]
+
+_COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+# Several values to a byte, or bare bits: PyTorch cannot convert them.
+_PACKED = frozenset(
+    dtype
+    for name, dtype in vars(torch).items()
+    if isinstance(dtype, torch.dtype) and re.fullmatch(r"float4.*|bits.*|u?int[1-7]", name)
+)
 
 
 def schema(op: Op) -> Any:
@@ -31,6 +45,7 @@ def backend_key(device: torch.device) -> DispatchKey:
     return key
 
 
+@functools.cache
 def is_composite(op: Op, device: torch.device) -> bool:
     """Whether the op is only a recipe of other ops. Under inference mode these arrive whole."""
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
@@ -50,6 +65,47 @@ def call_kernel(op: Op, device: torch.device, args: tuple[Any, ...], kwargs: dic
     return op.redispatch(torch._C.DispatchKeySet(backend_key(device)), *args, **kwargs)
 
 
+def higher_order_program(op: Any) -> Callable[..., Any] | None:
+    """What a higher-order op runs, as ordinary torch code that a mode can watch."""
+    # The other eager kernels refuse to run under a mode.
+    watchable = ("flex_attention", "flex_attention_backward")
+    kernel: Callable[..., Any] | None = op.py_kernels.get(DispatchKey.CompositeExplicitAutograd)
+    return kernel if op.name() in watchable else None
+
+
+def _branch(op: Any, test: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
+    if isinstance(test, Tensor) and torch._C._functorch.is_batchedtensor(test):
+        return HigherOrderOperator.__call__(op, test, if_true, if_false, operands)
+    return (if_true if test else if_false)(*operands)
+
+
+def _loop(op: Any, test: Any, body: Any, carried: Any, fixed: Any, **unused: Any) -> Any:
+    while test(*carried, *fixed):
+        carried = body(*carried, *fixed)
+    return tuple(carried)
+
+
+def _map(op: Any, *args: Any) -> Any:
+    return op.py_kernels[DispatchKey.CompositeExplicitAutograd](*args)
+
+
+def _scan(op: Any, combine: Any, first: Any, xs: Any, additional_inputs: Any, **unused: Any) -> Any:
+    eager = importlib.import_module("torch._higher_order_ops.scan").generic_scan
+    return eager(combine, first, xs, additional_inputs=additional_inputs)
+
+
+@contextlib.contextmanager
+def plain_control_flow() -> Iterator[None]:
+    """Autograd through these ops needs the compiler. Through the Python they stand for, not."""
+    forms = {"cond": _branch, "while_loop": _loop, "map_impl": _map, "scan": _scan}
+    with contextlib.ExitStack() as stack:
+        for name, plain in forms.items():
+            kind: Any = type(getattr(torch.ops.higher_order, name))
+            stack.callback(setattr, kind, "__call__", kind.__call__)
+            kind.__call__ = plain
+        yield
+
+
 def is_active(mode: TorchDispatchMode) -> bool:
     return mode in _python_dispatch._get_current_dispatch_mode_stack()
 
@@ -59,7 +115,7 @@ def unwatched() -> contextlib.AbstractContextManager[Any]:
 
 
 def unfused_torchscript() -> contextlib.AbstractContextManager[Any]:
-    return torch.jit._fuser.optimized_execution(False)  # type: ignore[no-any-return]
+    return torch.jit._fuser.optimized_execution(False)
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
@@ -100,12 +156,80 @@ def with_lazy_bits_of(real: Tensor, view: Tensor) -> Tensor:
     return torch._neg_view(view) if real.is_neg() else view
 
 
+def is_subclass(tensor: Tensor) -> bool:
+    """Whether it has a dispatch of its own, which turns its ops into ops on plain tensors."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """A stand-in with which PyTorch is building a graph."""
+    return isinstance(tensor, FakeTensor | FunctionalTensor)
+
+
+def is_placeholder(tensor: Tensor) -> bool:
+    """A shape with no values, or autograd's stand-in for zeros."""
+    return tensor.is_meta or tensor._is_zerotensor()
+
+
 def has_storage(tensor: Tensor) -> bool:
     return (
         tensor.layout is torch.strided
-        and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
-        and not tensor._is_zerotensor()
-        and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and not (tensor.is_quantized or tensor.is_nested or is_placeholder(tensor))
+        and tensor.dtype not in _PACKED
+        and not is_subclass(tensor)
+    )
+
+
+def has_numbers(tensor: Tensor) -> bool:
+    """Whether `numbers_of` can reach its values."""
+    if has_storage(tensor):
+        return True
+    structured = tensor.is_sparse or tensor.layout in _COMPRESSED or tensor.is_nested
+    return (structured or tensor._is_zerotensor()) and not (tensor.is_meta or is_subclass(tensor))
+
+
+def numbers_of(tensor: Tensor) -> Tensor:
+    """The ordinary tensor that holds the values of a sparse or nested one."""
+    if has_storage(tensor):
+        return tensor
+    if tensor._is_zerotensor():
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return tensor._values() if tensor.is_sparse else tensor.detach().values()
+
+
+def structure_of(tensor: Tensor) -> tuple[Tensor, ...]:
+    """The integer tensors that say where those values lie."""
+    if tensor.is_sparse:
+        return (tensor._indices(),)
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.crow_indices(), tensor.col_indices()
+    if tensor.layout in _COMPRESSED:
+        return tensor.ccol_indices(), tensor.row_indices()
+    if tensor.is_nested:
+        return (
+            tensor._nested_tensor_size(),
+            tensor._nested_tensor_strides(),
+            tensor._nested_tensor_storage_offsets(),
+        )
+    return ()
+
+
+def with_numbers(like: Tensor, numbers: Tensor) -> Tensor:
+    if not (structure := structure_of(like)):
+        return numbers
+    if like.is_nested:
+        return torch._nested_view_from_buffer(numbers, *structure)
+    if like.is_sparse:
+        return torch.sparse_coo_tensor(
+            structure[0],
+            numbers,
+            like.shape,
+            check_invariants=False,
+            is_coalesced=like.is_coalesced(),
+        )
+    starts, positions = structure
+    return torch.sparse_compressed_tensor(
+        starts, positions, numbers, like.shape, layout=like.layout, check_invariants=False
     )
 
 

@@ -32,8 +32,19 @@ def whole(storage: UntypedStorage, dtype: torch.dtype) -> Tensor:
     return empty.set_(storage, 0, (storage.nbytes() // dtype.itemsize,), (1,))
 
 
+def distinct(like: Tensor) -> tuple[slice, ...]:
+    """An expanded tensor cannot be copied into; its first slices hold all of its values."""
+    return tuple(slice(None) if step else slice(1) for step in like.stride())
+
+
 def covers_storage(tensor: Tensor) -> bool:
     return tensor.numel() * tensor.element_size() == tensor.untyped_storage().nbytes()
+
+
+def _copy(target: Tensor, values: Tensor) -> None:
+    if 0 in target.stride():
+        target, values = target[distinct(target)], values.expand_as(target)[distinct(target)]
+    target.copy_(values)
 
 
 @dataclass(slots=True)
@@ -69,7 +80,7 @@ class Cell:
 
     def write(self, real: Tensor, exact: Tensor) -> None:
         self.materialise(real)
-        self.read(real).copy_(exact)
+        _copy(self.read(real), exact)
 
     def adopt(self, real: Tensor, exact: Tensor) -> None:
         """Take over a fresh result, without a copy where it is laid out as the real one is."""
@@ -89,7 +100,21 @@ class Cell:
         if self.snapshot is None or self.snapshot.nbytes() != storage.nbytes():
             self.snapshot = whole(storage, torch.uint8).clone().untyped_storage()
         else:
-            laid_over(self.snapshot, real, real.dtype).copy_(laid_over(storage, real, real.dtype))
+            _copy(laid_over(self.snapshot, real, real.dtype), laid_over(storage, real, real.dtype))
+
+    def resized(self, real: Tensor) -> None:
+        if self.exact is not None:
+            self.materialise(real)
+        if self.snapshot is not None:
+            self.remember(real)
+
+    def duplicate(self, real: Tensor) -> "Cell":
+        """The cell of a storage into which this one's bytes were copied."""
+        exact = None if self.exact is None else whole(self.exact, torch.float64).clone()
+        cell = Cell(self.dtype, self.node, dict(self.views))
+        cell.exact = None if exact is None else exact.untyped_storage()
+        cell.remember(real)
+        return cell
 
     def was_overwritten(self, real: Tensor) -> bool:
         if self.snapshot is None:

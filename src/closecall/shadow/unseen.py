@@ -10,6 +10,7 @@ from closecall.shadow import private
 from closecall.shadow.call import Call, is_float, tensors_in, widen
 from closecall.shadow.ledger import Ledger, Unseen
 from closecall.shadow.places import Places
+from closecall.shadow.storage import component
 
 # A NumPy kernel takes a handful of operands; a loop that logs every step must not pile them up.
 _ESCAPES_KEPT = 8
@@ -21,20 +22,25 @@ class UnseenCode:
 
     def restart(self, outputs: Iterable[Tensor], maker: Unseen) -> None:
         for tensor in outputs:
-            if not private.has_storage(tensor):
+            if not private.has_numbers(tensor):
                 self._ledger.foreign(tensor, maker)
                 continue
+            tensor = private.numbers_of(tensor)
             if not self._ledger.knows(tensor):
                 self._ledger.start(tensor)
+            elif self._ledger.cell(tensor).dtype != component(tensor.dtype):
+                self._ledger.cell(tensor).exact = None
             elif is_float(tensor):
                 self._ledger.cell(tensor).write(tensor, widen(tensor))
             self._ledger.restart(tensor, maker)
 
-    def _maker(self, label: str, operands: Iterable[Tensor]) -> Unseen:
+    def maker(self, label: str, operands: Iterable[Tensor]) -> Unseen:
         ledger = self._ledger
         place, _ = self._places.here(len(ledger.nodes))
         nodes = (
-            ledger.node_of(t, place) if private.has_storage(t) else ledger.foreign_node(t)
+            ledger.node_of(private.numbers_of(t), place)
+            if private.has_numbers(t)
+            else ledger.foreign_node(t)
             for t in operands
         )
         return Unseen(label, place, tuple(nodes))
@@ -42,16 +48,16 @@ class UnseenCode:
     def opaque(
         self, label: str, operands: list[Tensor], written: list[Tensor], run: Callable[[], Any]
     ) -> Any:
-        maker = self._maker(label, operands)
+        maker = self.maker(label, operands)
         returned = run()
         self.restart([*tensors_in(returned), *written], maker)
         return returned
 
     def look_inside(self, call: Call, device: torch.device, mode: private.TorchDispatchMode) -> Any:
         """Torch code inside a custom op is shadowed; only the rest is out of sight."""
-        ledger, maker = self._ledger, self._maker(call.plan.label, call.operands())
+        ledger, maker = self._ledger, self.maker(call.plan.label, call.operands())
         for tensor in call.written():
-            self._about_to_write(tensor, maker.place)
+            ledger.about_to_write(tensor, maker.place)
             ledger.cell(tensor).remember(tensor)
         outer, ledger.unseen = ledger.unseen, maker
         try:
@@ -65,7 +71,7 @@ class UnseenCode:
         return returned
 
     def escaped(self, tensor: Tensor, label: str) -> None:
-        maker, earlier = self._maker(label, [tensor]), self._ledger.unseen
+        maker, earlier = self.maker(label, [tensor]), self._ledger.unseen
         self._ledger.cell(tensor).remember(tensor)
         if earlier and earlier.place[:3] == maker.place[:3]:
             maker = maker._replace(parents=(*earlier.parents[-_ESCAPES_KEPT:], *maker.parents))

@@ -1,0 +1,83 @@
+"""Finding the elements on which a float result jumped between the real run and the shadow."""
+
+import torch
+from torch import Tensor
+
+from closecall.model.dtypes import roundoff
+from closecall.shadow import families, rules
+from closecall.shadow.call import Call, is_float, widen
+from closecall.shadow.noise import NUDGE, moved_by_value
+
+# Less than the nudge that is meant to settle the ties that this finds.
+_TIE_WIDTH = NUDGE / 100
+
+
+def crossed_kinks(before: Call, wide: Call) -> tuple[str, Tensor] | None:
+    """The operand that has limits, and where its two values lie on different sides of one."""
+    name, limits = families.KINKS[before.plan.family]
+    if not is_float(before[name]):
+        return None
+    real, exact = widen(before[name]), wide[name]
+    flipped = torch.zeros_like(exact, dtype=torch.bool)
+    for limit in limits:
+        if isinstance(limit, str):
+            limit = -before[limit[1:]] if limit.startswith("-") else before[limit]
+        flipped |= (real - limit).sign() != (exact - limit).sign()
+    return name, flipped & ~exact.isnan()
+
+
+def wrapped(wide: Call, real: Tensor, exact: Tensor) -> Tensor:
+    period = families.SAWTEETH[wide.plan.family]
+    return (real - exact).abs() > abs(wide[period] if period else 1) / 2
+
+
+class Halfway:
+    """For ops that decide inside. A smooth op is halfway between at operands halfway between."""
+
+    def __init__(self, before: Call, wide: Call) -> None:
+        exact = iter(wide.tensors())
+
+        def middle(operand: Tensor) -> Tensor:
+            other = next(exact)
+            return (widen(operand) + other) / 2 if is_float(operand) else other.clone()
+
+        self.on_real = _outputs(before.widened(lambda t: widen(t).clone()), before)
+        self._between = _outputs(before.widened(middle), before)
+
+    def jumped(self, index: int, exact: Tensor, dtype: torch.dtype) -> Tensor:
+        start, between = self.on_real[index], self._between[index]
+        moved = (start - exact).abs()
+        visible = moved > roundoff(dtype) * (start.abs() + exact.abs())
+        return visible & ((between - (start + exact) / 2).abs() > moved / 4)
+
+
+def sign_of_real(call: Call, outputs: list[Tensor], exacts: list[Tensor | None]) -> Tensor | None:
+    """A singular vector or eigenvector may have any sign. The factors that give the real one's."""
+    index, _ = families.FREE_SIGNS[call.plan.family]
+    exact = exacts[index]
+    if exact is None or not exact.numel():
+        return None
+    overlap = (exact.conj() * widen(outputs[index])).sum(-2, keepdim=True)
+    return overlap.sgn().where(overlap != 0, 1)
+
+
+def sits_on_a_tie(call: Call, wide: Call) -> bool:
+    """Whether moving the values that float64 had to round makes the result jump."""
+
+    def result(direction: int) -> list[Tensor]:
+        def move(operand: Tensor) -> Tensor:
+            if operand.dtype is not torch.float64:
+                return operand.clone()
+            moved = moved_by_value(operand, direction * _TIE_WIDTH)
+            return operand.where(operand == operand.float(), moved)
+
+        return [widen(output) for output in _outputs(wide.map(move), call)]
+
+    return any(
+        up.shape != down.shape or not torch.allclose(up, down, rtol=1e-7, equal_nan=True)
+        for up, down in zip(result(1), result(-1), strict=True)
+    )
+
+
+def _outputs(wide: Call, call: Call) -> list[Tensor]:
+    return wide.outputs(rules.evaluate(wide, call))

@@ -1,0 +1,42 @@
+"""Convolutions, products and lookups whose float64 form is another kernel."""
+
+import itertools
+from typing import Any
+
+import torch
+
+from closecall.shadow.call import Call
+from closecall.shadow.rules.table import InLayoutOf, rule
+
+
+@rule("_nnpack_spatial_convolution", "mkldnn_convolution")
+def _convolution(wide: Call, real: Call) -> Any:
+    settings = wide["stride"], wide["padding"], wide["dilation"] or [1]
+    return torch.convolution(
+        wide.args[0], wide["weight"], wide["bias"], *settings, False, [0], wide["groups"] or 1
+    )
+
+
+@rule("_embedding_bag", "_embedding_bag_forward_only")
+def _embedding_bag(wide: Call, real: Call) -> Any:
+    """Only the maximum chooses anything; the other tables differ with the dtype's fast path."""
+    output, _, _, chosen = wide.run()
+    return output, None, None, chosen if wide["mode"] == 2 else None
+
+
+@rule("_grouped_mm")
+def _grouped_product(wide: Call, real: Call) -> Any:
+    """The experts of a mixture. `offs` cuts whichever operand is not already one per group."""
+    left, right = wide["self"], wide["mat2"]
+    if wide["bias"] is not None:
+        raise NotImplementedError
+    if wide["offs"] is None:
+        return left @ right
+    cuts = [slice(*ends) for ends in itertools.pairwise([0, *wide["offs"].tolist()])]
+    if left.ndim == right.ndim:
+        return torch.stack([left[:, cut] @ right[cut] for cut in cuts])
+    if left.ndim == 2:
+        parts = [left[cut] @ matrix for cut, matrix in zip(cuts, right, strict=True)]
+    else:
+        parts = [matrix @ right[:, cut] for cut, matrix in zip(cuts, left, strict=True)]
+    return InLayoutOf(torch.cat(parts, dim=left.ndim - 2))

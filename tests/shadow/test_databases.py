@@ -1,0 +1,23 @@
+import pytest
+
+pytestmark = pytest.mark.slow
+
+_TARGET = 0.99
+# They start from `torch.tensor([...])`, which rounds its digits before any op sees them.
+_ROUNDED_CONSTANTS = {
+    f"signal.windows.{name}"
+    for name in ("blackman", "general_cosine", "general_hamming", "hamming", "nuttall")
+}
+
+
+def test_coverage_of_pytorchs_own_databases():
+    # Imported here because the databases take seconds to load, and change global flags.
+    from tests.shadow import sweep
+
+    for title in sweep.SUITES:
+        tally = sweep.run_suite(title)
+        report = sweep.describe(title, tally)
+        assert not tally[sweep.Outcome.CRASHED], report
+        assert not tally[sweep.Outcome.DISTURBED], report
+        assert tally[sweep.Outcome.WRONG].keys() <= _ROUNDED_CONSTANTS, report
+        assert sweep.covered_share(tally) >= _TARGET, report
