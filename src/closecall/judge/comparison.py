@@ -12,6 +12,7 @@ from closecall.judge.links import Relation, link_states
 from closecall.judge.maths import judge_maths
 from closecall.judge.names import Names
 from closecall.judge.pairs import Pair, Pairing, pair_results
+from closecall.judge.repeats import judge_repeats
 from closecall.judge.state_changes import damaged_links, finer_values
 from closecall.model.bits import same_bits
 from closecall.model.errors import Error
@@ -77,6 +78,8 @@ def _judge(options: Options, *, warm: bool) -> Inquiry[tuple[Finding, bool]]:
         seeded = dataclasses.replace(request, seeds=finer_values(side, pairing.links, traces))
         sides.append((yield from observe(side, seeded, plain)))
     evidence = Evidence(pairing, (sides[REFERENCE], sides[CANDIDATE]))
+    if (yield from judge_repeats(evidence)):
+        return summary.unrepeatable(evidence), False
     damaged = yield from damaged_links(evidence)
     yield from _rule(evidence, damaged=bool(damaged))
     verdict, found = yield from blame.assign(evidence, damaged)

@@ -9,7 +9,7 @@ from torch import Tensor
 from closecall.judge import sizes
 from closecall.judge.asks import CANDIDATE, REFERENCE, Inquiry, Observed
 from closecall.judge.pairs import Pair, Pairing
-from closecall.model.finding import Verdict
+from closecall.model.finding import Culprit, Verdict
 from closecall.model.trace import Shake, Trace, Watch
 
 Sides = tuple[Observed, Observed]
@@ -40,6 +40,8 @@ class Evidence:
     sides: Sides
     rulings: dict[Pair, Ruling] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    # Where a side first fails to repeat itself.
+    varying: Culprit | None = None
     # Per side: stored values, by `Node.bits`, and scalars that are known only to their last place.
     loose_constants: tuple[frozenset[int], frozenset[int]] = (frozenset(), frozenset())
     loose_scalars: tuple[frozenset[float], frozenset[float]] = (frozenset(), frozenset())

@@ -13,6 +13,8 @@ _EXACT_SLACK = 200 * FLOAT64_ROUNDOFF
 _MOST_GROWTH = 100
 # Random errors add up to a few times the root of a fingerprint's energy.
 _SIGMAS = 4
+# With more room than this, the sums of any two normalised tensors agree, and prove nothing alone.
+_SUMS_SUFFICE = 1e-4
 # Only the values nearest in magnitude are tried, which keeps matching linear in a run's length.
 _PARTNERS_TRIED = 16
 # A value this far below its own rounding error is zero in theory.
@@ -42,6 +44,7 @@ class _Value(NamedTuple):
     # The relative uncertainty that the value inherits, and how much its conditioning adds.
     slack: float
     growth: float
+    node: Node
 
 
 class Graph:
@@ -63,7 +66,7 @@ class Graph:
             elif loose_scalars and any(value in loose_scalars for _, value in node.settings):
                 slack = max(slack, 4 * FLOAT32_ROUNDOFF)
             growth = min(max(1.0, node.relative_error / roundoff), _MOST_GROWTH)
-            self.singles.append(_Value(node.fingerprint, (index,), slack, growth))
+            self.singles.append(_Value(node.fingerprint, (index,), slack, growth, node))
         self.values = self.singles + list(self._wholes())
 
     def _wholes(self) -> Iterator[_Value]:
@@ -78,6 +81,7 @@ class Graph:
                     tuple(part.members[0] for part in parts),
                     max(part.slack for part in parts),
                     max(part.growth for part in parts),
+                    parts[0].node,
                 )
 
 
@@ -90,12 +94,24 @@ def _agree(ours: _Value, theirs: _Value) -> bool:
     if (a.numel, a.extremes) != (b.numel, b.extremes):
         return False
     tolerance = max(ours.slack, theirs.slack) * max(ours.growth, theirs.growth)
+    if tolerance > _SUMS_SUFFICE and not _confirmed(ours, theirs, tolerance):
+        return False
     scatter = _SIGMAS * a.energy**0.5
     return bool(
         abs(a.total - b.total) <= tolerance * (scatter + abs(a.total))
         and abs(a.magnitude - b.magnitude) <= tolerance * (scatter + a.magnitude)
         and abs(a.energy - b.energy) <= tolerance * _SIGMAS * a.energy
     )
+
+
+def _confirmed(ours: _Value, theirs: _Value, tolerance: float) -> bool:
+    a, b = ours.node, theirs.node
+    if len(ours.members) == len(theirs.members) == 1 and (a.shape, a.strides) == (
+        b.shape,
+        b.strides,
+    ):
+        return abs(a.ordering - b.ordering) <= _SIGMAS * tolerance * a.scale
+    return (a.op, a.place.module) == (b.op, b.place.module)
 
 
 class Matching:
@@ -128,10 +144,10 @@ class Matching:
         middle = bisect.bisect_left(shelf, _magnitude(value), key=_magnitude)
         nearby = shelf[max(middle - _PARTNERS_TRIED, 0) : middle + _PARTNERS_TRIED]
         matches = [other for other in nearby if _agree(value, other)]
-        node = self.ours.nodes[value.members[0]]
+        node = value.node
 
         def likeness(other: _Value) -> tuple[bool, ...]:
-            twin = self.theirs.nodes[other.members[0]]
+            twin = other.node
             same_place = twin.place.module == node.place.module
             return twin.bits == node.bits, twin.dtype == node.dtype, twin.op == node.op, same_place
 

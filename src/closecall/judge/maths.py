@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from closecall.judge import constants, sizes
-from closecall.judge.asks import Inquiry, Observed, again
+from closecall.judge.asks import Inquiry, Observed, again, observe
 from closecall.judge.evidence import (
     Evidence,
     Ruling,
@@ -25,8 +25,6 @@ from closecall.model.trace import Kind, Shake, Watch
 SAME_MATHS = 100
 # Up to here a gap may be float64 noise that the estimate missed, so that noise gets measured.
 _WORTH_MEASURING = 1e5
-# Once the real error is this share of a result, it no longer tells how far float64's is amplified.
-_SATURATED = 0.1
 # Multiples of the move that half a last place in the constants gives. Weights folded in their own
 # dtype are rounded several times over and reach 1.4. Between the two lines nothing can be said.
 _CONSTANTS_EXPLAIN = 1.7
@@ -85,7 +83,7 @@ def _ruling(evidence: Evidence, pair: Pair, shakes: list[Shakes], allowed: float
     verdict = Verdict.ROUNDING if excess <= allowed else Verdict.DIFFERENT
     limit = allowed * sizes.relative(noise, exact) if excess or not shakes else 0.0
     # An output that is zero in theory and zero on both sides is not a blind spot.
-    return Ruling(verdict, excess, limit if shakes or limit < _SATURATED else 0.0)
+    return Ruling(verdict, excess, limit if shakes or limit < sizes.FAR_OFF else 0.0)
 
 
 def _rule(evidence: Evidence, pairs: list[Pair]) -> None:
@@ -96,7 +94,8 @@ def _share_constants(evidence: Evidence) -> Inquiry[bool]:
     sides = list(evidence.sides)
     for side, runs in enumerate(evidence.sides):
         if changes := constants.reconciling_changes(evidence.sides, side, evidence.pairing):
-            sides[side] = yield from again(runs, "shared constants", **changes)
+            request = dataclasses.replace(runs.request, **changes)
+            sides[side] = yield from observe(side, request, runs.plain)
     changed = any(new is not old for new, old in zip(sides, evidence.sides, strict=True))
     evidence.sides = sides[0], sides[1]
     return changed
@@ -115,13 +114,14 @@ def _step_off_ties(evidence: Evidence, pairs: list[Pair], in_doubt: int) -> Inqu
 
 def _measure_float64(evidence: Evidence, pairs: list[Pair]) -> Inquiry[None]:
     def unsure(pair: Pair, runs: Observed) -> bool:
+        """Without digits to spare, the real error does not tell how far float64's has grown."""
         if runs.pinned.roundoff <= FLOAT64_ROUNDOFF:
             return True
         error = rounding_error(pair, runs)
         exact = pair.exact(runs.side, runs.pinned) if error is not None else None
         if error is None or exact is None or error.shape != sizes.wide(exact).shape:
             return False
-        return sizes.relative(error, exact) > _SATURATED
+        return sizes.relative(error, exact) > sizes.FAR_OFF
 
     def worth_measuring(pair: Pair) -> bool:
         excess = evidence.rulings[pair].excess

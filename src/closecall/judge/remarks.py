@@ -17,9 +17,6 @@ from closecall.model.graph import Node, Origin
 from closecall.model.trace import Kind, Trace
 from closecall.model.wording import count, dtype_name, size, some
 
-# With an error of this share, not even the first digit of a result can be trusted.
-FAR_OFF = 0.1
-
 Traces = tuple[Trace, Trace]
 
 
@@ -103,7 +100,7 @@ def _errors(outputs: list[TensorFinding]) -> Iterator[str]:
         theirs, ours = tensor.reference_error, tensor.candidate_error
         if theirs is None or ours is None:
             continue
-        if min(theirs, ours) > FAR_OFF:
+        if min(theirs, ours) > sizes.FAR_OFF:
             yield f"both sides are far from exact in {tensor.name} (errors of {_error(theirs)} and {_error(ours)})"
         elif theirs > IMPRECISE * ours and theirs:
             yield f"the candidate is the more accurate in {tensor.name}: its error is {_error(ours)}, the reference's {_error(theirs)}"

@@ -10,6 +10,8 @@ from torch import Tensor
 # these factors among a million Gaussian values.
 _LINE_ALLOWANCE = 2
 _ELEMENT_ALLOWANCE = 5
+# With an error of this share, not even the first digit of a result can be trusted.
+FAR_OFF = 0.1
 # From this many elements up, the size of an error no longer depends much on luck.
 STEADY_FROM = 16
 # Additive masks start at -1e4. Values this large, and this far above the rest, are judged apart.

@@ -1,10 +1,11 @@
 """Writing the finding: the verdict, and what was and was not measured on the way to it."""
 
+import dataclasses
 import math
 import textwrap
 from collections.abc import Iterator
 
-from closecall.judge import remarks
+from closecall.judge import remarks, sizes
 from closecall.judge.accuracy import IMPRECISE
 from closecall.judge.asks import CANDIDATE, REFERENCE, ROLES
 from closecall.judge.evidence import Evidence
@@ -79,6 +80,23 @@ def identical(pairing: Pairing, traces: Traces) -> Finding:
     )
 
 
+def unrepeatable(evidence: Evidence) -> Finding:
+    traces = evidence.sides[REFERENCE].plain, evidence.sides[CANDIDATE].plain
+    tensors = [
+        dataclasses.replace(described(pair, traces, ruling.verdict), detail=ruling.detail)
+        for pair, ruling in evidence.rulings.items()
+    ]
+    worst = max(tensors, key=lambda tensor: tensor.verdict.severity)
+    return Finding(
+        verdict=worst.verdict,
+        summary="A side gives other results each time, from the same inputs, state and seed.",
+        culprit=evidence.varying or Culprit(tensor=worst.name),
+        worst=worst,
+        advice=("look for an unseeded generator, state outside the modules, or unwritten memory",),
+        tensors=tuple(tensors),
+    )
+
+
 def conclude(
     evidence: Evidence, verdict: Verdict, blame: Blame, damaged: list[Link], min_effect: float
 ) -> Finding:
@@ -138,7 +156,7 @@ def _worst(evidence: Evidence, tensors: dict[Pair, TensorFinding]) -> Pair | Non
 
     def rank(pair: Pair) -> tuple[int, bool, bool, float]:
         tensor = tensors[pair]
-        meaningful = (tensor.reference_error or 0.0) < remarks.FAR_OFF
+        meaningful = (tensor.reference_error or 0.0) < sizes.FAR_OFF
         weight = (
             evidence.rulings[pair].excess
             if tensor.verdict is Verdict.IMPRECISE
@@ -174,7 +192,7 @@ def _detection_limit(evidence: Evidence) -> float:
     limits = [(pair.kind, ruling.limit) for pair, ruling in evidence.rulings.items()]
     # A gradient that is zero in theory has no size for a limit to be relative to.
     return max(
-        (limit for kind, limit in limits if kind is Kind.OUTPUT or limit < remarks.FAR_OFF),
+        (limit for kind, limit in limits if kind is Kind.OUTPUT or limit < sizes.FAR_OFF),
         default=0.0,
     )
 

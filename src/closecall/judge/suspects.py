@@ -48,7 +48,17 @@ class Suspects:
             return ()
         place = self.nodes[self.first].place
         later = [i for i in self.active if i > self.first and self.nodes[i].place[:2] == place[:2]]
-        return tuple(self.nodes[index] for index in (*self.upstream(self.first), *later))
+        before = sorted({*self.upstream(self.first), *self._draws_behind(self.first)})
+        return tuple(self.nodes[index] for index in (*before, *later))
+
+    def _draws_behind(self, index: int) -> list[int]:
+        """Draws match whatever their order, so they are never suspects themselves."""
+        found, pending = set(), list(self.nodes[index].parents)
+        while pending:
+            if (parent := pending.pop()) not in found and not self.nodes[parent].live:
+                found.add(parent)
+                pending += self.nodes[parent].parents
+        return [parent for parent in found if self.nodes[parent].origin is Origin.RANDOM]
 
     def _reach(self, results: Sequence[Sequence[int]], matched: list[bool]) -> list[int]:
         """For each node, a bit for each wrong result that it can be to blame for."""
@@ -86,7 +96,8 @@ class Suspects:
 
 
 def _takes_part_of(node: Node, source: Node) -> bool:
-    selects = node.origin in (Origin.VIEW, Origin.MOVED)
+    """In backward that includes sums: a bias gradient can stay right while its terms are wrong."""
+    selects = node.origin in (Origin.VIEW, Origin.MOVED) or node.place.phase == "backward"
     gathers = node.op in ("aten.index", "aten.index_select", "aten.gather", "aten.embedding")
     return (
         gathers or node.partial or (selects and node.fingerprint.numel < source.fingerprint.numel)
@@ -96,7 +107,11 @@ def _takes_part_of(node: Node, source: Node) -> bool:
 def _is_proof(node: Node) -> bool:
     """Constants, and what a decision has made of a value, would match after most faults too."""
     numel, _, magnitude, energy, extremes = node.fingerprint
-    if not energy or (node.live and (not node.roundoff or energy == round(energy))):
+    if (
+        not energy
+        or node.origin is Origin.RANDOM
+        or (node.live and (not node.roundoff or energy == round(energy)))
+    ):
         return False
     uniform = abs(energy * (numel - extremes) - magnitude**2) <= 1e-9 * magnitude**2
     return numel == 1 or not uniform

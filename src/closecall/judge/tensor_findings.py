@@ -78,7 +78,7 @@ def _pattern(pair: Pair, traces: Traces, gap: Tensor | None) -> str | None:
     theirs, ours = (pair.real(*side) for side in enumerate(traces))
     if pair.kind is Kind.GRADIENT and bool(theirs.any()) != bool(ours.any()) and gap is not None:
         return f"zero or missing in the {ROLES[bool(theirs.any())]} only"
-    if gap is None or not gap.numel():
+    if gap is None or not gap.any():
         return None
     if broken := int(gap.isinf().sum()):
         return f"NaN or infinite on one side only in {broken:,} of {count(gap.numel(), 'element')}"

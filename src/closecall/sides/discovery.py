@@ -3,7 +3,7 @@
 import functools
 import types
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,10 +97,8 @@ def _outermost(roots: dict[str, Root]) -> dict[str, Root]:
     return {name: root for name, root in roots.items() if id(root) not in inner}
 
 
-def used_roots(roots: dict[str, Root], run: Callable[[], object]) -> dict[str, Root]:
+def used_roots(roots: dict[str, Root], read: Container[object]) -> dict[str, Root]:
     """Code that can reach both models, as a test class can, must be charged only with its own."""
-    with private.reading_storages() as read:
-        run()
 
     def is_used(root: Root) -> bool:
         tensors = [root] if isinstance(root, Tensor) else [*root.parameters(), *root.buffers()]

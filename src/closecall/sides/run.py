@@ -107,7 +107,8 @@ class Run:
     def _read(self, tensor: Tensor) -> Result:
         if not self.observer:
             return Result(nests.dense(tensor.detach()))
-        found = self.observer.result(tensor)
+        with torch.no_grad():
+            found = self.observer.result(tensor)
         real = nests.dense(found.real)
         exact = widen(real) if found.exact is None and is_float(real) else found.exact
         return Result(real, exact, found.node)

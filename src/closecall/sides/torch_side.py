@@ -33,7 +33,7 @@ class TorchSide:
         self._input_dtype: torch.dtype | None = None
         self._hold(Holdings(find_roots(function)))
         if len(self._holdings.roots) > 1:
-            self._hold(Holdings(used_roots(self._holdings.roots, self._rehearse)))
+            self._hold(Holdings(used_roots(self._holdings.roots, self._storages_read())))
 
     def run(self, request: RunRequest) -> Trace:
         try:
@@ -68,9 +68,19 @@ class TorchSide:
         modules = [module for _, module in holdings.modules()]
         self._snapshot = Snapshot(modules, self._state.tensors.values())
 
-    def _rehearse(self) -> None:
-        with uncompiled():
-            self.run(RunRequest(backward=False))
+    def _storages_read(self) -> set[object]:
+        function, found = self._function, set[object]()
+
+        def rehearsal(*args: Any, **kwargs: Any) -> Any:
+            with uncompiled(), private.reading_storages() as read:
+                returned = function(*args, **kwargs)
+            found.update(read)
+            return returned
+
+        self._function = rehearsal
+        self.run(RunRequest(backward=False))
+        self._function = function
+        return found
 
     def _other_dtype(self) -> torch.dtype | None:
         held = {self._state.tensors[name].dtype for name in self._state.parameters}

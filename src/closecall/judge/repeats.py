@@ -1,0 +1,75 @@
+"""A side that does not repeat itself. Its own scatter must never be mistaken for rounding noise."""
+
+import math
+
+from closecall.judge import sizes
+from closecall.judge.accuracy import IMPRECISE
+from closecall.judge.asks import ROLES, Inquiry, Observed
+from closecall.judge.evidence import Evidence, Ruling, rounding_error
+from closecall.judge.location import culprit_at
+from closecall.judge.pairs import Pair
+from closecall.model.dtypes import FLOAT64_ROUNDOFF, roundoff
+from closecall.model.finding import Culprit, Verdict
+from closecall.model.graph import Node
+from closecall.model.trace import Trace, Watch
+
+# A racing sum moves a result by a few roundings; a deep model amplifies that up to 160 times.
+_RACING = 200
+
+
+def judge_repeats(evidence: Evidence) -> Inquiry[bool]:
+    """Rules on the results that vary by more than rounding, and says whether there are any."""
+    for runs in evidence.sides:
+        varying = [
+            pair
+            for pair in evidence.pairing.pairs
+            if not pair.same_bits((runs.side, runs.plain), (runs.side, runs.pinned))
+        ]
+        # Compiled code differs from its source program without varying.
+        if not varying or runs.pinned.uncompiled:
+            continue
+        second = yield runs.ask("second call", watch=Watch.EXACT)
+        varying = [
+            p for p in varying if not p.same_bits((runs.side, runs.exact), (runs.side, second))
+        ]
+        if varying:
+            evidence.notes.append(
+                f"the {ROLES[runs.side]} gives other bits from one call to the next"
+            )
+        for pair in varying:
+            scatter = _scatter(pair, runs.side, runs.exact, second)
+            if scatter > _allowed(evidence, pair, runs):
+                certain = not evidence.tainted(pair, runs.side) or scatter > sizes.FAR_OFF
+                evidence.rulings[pair] = Ruling(
+                    Verdict.DIFFERENT if certain else Verdict.INCONCLUSIVE,
+                    detail=f"the {ROLES[runs.side]} does not repeat it, by more than rounding explains",
+                    blind=True,
+                )
+        if evidence.rulings:
+            evidence.varying = _first_varying(runs.exact.nodes, second.nodes)
+            return True
+    return False
+
+
+def _first_varying(first: list[Node], second: list[Node]) -> Culprit | None:
+    for node, again in zip(first, second, strict=False):
+        made = not node.origin.stored or node.name
+        if made and (node.op, node.bits) != (again.op, again.bits):
+            return culprit_at(node, first)
+    return None
+
+
+def _scatter(pair: Pair, side: int, first: Trace, second: Trace) -> float:
+    if not (pair.present(side, first) and pair.present(side, second)):
+        return math.inf
+    then, now = pair.exact(side, first), pair.exact(side, second)
+    return sizes.relative(sizes.distance(then, now), then) if then.shape == now.shape else math.inf
+
+
+def _allowed(evidence: Evidence, pair: Pair, runs: Observed) -> float:
+    """A race changes real values only. Exact ones follow it only behind code without a shadow."""
+    error, exact = rounding_error(pair, runs), pair.exact(runs.side, runs.pinned)
+    own = 0.0 if error is None else sizes.relative(sizes.finite(error), exact)
+    if evidence.tainted(pair, runs.side):
+        return max(_RACING * roundoff(pair.real(runs.side, runs.plain).dtype), IMPRECISE * own)
+    return max(own / _RACING, _RACING * FLOAT64_ROUNDOFF)
