@@ -29,9 +29,9 @@ class Outcome(StrEnum):
     WRONG = "wrong"
     OPAQUE = "opaque"
     ADRIFT = "pinned shadow far from the real result"
-    COVERED = "covered"
     OTHER_DRAWS = "not comparable: float64 draws other random numbers"
-    CAST = "not comparable: a cast down, which the shadow is meant to see through"
+    COVERED = "covered"
+    OF_THE_DTYPE = "not comparable: defined by the spacing of a dtype"
     UNINITIALISED = "not comparable: returns uninitialised memory"
     NO_RUN = "not comparable: does not run in both dtypes on a CPU"
 
@@ -46,7 +46,7 @@ Tally = dict[Outcome, dict[str, str]]
 def check(program: Program, *, shake: bool) -> tuple[Outcome, str]:
     try:
         plain, native = program.run(), program.native()
-    except Error as error:
+    except (Error, NotImplementedError) as error:
         return Outcome.NO_RUN, str(error)
     try:
         exact, pinned = program.run(Watch.EXACT), program.run(Watch.PINNED, fingerprints=False)
@@ -54,8 +54,7 @@ def check(program: Program, *, shake: bool) -> tuple[Outcome, str]:
             program.run(Watch.PINNED, shake=noise, nudge=True, fingerprints=False)
     except Exception as error:
         return Outcome.CRASHED, str(error)
-    followed = exact.flips or exact.reads
-    if not (_undisturbed(program, pinned, plain) and (followed or same_real(exact, pinned))):
+    if not _undisturbed(program, plain, pinned, exact):
         return Outcome.DISTURBED, ""
     if unseen := opaque_ops(exact) or opaque_ops(pinned):
         return Outcome.OPAQUE, ", ".join(unseen)
@@ -67,11 +66,19 @@ def check(program: Program, *, shake: bool) -> tuple[Outcome, str]:
     return Outcome.COVERED if distance < TOLERANCE else Outcome.OTHER_DRAWS, ""
 
 
-def _undisturbed(program: Program, observed: Trace, plain: Trace) -> bool:
-    if same_real(observed, plain):
+def _undisturbed(program: Program, plain: Trace, pinned: Trace, exact: Trace) -> bool:
+    """An exact run that met a near-tie is meant to leave the real path."""
+    watches = [Watch.PINNED] if exact.flips or exact.reads else [Watch.PINNED, Watch.EXACT]
+    if all(same_real(observed, plain) for observed in (pinned, exact)[: len(watches)]):
         return True
-    with EmptyMode():
-        return same_real(observed, program.run())
+    # The bits of `lstsq` depend on memory that it does not initialise; this mode fills it.
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        with EmptyMode():
+            plain = program.run()
+        return all(same_real(program.run(watch), plain) for watch in watches)
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def _draws_variates(trace: Trace) -> bool:
@@ -86,8 +93,8 @@ def sweep(entries: list[Entry], dtype: torch.dtype, samples: int, *, shake: bool
         found = [(Outcome.NO_RUN, "")]
         if "empty" in entry.name:
             found = [(Outcome.UNINITIALISED, "")]
-        elif entry.name in ("half", "chalf", "bfloat16"):
-            found = [(Outcome.CAST, "")]
+        elif entry.name.split()[0] in ("half", "chalf", "bfloat16", "nextafter"):
+            found = [(Outcome.OF_THE_DTYPE, "")]
         else:
             with warnings.catch_warnings(action="ignore"), databases.unseeded():
                 programs = []

@@ -10,6 +10,15 @@ _ROUNDED_CONSTANTS = {
 }
 
 
+def test_no_op_raises_a_false_alarm():
+    from tests.shadow.alarms import verdicts
+
+    found = verdicts()
+    # These compile for CUDA whatever device they are given.
+    assert all(name.startswith("jiterator") for name in found.pop("error", []))
+    assert found.keys() == {"identical", "rounding"}, {v: names[:20] for v, names in found.items()}
+
+
 def test_coverage_of_pytorchs_own_databases():
     # Imported here because the databases take seconds to load, and change global flags.
     from tests.shadow import sweep

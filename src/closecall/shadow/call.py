@@ -100,8 +100,10 @@ class Call:
         return Call(self.op, args, named)
 
     def map(self, change: Callable[[Tensor], Any]) -> "Call":
+        """Visits the tensors in the order of `tensors`."""
+        args = map_tensors(change, self.args)
         kwargs = {name: map_tensors(change, value) for name, value in self.kwargs.items()}
-        return Call(self.op, map_tensors(change, self.args), kwargs)
+        return Call(self.op, args, kwargs)
 
     def tensors(self) -> list[Tensor]:
         return list(tensors_in(list(self.named.values())))

@@ -40,7 +40,7 @@ class Decisions:
         self.taken |= jumps or family in families.KINKS or family in families.FREE_SIGNS
         if jumps and self._find_ties and not self.fragile:
             self.fragile = pins.sits_on_a_tie(call, wide)
-        halfway = pins.Halfway(before, wide) if family in families.INNER_JUMPS else None
+        bends = pins.Bends(before, wide) if family in families.INNER_JUMPS else None
         if family in families.KINKS:
             wide = self._pin_kinks(before, wide)
         exacts = rules.aligned(call, returned, wide, rules.evaluate(wide, call))
@@ -56,9 +56,8 @@ class Decisions:
                 flips = _count_unequal(real, exact)
                 self.flips += flips
                 chose_otherwise |= flips > 0
-            elif halfway:
-                jumped = halfway.jumped(index, exact, real.dtype)
-                exacts[index] = self._pin(jumped, halfway.on_real[index], exact)
+            elif bends:
+                exacts[index] = self._pin(bends.jumped(index, real, exact), real, exact)
             elif family in families.SAWTEETH:
                 exacts[index] = self._pin(pins.wrapped(wide, widen(real), exact), real, exact)
             elif step and not (index and family in families.HISTOGRAMS):

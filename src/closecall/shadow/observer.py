@@ -41,6 +41,7 @@ class Observer(TorchDispatchMode):
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
+        private.admit_higher_order_ops(Observer)
         with uncompiled(), noticing_escapes(self, self._unseen.escaped), self:
             yield
 

@@ -10,6 +10,8 @@ from closecall.shadow.noise import NUDGE, moved_by_value
 
 # Less than the nudge that is meant to settle the ties that this finds.
 _TIE_WIDTH = NUDGE / 100
+# A kernel rounds an operand a few times before it decides on it, as from grid to pixel.
+_INNER_ROUNDINGS = 4
 
 
 def crossed_kinks(before: Call, wide: Call) -> tuple[str, Tensor] | None:
@@ -31,24 +33,34 @@ def wrapped(wide: Call, real: Tensor, exact: Tensor) -> Tensor:
     return (real - exact).abs() > abs(wide[period] if period else 1) / 2
 
 
-class Halfway:
-    """For ops that decide inside. A smooth op is halfway between at operands halfway between."""
+class Bends:
+    """For ops that decide inside: the op on either side of its exact operands, just beyond where
+    the real ones lie. A smooth op is straight over so short a stretch."""
 
     def __init__(self, before: Call, wide: Call) -> None:
-        exact = iter(wide.tensors())
+        def beside(direction: int) -> list[Tensor]:
+            reals = iter(before.tensors())
 
-        def middle(operand: Tensor) -> Tensor:
-            other = next(exact)
-            return (widen(operand) + other) / 2 if is_float(operand) else other.clone()
+            def move(exact: Tensor) -> Tensor:
+                real = next(reals)
+                # The multilabel margin loss keeps flags in a float tensor.
+                if not is_float(real) or exact is wide["is_target"]:
+                    return exact.clone()
+                error = (widen(real) - exact).nan_to_num(0.0, 0.0, 0.0)
+                size = exact.abs().nan_to_num(0.0, 0.0, 0.0)
+                reach = (size + size.mean()) * _INNER_ROUNDINGS * roundoff(real.dtype)
+                return exact + direction * (error + reach * error.sgn().where(error != 0, 1))
 
-        self.on_real = _outputs(before.widened(lambda t: widen(t).clone()), before)
-        self._between = _outputs(before.widened(middle), before)
+            return _outputs(wide.map(move), before)
 
-    def jumped(self, index: int, exact: Tensor, dtype: torch.dtype) -> Tensor:
-        start, between = self.on_real[index], self._between[index]
-        moved = (start - exact).abs()
-        visible = moved > roundoff(dtype) * (start.abs() + exact.abs())
-        return visible & ((between - (start + exact) / 2).abs() > moved / 4)
+        self._up, self._down = beside(1), beside(-1)
+
+    def jumped(self, index: int, real: Tensor, exact: Tensor) -> Tensor:
+        """Where the real result is off by about as much as the op bends."""
+        bend = (self._up[index] + self._down[index] - 2 * exact).abs()
+        error = (widen(real) - exact).abs()
+        visible = error > _INNER_ROUNDINGS * roundoff(real.dtype) * exact.abs()
+        return visible & (error > bend / 4) & (error < bend * 2)
 
 
 def sign_of_real(call: Call, outputs: list[Tensor], exacts: list[Tensor | None]) -> Tensor | None:

@@ -106,6 +106,18 @@ def plain_control_flow() -> Iterator[None]:
         yield
 
 
+def admit_higher_order_ops(kind: type[TorchDispatchMode]) -> None:
+    """In torch 2.8 each of these ops must be told of a mode, or it raises under it."""
+    if hasattr(TorchDispatchMode, "supports_higher_order_operators"):
+        return
+    for op in torch._ops._higher_order_ops.values():
+        op.python_key_table.setdefault(kind, functools.partial(_hand_to_mode, op))
+
+
+def _hand_to_mode(op: Any, mode: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return mode.__torch_dispatch__(op, (), args, kwargs)
+
+
 def is_active(mode: TorchDispatchMode) -> bool:
     return mode in _python_dispatch._get_current_dispatch_mode_stack()
 
@@ -258,5 +270,6 @@ def reading_storages() -> Iterator[weakref.WeakSet[torch.UntypedStorage]]:
                     read.add(leaf.untyped_storage())
             return func(*args, **(kwargs or {}))
 
+    admit_higher_order_ops(Reader)
     with Reader():  # type: ignore[no-untyped-call]
         yield read

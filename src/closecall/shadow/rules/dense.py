@@ -24,6 +24,13 @@ def _embedding_bag(wide: Call, real: Call) -> Any:
     return output, None, None, chosen if wide["mode"] == 2 else None
 
 
+@rule("_sparse_mm_reduce_impl")
+def _reducing_product(wide: Call, real: Call) -> Any:
+    """It says which terms it chose only if a gradient is wanted."""
+    wanted = any(operand.requires_grad for operand in real.tensors())
+    return wide.replace(other=wide["other"].detach().requires_grad_(wanted)).run()
+
+
 @rule("_grouped_mm")
 def _grouped_product(wide: Call, real: Call) -> Any:
     """The experts of a mixture. `offs` cuts whichever operand is not already one per group."""
