@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all lint
+.PHONY: mxnet demo test test-all lint
 
 demo: $(VENV)/.installed
 	$(BIN)/closecall demo
@@ -21,4 +21,12 @@ lint: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+# MXNet 1.9.1 needs a NumPy that is too old for the rest, and that NumPy needs Python 3.11.
+mxnet: .venv-mxnet/.installed
+
+.venv-mxnet/.installed:
+	$(PYTHON) -m venv .venv-mxnet
+	.venv-mxnet/bin/pip install --quiet mxnet==1.9.1 numpy==1.23.5
 	touch $@

@@ -8,6 +8,8 @@ from closecall.model.finding import Culprit, Verdict
 
 if TYPE_CHECKING:
     from closecall.shadow.registry import exact_rule
+    from closecall.sides.process.mxnet_side import MXNetSide as MXNetSide
+    from closecall.sides.process.spec import Process
     from closecall.studies.audit import audit
     from closecall.studies.compare import assert_same, compare
     from closecall.studies.report import Report
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Culprit",
     "Error",
+    "Process",
     "Report",
     "Verdict",
     "assert_same",
@@ -27,6 +30,9 @@ __all__ = [
 
 # Loaded on first use, because importing torch takes seconds.
 _HOMES = {
+    # Not in __all__: it imports MXNet, which only a worker has.
+    "MXNetSide": "sides.process.mxnet_side",
+    "Process": "sides.process.spec",
     "Report": "studies.report",
     "assert_same": "studies.compare",
     "audit": "studies.audit",

@@ -7,17 +7,30 @@ import torch
 
 from closecall.model.errors import Error
 from closecall.model.trace import Side
+from closecall.sides.jax import jax_side, with_tensors
 from closecall.sides.job import Job
+from closecall.sides.onnx import as_onnx_file, onnx_side
+from closecall.sides.process.opening import open_process
+from closecall.sides.process.spec import Process
 from closecall.sides.torch_side import TorchSide
 
 
 @contextlib.contextmanager
 def open_side(role: str, side: object, job: Job) -> Iterator[Side]:
     """Whatever the side has started, such as a worker process, ends with the block."""
-    yield build_side(role, side, job)
+    if isinstance(side, Process):
+        with open_process(role, side, job) as opened:
+            yield opened
+    else:
+        yield build_side(role, side, job)
 
 
 def build_side(role: str, side: object, job: Job) -> Side:
+    if ported := jax_side(role, side, job):
+        return ported
+    job = with_tensors(job)
+    if file := as_onnx_file(side):
+        return onnx_side(role, file, job)
     if isinstance(side, torch.export.ExportedProgram):
         side = side.module()
     if isinstance(side, type) and issubclass(side, torch.nn.Module):

@@ -1,0 +1,1 @@
+"""A side in another interpreter. A worker with only NumPy imports this, so it stays empty."""

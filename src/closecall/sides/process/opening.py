@@ -1,0 +1,74 @@
+"""From a `Process` to a side: start the worker, and send it the job."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Iterator
+
+from closecall.model.errors import Error
+from closecall.model.trace import RunRequest, Side, State, Trace
+from closecall.sides.job import Job
+from closecall.sides.process.array_side import array_module
+from closecall.sides.process.packing import by_value, own_modules, pack
+from closecall.sides.process.server import Greeting
+from closecall.sides.process.spec import Process
+from closecall.sides.process.worker import Worker, start_worker
+from closecall.sides.torch_side import TorchSide
+
+
+@contextlib.contextmanager
+def open_process(role: str, spec: Process, job: Job) -> Iterator[Side]:
+    with start_worker(role, spec) as worker:
+        path = sys.path if spec.python == sys.executable else []
+        greeting = worker.call("load", spec.target, spec.arrays, path)
+        post = _Post(role, greeting, as_arrays=spec.arrays == "numpy")
+        options = post.data("options", spec.options)
+        if spec.arrays == "numpy":
+            abilities = worker.call("start", role, options, pack(job.seed))
+            yield TorchSide(role, array_module(worker, abilities), job)
+        else:
+            data = post.data("arguments", dataclasses.replace(job, loss=None, select=None))
+            functions = post.code("loss", job.loss), post.code("select", job.select)
+            worker.call("start", role, options, data, *functions)
+            yield _RemoteSide(worker)
+
+
+class _RemoteSide:
+    def __init__(self, worker: Worker) -> None:
+        self._worker, self._state = worker, State()
+
+    def run(self, request: RunRequest) -> Trace:
+        answer: tuple[Trace, bool] = self._worker.call("run", request)
+        trace, same_state = answer
+        self._state = trace.state = self._state if same_state else trace.state
+        return trace
+
+
+class _Post:
+    """Packs the user's objects, whose modules the worker may be unable to import."""
+
+    def __init__(self, role: str, greeting: Greeting, *, as_arrays: bool) -> None:
+        self._role, self._as_arrays, self._loaded = role, as_arrays, greeting.modules
+        self._bytecode = greeting.python == sys.version_info[:2]
+        self._own = own_modules() if self._bytecode else {}
+
+    def data(self, what: str, value: object) -> bytes:
+        """A class that the worker has loaded too goes by name, so that `isinstance` holds."""
+        absent = [name for name, file in self._own.items() if self._loaded.get(name) != file]
+        return self._pack(what, value, absent)
+
+    def code(self, what: str, value: object) -> bytes:
+        """By value, because an import there would compute its globals anew, such as labels."""
+        return self._pack(what, value, list(self._own))
+
+    def _pack(self, what: str, value: object, whole: list[str]) -> bytes:
+        try:
+            with by_value(whole):
+                return pack(value, as_arrays=self._as_arrays, bytecode=self._bytecode)
+        except Error:
+            raise
+        except Exception as error:
+            if whole:
+                # A module may hold what cannot be packed, and still be there to import.
+                return self._pack(what, value, [])
+            raise Error(f"Cannot send the {what} to the {self._role}: {error}.") from error

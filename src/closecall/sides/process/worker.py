@@ -1,0 +1,153 @@
+"""The caller's handle on a worker: starting it, calling it, and making sure that it ends."""
+
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import cloudpickle
+
+from closecall.model.errors import Error, SideError
+from closecall.sides.process import bootstrap, pipes, server
+from closecall.sides.process.packing import pack
+from closecall.sides.process.spec import Process
+
+# Time for exit handlers to remove temporary files, and for the keeper to clear up.
+_SECONDS_TO_EXIT = 3
+# Enough for a Python traceback and the library's message before it.
+_LINES_SHOWN, _BYTES_SHOWN = 30, 6000
+# These would show another interpreter this one's packages.
+_NOT_INHERITED = ("PYTHONPATH", "PYTHONHOME")
+_LENT = (Path(cloudpickle.__file__).parent, Path(__file__).parents[2])
+
+
+@contextlib.contextmanager
+def start_worker(role: str, spec: Process) -> Iterator["Worker"]:
+    if os.name != "posix":
+        raise Error("Process needs Linux or macOS. On Windows, run it under WSL.")
+    if server.loading_target:
+        raise Error(
+            "The target file starts a comparison as it loads. "
+            'Put that under `if __name__ == "__main__":`.'
+        )
+    with contextlib.ExitStack() as stack:
+        # A file, because a pipe that fills up would stall a talkative worker.
+        log = stack.enter_context(tempfile.TemporaryFile())
+        with contextlib.ExitStack() as theirs:
+            their_requests, requests = _pipe(theirs, stack)
+            replies, their_replies = _pipe(stack, theirs)
+            keeper = _launch(spec, (their_requests.fileno(), their_replies.fileno()), log)
+            stack.callback(_stop, keeper, bootstrap.STOP)
+        os.set_blocking(requests.fileno(), False)
+        yield Worker(role, spec, keeper, (requests.fileno(), replies.fileno()), log)
+        requests.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            keeper.wait(_SECONDS_TO_EXIT)
+
+
+class Worker:
+    def __init__(
+        self,
+        role: str,
+        spec: Process,
+        keeper: subprocess.Popen[bytes],
+        channel: tuple[int, int],
+        log: IO[bytes],
+    ) -> None:
+        self._title = f"The {role}, {spec!r},"
+        self._timeout, self._as_arrays = spec.timeout, spec.arrays == "numpy"
+        self._keeper, self._log = keeper, log
+        self._requests, self._replies = channel
+
+    def call(self, method: str, *arguments: object) -> Any:
+        """A dead worker is no `SideError`, which the judge would take for a refused probe."""
+        message = pack((method, arguments), as_arrays=self._as_arrays)
+        deadline = None if self._timeout is None else time.monotonic() + self._timeout
+        try:
+            pipes.send(self._requests, message, deadline)
+            answer = pipes.receive(self._replies, deadline)
+        except TimeoutError:
+            _stop(self._keeper, bootstrap.STOP_HUNG)
+            problem = f"gave no answer in {self._timeout:g} s. If it is only slow, raise timeout=."
+            raise Error(f"{self._title} {problem}{self._output()}") from None
+        except (EOFError, BrokenPipeError):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._keeper.wait(_SECONDS_TO_EXIT)
+            _stop(self._keeper, bootstrap.STOP)
+            ending = _ending(self._keeper.returncode)
+            raise Error(f"{self._title} {ending} before it answered.{self._output()}") from None
+        try:
+            reply = pickle.loads(answer)
+        except Exception as error:
+            raise Error(f"{self._title} sent what cannot be read here: {error}") from error
+        if isinstance(reply, server.Failure):
+            raise (SideError if reply.from_side else Error)(reply.message + self._output())
+        return reply
+
+    def _output(self) -> str:
+        # pread leaves alone the file position, which the worker shares.
+        log = self._log.fileno()
+        tail = os.pread(log, _BYTES_SHOWN, max(os.fstat(log).st_size - _BYTES_SHOWN, 0))
+        lines = [line for line in tail.decode(errors="replace").splitlines() if line.strip()]
+        text = textwrap.indent("\n".join(lines[-_LINES_SHOWN:]), "  ")
+        return f"\nThe worker's last output:\n{text}" if text else ""
+
+
+def _pipe(
+    reader: contextlib.ExitStack, writer: contextlib.ExitStack
+) -> tuple[IO[bytes], IO[bytes]]:
+    """Each end closes with its stack."""
+    ends = os.pipe()
+    return (
+        reader.enter_context(os.fdopen(ends[0], "rb", 0)),
+        writer.enter_context(os.fdopen(ends[1], "wb", 0)),
+    )
+
+
+def _launch(spec: Process, channel: tuple[int, int], log: IO[bytes]) -> subprocess.Popen[bytes]:
+    hidden = () if spec.python == sys.executable else _NOT_INHERITED
+    env = {**os.environ, **dict.fromkeys(hidden), **spec.env}
+    try:
+        return subprocess.Popen(
+            [spec.python, "-u", bootstrap.__file__, *map(str, (*channel, *_LENT))],
+            env={name: value for name, value in env.items() if value is not None},
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            pass_fds=channel,
+            # Ctrl-C must not reach the keeper, which has the clearing up to do.
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise Error(f"Cannot start {spec.python}: {error.strerror}. Check python=.") from error
+
+
+def _stop(keeper: subprocess.Popen[bytes], order: bytes) -> None:
+    assert keeper.stdin is not None
+    if not keeper.stdin.closed:
+        with contextlib.suppress(BrokenPipeError), keeper.stdin:
+            keeper.stdin.write(order)
+    try:
+        keeper.wait(_SECONDS_TO_EXIT)
+    except subprocess.TimeoutExpired:
+        # The program never got as far as being a keeper.
+        os.killpg(keeper.pid, signal.SIGKILL)
+        keeper.wait()
+
+
+def _ending(code: int) -> str:
+    try:
+        killer = signal.Signals(-code if code < 0 else code - 128)
+    except ValueError:
+        return f"exited with code {code}"
+    hint = " (out of memory?)" if killer is signal.SIGKILL else ""
+    return f"was killed by {killer.name}{hint}"
