@@ -4,31 +4,44 @@ A runtime supplies its results and, if it can, their float64 values. The bridge 
 tensors with gradients and shadows, so `loss`, `select` and location work as for any other side.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from closecall.files.checkpoints.nests import from_numpy
+from closecall.model.bits import as_bits
+from closecall.model.dtypes import FLOAT64_ROUNDOFF, roundoff
 from closecall.model.graph import Origin, Place
+from closecall.model.wording import dtype_name
 from closecall.shadow import private
-from closecall.shadow.call import is_float
+from closecall.shadow.call import is_float, widen
 from closecall.shadow.ledger import Unseen
 from closecall.shadow.observer import Observer
+
+# A rounded constant all but never lands on a decimal this short.
+_SHORT_DIGITS = 4
 
 
 class Value(NamedTuple):
     real: Tensor
     # Float64 for a float; an integer's own values.
     exact: Tensor
-    node: int
+    # None for a number that needs no node.
+    node: int | None
+
+
+def _nodes(values: Iterable[Value]) -> tuple[int, ...]:
+    return tuple(value.node for value in values if value.node is not None)
 
 
 class Recorder:
     """Enters a runtime's values in the graph of the observed run."""
 
     def __init__(self, observer: Observer) -> None:
-        self._ledger = observer.ledger
+        self._ledger, self._decisions = observer.ledger, observer.decisions
         self.place, _ = observer.places.here(len(self._ledger.nodes))
 
     def given(self, tensor: Tensor) -> Value:
@@ -39,13 +52,46 @@ class Recorder:
     def constant(self, real: Tensor, name: str | None = None, *, weight: bool = False) -> Value:
         """Use the exact value that this returns: the judge may have seeded or shaken it."""
         outer, self._ledger.unseen = self._ledger.unseen, None
-        value = self.given(real)
+        index = self._ledger.node_of(real := real.detach(), self.place)
         self._ledger.unseen = outer
-        node = self._ledger.nodes[value.node]
+        node = self._ledger.nodes[index]
         node.name = name
         if weight and is_float(real):
             node.origin, node.live = Origin.PARAMETER, True
-        return value
+        return Value(real, self._ledger.exact(real), index)
+
+    def number(self, real: Tensor) -> Value:
+        """A scalar in the program. One like 0.5 is exact; any other is some number's rounding."""
+        if real.is_complex() or (
+            real.is_floating_point() and float(f"{real.item():.{_SHORT_DIGITS}g}") != real.item()
+        ):
+            return self.constant(real)
+        return Value(real, widen(real), None)
+
+    def terms(self, value: Value) -> Tensor:
+        """The exact value as the operand of a long sum, whose inner roundings a shake imitates."""
+        shaker, exact = self._ledger.shaker, value.exact
+        if not (shaker and is_float(exact)):
+            return exact
+        shake, dtype = shaker.shake, dtype_name(value.real.dtype)
+        unit = roundoff(shake.as_if[1] if shake.as_if and shake.as_if[0] == dtype else dtype)
+        size = shake.rounding * unit / 2 or shake.float64 * 2 * FLOAT64_ROUNDOFF
+        if not size:
+            return exact
+        seed = hash((shake.seed, len(self._ledger.nodes), value.node or 0))
+        draw = torch.randn(exact.shape, generator=torch.Generator().manual_seed(seed), device="cpu")
+        return exact + (exact * draw.to(exact.device) * size).nan_to_num(0.0, 0.0, 0.0)
+
+    def decided(self) -> None:
+        """An op has jumped on a float, so a near-tie may fall either way."""
+        self._decisions.taken = True
+
+    def opaque(self, op: str, place: Place, parents: Sequence[Value], real: Tensor) -> Value:
+        """A result that has no float64 form. The shadow starts again from it."""
+        real = real.clone(memory_format=torch.contiguous_format)
+        cell = self._ledger.start(real)
+        self._ledger.restart(real, Unseen(op, place, _nodes(parents)))
+        return Value(real, self._ledger.exact(real), cell.node)
 
     def step(
         self,
@@ -66,27 +112,25 @@ class Recorder:
         real, shaker = real.clone(memory_format=torch.contiguous_format), self._ledger.shaker
         cell = self._ledger.start(real)
         if is_float(real):
-            live = any(self._ledger.nodes[parent.node].live for parent in parents)
-            cell.write(
-                real, shaker.result(exact, real.dtype, live) if shaker and not moved else exact
-            )
+            if shaker and not moved:
+                live = any(self._ledger.nodes[parent].live for parent in _nodes(parents))
+                # Whole numbers may be about to serve as indices.
+                whole = exact.real == exact.real.round()
+                exact = exact.where(whole, shaker.result(exact, real.dtype, live))
+            cell.write(real, exact)
         origin = Origin.MOVED if moved else Origin.COMPUTED
-        self._ledger.written(real, op, origin, place, tuple(p.node for p in parents), **details)
+        self._ledger.written(real, op, origin, place, _nodes(parents), **details)
         return Value(real, self._ledger.exact(real) if is_float(real) else exact, cell.node)
 
     def deliver(self, label: str, real: Tensor, value: Value | None, given: list[Value]) -> Tensor:
         """The tensor that the torch program gets: the runtime's real result, with its shadow."""
-        if value is None or value.exact.shape != real.shape:
-            real = real.clone()
-            self._ledger.start(real)
-            self._ledger.restart(real, Unseen(label, self.place, tuple(v.node for v in given)))
-            return real
-        made = self._ledger.nodes[value.node]
+        if value is None or (is_float(real) and value.exact.shape != real.shape):
+            return self.opaque(label, self.place, given, real).real
+        made = None if value.node is None else self._ledger.nodes[value.node]
+        op, place = (made.op, made.place) if made else (label, self.place)
         # Integers have no shadow, so the program follows the exact ones.
         real = real if is_float(real) else value.exact.to(real.dtype)
-        return self.step(
-            made.op, made.place, [value], value.exact, real, moved=True, sealed=True
-        ).real
+        return self.step(op, place, [value], value.exact, real, moved=True, sealed=True).real
 
 
 class Runtime(Protocol):
@@ -121,9 +165,8 @@ def _forward(runtime: Runtime, inputs: Sequence[Tensor]) -> list[Tensor]:
             return reals
         recorder = Recorder(observer)
         given = list(map(recorder.given, inputs))
-        values: Sequence[Value | None] = runtime.exact_forward(given, recorder) or [None] * len(
-            reals
-        )
+        exacts = runtime.exact_forward(given, recorder)
+        values: Sequence[Value | None] = exacts or [None] * len(reals)
         return [
             recorder.deliver(runtime.label, *pair, given)
             for pair in zip(reals, values, strict=True)
@@ -154,6 +197,20 @@ class _Bridge(torch.autograd.Function):
                 else recorder.deliver(runtime.label, real, value, given + seeds)
                 for real, value in zip(reals, values, strict=True)
             )
+
+
+def to_numpy(tensor: Tensor) -> np.ndarray[Any, Any]:
+    """Shares memory where it can. bfloat16 and the float8s need ml_dtypes to be imported."""
+    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+    dtype = np.dtype(dtype_name(tensor.dtype))
+    if dtype.isbuiltin == 1:
+        return tensor.numpy()
+    return as_bits(tensor).numpy().view(dtype)
+
+
+def to_tensor(array: Any) -> Tensor:
+    """A copy, so that the tensor has a storage of its own."""
+    return from_numpy(np.array(array, order="C"))
 
 
 def active_modes() -> list[Any]:

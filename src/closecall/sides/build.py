@@ -19,7 +19,7 @@ from closecall.sides.torch_side import TorchSide
 def open_side(role: str, side: object, job: Job) -> Iterator[Side]:
     """Whatever the side has started, such as a worker process, ends with the block."""
     if isinstance(side, Process):
-        with open_process(role, side, job) as opened:
+        with open_process(role, side, with_tensors(job)) as opened:
             yield opened
     else:
         yield build_side(role, side, job)
