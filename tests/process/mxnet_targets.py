@@ -30,5 +30,5 @@ def gluon_dense(weight, bias):
 def expressions(sources):
     """One output for each expression in the variables x, y and index."""
     names = {name: S.var(name) for name in ("x", "y", "index")}
-    outputs = [eval(source, vars(S) | names) for source in sources]
-    return closecall.MXNetSide(S.Group(outputs), list(names))
+    symbol = S.Group([eval(source, vars(S) | names) for source in sources])
+    return closecall.MXNetSide(symbol, [name for name in names if name in symbol.list_inputs()])

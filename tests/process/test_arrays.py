@@ -51,6 +51,7 @@ def test_a_right_side_is_rounding_with_loss_and_select(model, x):
     assert report.verdict == "rounding", report
     compared = {(tensor["kind"], tensor["name"]) for tensor in report.to_dict()["tensors"]}
     assert {("gradient", "weight"), ("gradient", "args[0]"), ("output", "loss")} <= compared
+    assert not report.to_dict()["notes"]
 
 
 def test_other_maths_below_the_noise_is_placed_at_its_intermediate(model, x):

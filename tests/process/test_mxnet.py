@@ -130,6 +130,22 @@ def test_a_gluon_block(mxnet):
     assert kinds(report).count("gradient") == 2
 
 
+# From 8 uses of a value on, MXNet's backward ops add into one buffer, and some overwrite it.
+SUMS_APART = {"MXNET_EXEC_INPLACE_GRAD_SUM_CAP": 1000}
+
+
+@slow
+@pytest.mark.parametrize(("env", "verdict"), [({}, "different"), (SUMS_APART, "rounding")])
+def test_mxnets_own_bug_in_summing_gradients_is_found(mxnet, env, verdict):
+    torch.manual_seed(0)
+    report = closecall.compare(
+        lambda x: (*(x.sin() for _ in range(4)), x.clamp(-1, 1), *(x.cos() for _ in range(4))),
+        mxnet("expressions", env, sources=["sin(x)"] * 4 + ["clip(x, -1, 1)"] + ["cos(x)"] * 4),
+        torch.randn(8, 8, requires_grad=True),
+    )
+    assert report.verdict == verdict, report
+
+
 SAME_NAME = ("abs", "cos", "erf", "exp", "expm1", "negative", "relu", "sigmoid", "sin", "tanh")
 ON_POSITIVES = ("log", "log1p", "reciprocal", "rsqrt", "sqrt", "square")
 OPERATORS = {
@@ -137,6 +153,11 @@ OPERATORS = {
     **{f"{op}(y)": lambda x, y, i, op=op: getattr(torch, op)(y) for op in ON_POSITIVES},
     "softsign(x)": lambda x, y, i: F.softsign(x),
     "Activation(x, 'softrelu')": lambda x, y, i: F.softplus(x),
+    "Activation(Activation(x, 'tanh'), 'sigmoid')": lambda x, y, i: x.tanh().sigmoid(),
+    "Activation(Activation(x, 'relu'), 'softsign')": lambda x, y, i: F.softsign(x.relu()),
+    "LeakyReLU(x, mean(y, (0, 2)), act_type='prelu')": lambda x, y, i: F.prelu(x, y.mean((0, 2))),
+    "broadcast_maximum(x, y) * broadcast_minimum(x, y)": lambda x, y, i: x * y,
+    "broadcast_mul(broadcast_add(x, y), broadcast_sub(x, y))": lambda x, y, i: (x + y) * (x - y),
     "LeakyReLU(x, act_type='gelu')": lambda x, y, i: F.gelu(x),
     "LeakyReLU(x, act_type='elu', slope=0.3)": lambda x, y, i: F.elu(x, 0.3),
     "clip(x, -0.3, 0.7)": lambda x, y, i: x.clamp(-0.3, 0.7),
@@ -155,6 +176,13 @@ OPERATORS = {
     "Pooling(x, kernel=(3,), pool_type='avg')": lambda x, y, i: F.avg_pool1d(x, 3, 1),
     "Deconvolution(x, y, kernel=(6,), num_filter=4)": lambda x, y, i: F.conv_transpose1d(x, y),
     "Embedding(index, flatten(x), 4, 24)": lambda x, y, i: F.embedding(i, x.flatten(1)),
+    "Pooling(y, kernel=(3,), pool_type='lp', p_value=2)": lambda x, y, i: F.lp_pool1d(y, 2, 3, 1),
+    "take(reverse(swapaxes(x, 0, 1), 2), index)": lambda x, y, i: x.transpose(0, 1).flip(2)[i],
+    "pick(slice_axis(flatten(x), 0, 0, 3), index)": lambda x, y, i: x.flatten(1)[range(3), i],
+    "where(relu(x), ones_like(x), y)": lambda x, y, i: torch.where(x > 0, 1, y),
+    "tile(repeat(x, 2, 0), (2,))": lambda x, y, i: x.repeat_interleave(2, 0).tile(2),
+    "broadcast_axis(expand_dims(x, 0), 0, 3)": lambda x, y, i: x.expand(3, -1, -1, -1),
+    "stack(x, BlockGrad(y))": lambda x, y, i: torch.stack([x, y.detach()]),
     "concat(split(x, 2, axis=1)[1], y, dim=1)": lambda x, y, i: torch.cat([x[:, 2:], y], 1),
 }
 
@@ -165,7 +193,7 @@ def test_trusted_operators_are_exact_in_float64_forward_and_backward(mxnet):
     x, y = torch.randn(4, 4, 6), torch.rand(4, 4, 6) + 0.5
     report = closecall.compare(
         lambda *args: tuple(operator(*args) for operator in OPERATORS.values()),
-        mxnet("expressions", sources=list(OPERATORS)),
+        mxnet("expressions", SUMS_APART, sources=list(OPERATORS)),
         (x.requires_grad_(), y.requires_grad_(), torch.tensor([3, 0, 3])),
     )
     assert report.verdict == "rounding", report

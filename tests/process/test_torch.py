@@ -1,5 +1,8 @@
 """Torch sides in a worker. Each pays for an import of torch."""
 
+import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -63,3 +66,30 @@ def test_an_exception_there_names_the_side_and_the_line():
     worker = closecall.Process(f"{TARGETS}:reads_layout")
     with pytest.raises(closecall.Error, match=r"(?s)reference raised: AttributeError.*batch.image"):
         closecall.compare(worker, torch.neg, torch.ones(2), {"gain": 1})
+
+
+CASE = """
+import closecall, torch
+
+SHIFT = torch.rand(4)
+
+def build():
+    print("noise")
+    return lambda x: x.exp()
+
+def loss(output):
+    return (output + SHIFT).square().sum()
+
+def case():
+    x = torch.randn(4, requires_grad=True)
+    worker = closecall.Process(f"{__file__}:build")
+    return {"reference": build(), "candidate": worker, "args": x, "loss": loss}
+"""
+
+
+@pytest.mark.slow
+def test_a_case_file_can_be_its_own_target(tmp_path):
+    (tmp_path / "case.py").write_text(CASE)
+    command = [sys.executable, "-m", "closecall", "run", "case.py", "--json"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, check=True)
+    assert json.loads(done.stdout)["verdict"] == "identical"

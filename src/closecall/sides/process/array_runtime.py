@@ -9,16 +9,10 @@ from torch import Tensor
 from closecall.model.errors import Error
 from closecall.model.graph import Place
 from closecall.shadow.call import is_float
-from closecall.sides.bridge import Recorder, Value
+from closecall.sides.bridge import Recorder, Value, to_tensor
 from closecall.sides.process.array_records import Abilities, Slot, Step
 from closecall.sides.process.packing import Array
 from closecall.sides.process.worker import Worker
-
-
-def from_array(array: Array, device: torch.device) -> Tensor:
-    # A clone, so that the tensor owns its memory and is not taken for a window onto NumPy's.
-    dense = array.astype(array.dtype.newbyteorder("="), order="C")
-    return torch.from_numpy(dense).to(device, copy=True)
 
 
 class ArrayRuntime:
@@ -112,7 +106,7 @@ class ArrayRuntime:
         return self._worker.call(method, exact, arguments, *more)
 
     def _tensor(self, array: Array) -> Tensor:
-        return from_array(array, self._device)
+        return to_tensor(array).to(self._device)
 
 
 def _shaken(values: list[Value], recorder: Recorder) -> list[Value]:

@@ -1,20 +1,34 @@
 """A worker's callable on arrays, as a torch module in this process."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from closecall.model.errors import Error
+from closecall.model.trace import RunRequest, Trace
 from closecall.sides import nests
-from closecall.sides.bridge import call_runtime
+from closecall.sides.bridge import call_runtime, to_tensor
+from closecall.sides.job import Job
 from closecall.sides.process.array_records import Abilities, Slot, filled
-from closecall.sides.process.array_runtime import ArrayRuntime, from_array
+from closecall.sides.process.array_runtime import ArrayRuntime
 from closecall.sides.process.worker import Worker
+from closecall.sides.torch_side import TorchSide
 
 
-def array_module(worker: Worker, abilities: Abilities) -> nn.Module:
+class ArraySide:
+    def __init__(self, role: str, worker: Worker, abilities: Abilities, job: Job) -> None:
+        self._side = TorchSide(role, _module(worker, abilities), job)
+
+    def run(self, request: RunRequest) -> Trace:
+        trace = self._side.run(request)
+        # The stand-in module's mode says nothing about the side's.
+        trace.state = dataclasses.replace(trace.state, training={})
+        return trace
+
+
+def _module(worker: Worker, abilities: Abilities) -> nn.Module:
     def call(arguments: dict[Slot, Any]) -> Any:
         for slot, value in arguments.items():
             inside = () if isinstance(value, Tensor) else nests.leaves(value, "")
@@ -38,7 +52,7 @@ class _Weights(nn.Module):
         self._call = call
         self._names = (*abilities.parameters, *abilities.buffers)
         for name, array in (abilities.parameters | abilities.buffers).items():
-            tensor = from_array(array, torch.device("cpu"))
+            tensor = to_tensor(array)
             try:
                 owner, leaf = self._home(name)
                 if name in abilities.buffers:
@@ -48,7 +62,6 @@ class _Weights(nn.Module):
                     owner.register_parameter(leaf, nn.Parameter(tensor, learns))
             except (KeyError, AttributeError) as error:
                 raise Error(f"A weight cannot be called {name!r}. Rename it.") from error
-        self.eval()
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         weights = {name: getattr(*self._home(name)) for name in self._names}

@@ -28,6 +28,8 @@ _PR_SET_CHILD_SUBREAPER = 36
 def main() -> None:
     if sys.version_info < _OLDEST_PYTHON:
         sys.exit("closecall needs Python 3.11 or newer there, and found " + sys.version.split()[0])
+    if importlib.util.find_spec("numpy") is None:
+        sys.exit(f"closecall needs NumPy there. Run: {sys.executable} -m pip install numpy")
     requests, replies = map(int, sys.argv[1:3])
     _adopt_orphans()
     if worker := os.fork():

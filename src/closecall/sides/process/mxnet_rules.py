@@ -15,7 +15,7 @@ from closecall.sides.process.mxnet_graph import GraphNode, Rule
 _LAYERS = {"Activation", "Convolution", "Deconvolution", "FullyConnected", "Pooling"}
 _REDUCTIONS = {"batch_dot", "dot", "log_softmax", "max", "mean", "min", "norm", "softmax", "sum"}
 _POINTWISE = {
-    *("abs", "cos", "erf", "exp", "expm1", "log", "log1p", "negative", "reciprocal", "relu"),
+    *("abs", "cos", "exp", "expm1", "log", "log1p", "negative", "reciprocal", "relu"),
     *("rsqrt", "sigmoid", "sin", "softsign", "sqrt", "square", "tanh", "add_n"),
     *(f"{kind}_{op}" for kind in ("elemwise", "broadcast") for op in ("add", "sub", "mul", "div")),
     *(f"_{op}_scalar" for op in ("plus", "minus", "rminus", "mul", "div", "rdiv", "power")),
@@ -63,11 +63,17 @@ def _batch_norm(
 
 def _leaky_relu(x: Any, *gamma: Any, act_type: str = "leaky", slope: float = 0.25, **_: Any) -> Any:
     if act_type == "prelu":
-        return mx.nd.LeakyReLU(x, *gamma, act_type=act_type)
+        return mx.nd.where(x > 0, x, x * _along(gamma[0], x, 1))
     if act_type == "gelu":
-        return x * (1 + mx.nd.erf(x / math.sqrt(2))) / 2
+        return x * (1 + _erf(x / math.sqrt(2))) / 2
     below = mx.nd.expm1(mx.nd.minimum(x, 0)) if act_type == "elu" else x
     return mx.nd.where(x > 0, x, below * slope)
+
+
+def _erf(x: Any) -> Any:
+    """MXNet's own derivative has a float32 constant in it. The second term is 0, with this one."""
+    fixed = mx.nd.stop_gradient(x)
+    return mx.nd.erf(fixed) + (x - fixed) * (-fixed.square()).exp() * (2 / math.sqrt(math.pi))
 
 
 def _clip(x: Any, a_min: float, a_max: float) -> Any:
@@ -95,4 +101,5 @@ RULES: dict[str, Rule] = {
     "LeakyReLU": _leaky_relu,
     "amp_cast": _cast,
     "clip": _clip,
+    "erf": _erf,
 }

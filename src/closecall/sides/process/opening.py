@@ -8,12 +8,11 @@ from collections.abc import Iterator
 from closecall.model.errors import Error
 from closecall.model.trace import RunRequest, Side, State, Trace
 from closecall.sides.job import Job
-from closecall.sides.process.array_side import array_module
+from closecall.sides.process.array_side import ArraySide
 from closecall.sides.process.packing import by_value, own_modules, pack
 from closecall.sides.process.server import Greeting
 from closecall.sides.process.spec import Process
 from closecall.sides.process.worker import Worker, start_worker
-from closecall.sides.torch_side import TorchSide
 
 
 @contextlib.contextmanager
@@ -25,7 +24,7 @@ def open_process(role: str, spec: Process, job: Job) -> Iterator[Side]:
         options = post.data("options", spec.options)
         if spec.arrays == "numpy":
             abilities = worker.call("start", role, options, pack(job.seed))
-            yield TorchSide(role, array_module(worker, abilities), job)
+            yield ArraySide(role, worker, abilities, job)
         else:
             data = post.data("arguments", dataclasses.replace(job, loss=None, select=None))
             functions = post.code("loss", job.loss), post.code("select", job.select)

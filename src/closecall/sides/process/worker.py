@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -26,7 +27,11 @@ _SECONDS_TO_EXIT = 3
 _LINES_SHOWN, _BYTES_SHOWN = 30, 6000
 # These would show another interpreter this one's packages.
 _NOT_INHERITED = ("PYTHONPATH", "PYTHONHOME")
-_LENT = (Path(cloudpickle.__file__).parent, Path(__file__).parents[2])
+_PACKAGE = Path(__file__).parents[2]
+# The worker imports these from here, so it need not have them installed.
+_LENT = (Path(cloudpickle.__file__).parent, _PACKAGE)
+# Blank lines, and the parts of a stack dump that say nothing about the user's code.
+_CLUTTER = re.compile(rf'\s*$|Extension modules: |  File "{re.escape(str(_PACKAGE))}.*line \d+ in ')
 
 
 @contextlib.contextmanager
@@ -96,7 +101,8 @@ class Worker:
         # pread leaves alone the file position, which the worker shares.
         log = self._log.fileno()
         tail = os.pread(log, _BYTES_SHOWN, max(os.fstat(log).st_size - _BYTES_SHOWN, 0))
-        lines = [line for line in tail.decode(errors="replace").splitlines() if line.strip()]
+        lines = tail.decode(errors="replace").splitlines()
+        lines = [line for line in lines if not _CLUTTER.match(line)]
         text = textwrap.indent("\n".join(lines[-_LINES_SHOWN:]), "  ")
         return f"\nThe worker's last output:\n{text}" if text else ""
 
