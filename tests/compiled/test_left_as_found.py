@@ -70,7 +70,6 @@ def test_an_interrupt_leaves_it_compiled():
     assert settings() == before
 
 
-@pytest.mark.xfail(reason="a plain run does not yet note an eager fallback")
 def test_a_side_past_its_recompile_limit_is_not_passed_off_as_compiled():
     model, twin, x = twins()
     compiled = torch.compile(twin, backend=Counting(), dynamic=False)
@@ -80,7 +79,6 @@ def test_a_side_past_its_recompile_limit_is_not_passed_off_as_compiled():
     assert any("ran uncompiled" in note for note in report.notes)
 
 
-@pytest.mark.xfail(reason="copies of the inputs lose dynamo's marks")
 def test_an_input_marked_dynamic_reaches_the_callers_graph():
     model, twin, x = twins()
     torch._dynamo.mark_dynamic(x, 0)

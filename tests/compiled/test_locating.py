@@ -84,6 +84,21 @@ def test_a_fault_after_a_graph_break():
     assert (culprit.module, culprit.op) == ("gate", "gelu")
 
 
+def test_a_fault_inside_an_autocast_block():
+    class Mixed(Net):
+        def forward(self, x):
+            with torch.autocast("cpu", dtype=torch.bfloat16):
+                return super().forward(x)
+
+    def through_autograd(graph, inputs):
+        wrong = swapping(F.gelu, F.relu)(graph, inputs)
+        return torch._dynamo.lookup_backend("aot_eager")(wrong, inputs)
+
+    model, twin, x = twins(Mixed)
+    compiled = torch.compile(twin, backend=through_autograd)
+    assert closecall.compare(model, compiled, (x,), backward=False).culprit.op == "gelu"
+
+
 def test_of_a_fault_in_every_layer_the_first_is_named():
     def stack():
         return nn.Sequential(*(m for _ in range(3) for m in (nn.Linear(6, 6), nn.GELU())))

@@ -61,7 +61,7 @@ def test_memory_left_from_the_call_before(place):
 
 
 def test_uninitialised_memory_is_caught_even_where_it_holds_the_right_values():
-    """An allocator that hands back the block which the reference has just freed does this."""
+    """Fresh pages hold zeros, and so does the last row of the right answer."""
 
     def doubled(x):
         return torch.from_numpy(2 * x.numpy())
@@ -71,8 +71,7 @@ def test_uninitialised_memory_is_caught_even_where_it_holds_the_right_values():
         result.numpy()[:-1] = 2 * x.numpy()[:-1]
         return result
 
-    # Fresh pages hold zeros, and so does the right answer's last row.
-    x = torch.randn(4096, 4096)
+    x = torch.randn(256, 256)
     x[-1] = 0
     assert closecall.compare(doubled, forgetful, (x,)).verdict == "different"
 

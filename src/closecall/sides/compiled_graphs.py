@@ -5,6 +5,7 @@ the caller's own compiled code is never touched.
 """
 
 import contextlib
+import itertools
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -98,28 +99,31 @@ class _Partly(fx.Interpreter):
     def __init__(self, graph: Graph, plan: Plan, built: dict[object, Compiled]) -> None:
         super().__init__(graph.module)
         self._whole, self._plan, self._built = graph, plan, built
-        self._inside = dict.fromkeys(n for s in plan.steps if s.graph is graph for n in s.nodes)
-        self._results: dict[fx.Node, Any] | None = None
+        pieces = _pieces(
+            [node for step in plan.steps if step.graph is graph for node in step.nodes]
+        )
+        self._starting_at = {piece[0]: piece for piece in pieces}
+        self._results: dict[fx.Node, Any] = {}
 
     def run_node(self, n: fx.Node) -> Any:
-        if n not in self._inside:
-            value = super().run_node(n)
-            if self._plan.witness and _computes(n):
-                self._plan.witness(self._whole, n, value)
-            return value
-        if self._results is None:
-            self._results = self._run_inside()
-        return self._results.get(n)
+        if piece := self._starting_at.get(n):
+            self._results = dict.fromkeys(piece) | self._run_compiled(piece)
+        if n in self._results:
+            return self._results.pop(n)
+        value = super().run_node(n)
+        if self._plan.witness and _computes(n):
+            self._plan.witness(self._whole, n, value)
+        return value
 
-    def _run_inside(self) -> dict[fx.Node, Any]:
-        inside, plan = self._inside, self._plan
+    def _run_compiled(self, piece: list[fx.Node]) -> dict[fx.Node, Any]:
+        inside, plan = dict.fromkeys(piece), self._plan
         needed = {source for node in inside for source in node.all_input_nodes} - inside.keys()
         outside = [node for node in self.graph.nodes if node in needed]
         inputs = [node for node in outside if node.op != "get_attr"]
         outputs = [node for node in inside if node.users.keys() - inside.keys()]
         values = [self.env[node] for node in inputs]
         # Repeated blocks share one graph, and need not share their shapes.
-        key = self._whole, *map(_signature, values)
+        key = piece[0], *map(_signature, values)
         if key not in self._built:
             part = fx.Graph()
             copies = {node: part.placeholder(node.name) for node in inputs}
@@ -128,12 +132,28 @@ class _Partly(fx.Interpreter):
             for node in (*outside, *inside):
                 if node not in copies:
                     copies[node] = part.node_copy(node, copies.__getitem__)
+                    # These symbols belong to dynamo's trace, and the compiler makes its own.
+                    copies[node].meta.pop("unbacked_bindings", None)
             part.output(tuple(copies[node] for node in outputs))
             traced = values if plan.static else [traced_value(node) for node in inputs]
             self._built[key] = private.compile_alone(
                 plan.backend(self._whole.backend), fx.GraphModule(self.module, part), values, traced
             )
         return dict(zip(outputs, self._built[key](*values), strict=True))
+
+
+def _pieces(nodes: list[fx.Node]) -> list[list[fx.Node]]:
+    """A block such as autocast cannot be entered in compiled code and left outside it."""
+    inside = set(nodes)
+
+    def is_cut_block(node: fx.Node) -> bool:
+        is_handle = _computes(node) and traced_value(node) is None
+        return is_handle and bool(node.users) and not inside >= {node, *node.users}
+
+    def compiles(node: fx.Node) -> bool:
+        return not any(map(is_cut_block, (node, *node.all_input_nodes)))
+
+    return [list(piece) for kept, piece in itertools.groupby(nodes, compiles) if kept]
 
 
 def traced_value(node: fx.Node) -> Any:

@@ -33,7 +33,7 @@ class Search:
     def run(self) -> Finding:
         with contextlib.closing(self._recompiler) as recompiler:
             fresh = self._bench.test("a fresh compile", recompiler.following(None))
-            if not recompiler.graphs:
+            if not recompiler.steps():
                 # It ran as its source does, which says nothing of the compiler.
                 fresh = Outcome.UNKNOWN
             if fresh is Outcome.SHOWS:
