@@ -1,0 +1,69 @@
+"""From what the steps have shown to one finding."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterator
+
+from closecall.model.finding import Finding, Verdict
+from closecall.model.wording import count, size
+from closecall.studies.training.log import Check, Log
+
+
+def conclude(log: Log, shortfall: str | None) -> Finding:
+    finding = _answer(log)
+    notes = (*filter(None, [shortfall]), *finding.notes, *_notes(log, finding))
+    checked = (_tally("forward and backward", log.passes), _tally("update", log.updates))
+    return dataclasses.replace(
+        finding,
+        checked=tuple(filter(None, checked)),
+        notes=notes,
+        tables=(*finding.tables, *log.drift.tables()),
+    )
+
+
+def _answer(log: Log) -> Finding:
+    found, steps = log.decisive, count(log.steps, "step")
+    if found and log.failed:
+        return found
+    if biased := log.bias.finding():
+        return biased
+    if found and not found.passed:
+        return found
+    if log.interrupted:
+        done = f"after {steps}, which showed no fault" if log.steps else "in the first step"
+        return Finding(verdict=Verdict.INCONCLUSIVE, summary=f"Interrupted {done}.")
+    if found is None:
+        return Finding(
+            verdict=Verdict.IDENTICAL, summary=f"Every compared bit is equal in {steps}."
+        )
+    if not found.verdict.safe:
+        return found
+    return dataclasses.replace(
+        found,
+        summary=f"Same maths in {steps}; the runs part only by rounding.",
+        detection_limit=max(log.limit, log.plain_limit),
+        prediction=None,
+    )
+
+
+def _tally(what: str, checks: Counter[Check]) -> str:
+    parts = [f"{checks[check]:,} {check}" for check in Check if checks[check]]
+    return f"{what}: {', '.join(parts)}" if parts else ""
+
+
+def _notes(log: Log, finding: Finding) -> Iterator[str]:
+    if log.failed:
+        yield "the steps after this one were not run"
+        return
+    if log.interrupted and log.steps:
+        yield f"interrupted: nothing is known from step {log.steps:,} on"
+    if finding.passed and log.plain_limit:
+        yield (
+            f"a fault below {size(log.plain_limit)} that lasts only a few steps could have passed; "
+            "thorough=True judges every step in full"
+        )
+    if log.idle_steps:
+        yield f"every gradient is zero in {count(log.idle_steps, 'step')}, which could show little"
+    yield from log.bias.notes()
+    if finding.passed:
+        yield from log.drift.notes()

@@ -1,0 +1,50 @@
+"""What the steps have shown so far. Its size does not depend on how many there were."""
+
+import dataclasses
+from collections import Counter
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from closecall.judge.bias import Bias
+from closecall.judge.drift import Drift
+from closecall.model.finding import Culprit, Finding, Verdict
+
+
+class Check(StrEnum):
+    EQUAL = "with equal bits"
+    JUDGED = "judged in full"
+    SCREENED = "within the rounding that those showed"
+
+
+@dataclass
+class Log:
+    # Steps that were judged to their end.
+    steps: int = 0
+    passes: Counter[Check] = field(default_factory=Counter)
+    updates: Counter[Check] = field(default_factory=Counter)
+    # The first finding of the worst kind so far.
+    decisive: Finding | None = None
+    limit: float = 0.0
+    plain_limit: float = 0.0
+    idle_steps: int = 0
+    drift: Drift = field(default_factory=Drift)
+    bias: Bias = field(default_factory=Bias)
+    interrupted: bool = False
+
+    def record(self, finding: Finding) -> None:
+        self.limit = max(self.limit, finding.detection_limit or 0.0)
+        if finding.verdict is Verdict.IDENTICAL:
+            return
+        if self.decisive is None or _rank(finding) > _rank(self.decisive):
+            culprit = dataclasses.replace(finding.culprit or Culprit(), step=self.steps)
+            self.decisive = dataclasses.replace(finding, culprit=culprit)
+
+    @property
+    def failed(self) -> bool:
+        """An inconclusive step is no reason to stop: a later one may decide."""
+        found = self.decisive
+        return bool(found and not found.passed and found.verdict is not Verdict.INCONCLUSIVE)
+
+
+def _rank(finding: Finding) -> tuple[bool, int]:
+    return not finding.passed, finding.verdict.severity
