@@ -16,6 +16,7 @@ from closecall.judge.evidence import (
     until_explained,
 )
 from closecall.judge.pairs import Pair, is_float
+from closecall.judge.profiles import excess_bounds
 from closecall.model.dtypes import FLOAT64_ROUNDOFF, roundoff
 from closecall.model.finding import Verdict
 from closecall.model.trace import Shake, Watch
@@ -42,7 +43,10 @@ def judge_accuracy(evidence: Evidence, pairs: list[Pair]) -> Inquiry[None]:
     def measure(pair: Pair) -> float:
         return _excess(pair, evidence.sides, shakes[0], own)
 
-    excesses = {pair: measure(pair) for pair in pairs}
+    plain = {} if own else {pair: _plain_excess(evidence, pair) for pair in pairs}
+    excesses = {
+        pair: measure(pair) if (known := plain.get(pair)) is None else known for pair in pairs
+    }
     if doubtful := [pair for pair in pairs if excesses[pair] > IMPRECISE or own]:
         excesses |= yield from until_explained(doubtful, shakes, measure, IMPRECISE)
     for pair, excess in excesses.items():
@@ -60,12 +64,30 @@ def as_if(anchor: Observed, subject: Observed) -> tuple[str, str] | None:
     return (anchor.pinned.declared, subject.pinned.declared) if coarser else None
 
 
-def one_rounding(pair: Pair, sides: Sides, exact: Tensor) -> Tensor:
+def _plain_excess(evidence: Evidence, pair: Pair) -> float | None:
+    """For a large tensor that is well within the line."""
+    values = evidence.values_profile(pair)
+    theirs, ours = (evidence.error_profile(pair, side) for side in (REFERENCE, CANDIDATE))
+    if not (
+        values and theirs and ours and ours.rows.shape == theirs.rows.shape == values.rows.shape
+    ):
+        return None
+    floor = values.times(_unit(pair, evidence.sides) * _RMS_OF_ROUNDING)
+    overall, at_most = excess_bounds(ours, theirs.at_least(floor))
+    return overall if at_most <= IMPRECISE else None
+
+
+def _unit(pair: Pair, sides: Sides) -> float:
     """No result can be nearer than its own dtype allows, unless that dtype is itself a downcast."""
     reference, candidate = (pair.real(runs.side, runs.plain).dtype for runs in sides)
     unit = max(roundoff(reference), min(roundoff(candidate), sides[CANDIDATE].pinned.roundoff))
     if as_if(*sides):
-        unit = max(unit, sides[CANDIDATE].pinned.roundoff)
+        return max(unit, sides[CANDIDATE].pinned.roundoff)
+    return unit
+
+
+def one_rounding(pair: Pair, sides: Sides, exact: Tensor) -> Tensor:
+    unit, candidate = _unit(pair, sides), pair.real(CANDIDATE, sides[CANDIDATE].plain).dtype
     floor = sizes.finite(sizes.wide(exact)).abs()
     if candidate.is_floating_point and roundoff(candidate) <= unit:
         # Below the normal range the spacing stops shrinking.

@@ -35,6 +35,12 @@ class Observed:
     pinned: Trace
     # The same trace as `pinned` where no decision flipped.
     exact: Trace
+    # `Node.bits` of what the other side's unshadowed code made.
+    their_opaque: frozenset[int] = frozenset()
+
+    def beside(self, other: "Observed") -> "Observed":
+        made = (node.bits for node in other.exact.nodes if node.origin is Origin.OPAQUE)
+        return dataclasses.replace(self, their_opaque=frozenset(made) - {0})
 
     def ask(self, purpose: str, **changes: Any) -> Ask:
         return Ask(self.side, dataclasses.replace(self.request, **changes), purpose)
@@ -73,7 +79,12 @@ class Observed:
         """For each node of the exact run: whether code without a shadow lies upstream."""
         marks: list[bool] = []
         for node in self.exact.nodes:
-            marks.append(node.origin is Origin.OPAQUE or any(marks[p] for p in node.parents))
+            if node.origin is not Origin.OPAQUE:
+                marks.append(any(marks[parent] for parent in node.parents))
+            else:
+                # Where both sides got the same bits, both shadows start again from the same values.
+                earlier = node.overwrites is not None and marks[node.overwrites]
+                marks.append(node.bits not in self.their_opaque or earlier)
         return marks
 
 

@@ -17,12 +17,11 @@ from closecall.model.trace import Kind, Shake, Watch
 
 
 def judge_blind(evidence: Evidence, pairs: list[Pair]) -> Inquiry[None]:
-    """One side's real values against the other's exact ones, with that side's error as the noise."""
+    """One side's real values against the other's exact ones, whose own error is the noise."""
 
     def sight(pair: Pair, side: int) -> tuple[bool, bool, bool, bool]:
-        runs = evidence.sides[side]
-        watched = pair.same_bits((side, runs.plain), (side, runs.pinned))
-        return not evidence.tainted(pair, side), not runs.sealed, watched, side == REFERENCE
+        shadowed, unsealed = not evidence.tainted(pair, side), not evidence.sides[side].sealed
+        return shadowed, unsealed, evidence.watched(pair, side), side == REFERENCE
 
     by_anchor: dict[int, list[Pair]] = {}
     for pair in pairs:
@@ -52,7 +51,7 @@ class _Trial:
             if rulings[pair].verdict is Verdict.ROUNDING:
                 self._check_the_anchor(pair)
             ruling = rulings[pair]
-            exact_maths_agree = not any(self._evidence.tainted(pair, side) for side in (0, 1))
+            exact_maths_agree = not self._evidence.unshadowed(pair)
             unseen = pair.kind is Kind.OUTPUT and ruling.limit > BLIND and not exact_maths_agree
             if ruling.verdict is Verdict.ROUNDING and unseen:
                 ruling.verdict = Verdict.INCONCLUSIVE
@@ -98,7 +97,7 @@ class _Trial:
         return ruling.excess
 
     def _check_the_anchor(self, pair: Pair) -> None:
-        """Where the candidate's own error has served as the noise, that may be what is too large."""
+        """Where the candidate's own error has served as the noise, it may be what is too large."""
         values = self._values(pair)
         if self._anchor.side != CANDIDATE or values is None or not is_float(values[0]):
             return

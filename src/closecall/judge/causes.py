@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 
-from closecall.judge.divergence import Divergence, Fault, differing_settings
+from closecall.judge.divergence import Divergence, Fault, differing_settings, odd_constants
 from closecall.model.graph import Node, Origin
+from closecall.model.wording import some
 
 # A longer list of ops explains nothing that the source line does not.
 _OPS_LISTED = 6
@@ -73,6 +74,8 @@ def _random_draws(found: Divergence) -> str | None:
 
 def _settings(found: Divergence) -> str | None:
     changes = differing_settings(found.node, found.twin) if found.twin else []
+    if not found.twin and (odd := odd_constants(found.ours, found.theirs)):
+        changes = [("the small constant", float(f"{odd[1]:.7g}"), float(f"{odd[2]:.7g}"))]
     return "; ".join(
         f"{_setting(name)} is {theirs!r} in the reference and {ours!r} in the candidate"
         for name, theirs, ours in changes
@@ -89,10 +92,10 @@ def _operands(found: Divergence) -> str | None:
         for nodes in (found.ours, found.theirs)
     )
     if ours and theirs:
-        return f"the candidate reads {', '.join(ours[:3])} here; the reference has no such values, and reads {', '.join(theirs[:3])}"
+        return f"the reference uses {some(theirs)} here; the candidate other values, {some(ours)}"
     if ours or theirs:
         role, other = ("candidate", "reference") if ours else ("reference", "candidate")
-        return f"the {role} uses {', '.join((ours or theirs)[:3])} here, and the {other} has no such values"
+        return f"the {role} uses {some(ours or theirs)} here; the {other} has no such values"
     return None
 
 

@@ -11,13 +11,13 @@ from closecall.judge.evidence import Evidence, Ruling
 from closecall.judge.links import Relation, link_states
 from closecall.judge.maths import judge_maths
 from closecall.judge.names import Names
-from closecall.judge.pairs import Pair, Pairing, pair_results
+from closecall.judge.pairs import Pairing, pair_results
 from closecall.judge.repeats import judge_repeats
 from closecall.judge.state_changes import damaged_links, finer_values
 from closecall.model.bits import same_bits
 from closecall.model.errors import Error
 from closecall.model.finding import Finding, Verdict
-from closecall.model.trace import Kind, RunRequest, Trace
+from closecall.model.trace import Key, Kind, RunRequest, Trace
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +30,7 @@ class Options:
 def judge_pair(options: Options) -> Inquiry[Finding]:
     finding, remembers = yield from _judge(options, warm=False)
     if remembers and finding.verdict.safe:
-        # A cache or a counter changes the candidate's next result, so that call is judged too.
+        # A cache or a counter changes a side's next result, so that call is judged too.
         later, _ = yield from _judge(options, warm=True)
         if later.verdict.severity > finding.verdict.severity:
             note = "this is the second call, after a first one that left state in the modules"
@@ -60,11 +60,13 @@ def _judge(options: Options, *, warm: bool) -> Inquiry[tuple[Finding, bool]]:
     pairing = pair_results(*traces, link_states(*traces, options.names))
 
     remembers = False
-    if candidate.remembers and not warm:
-        second = yield Ask(CANDIDATE, dataclasses.replace(request, warm=True), "second call")
-        remembers = not _repeats(candidate, second)
+    for side, trace in enumerate(traces):
+        if trace.remembers and not (warm or remembers):
+            second = yield Ask(side, dataclasses.replace(request, warm=True), "second call")
+            remembers = not _repeats(trace, second)
+    poisoned = dataclasses.replace(request, poison=True)
     if _all_bits_equal(pairing, traces):
-        second = yield Ask(CANDIDATE, request, "second call")
+        second = yield Ask(CANDIDATE, poisoned, "second call")
         if _repeats(candidate, second):
             return summary.identical(pairing, traces), remembers
         pairing.notes.append("the candidate matches at its first call, but does not repeat itself")
@@ -76,8 +78,19 @@ def _judge(options: Options, *, warm: bool) -> Inquiry[tuple[Finding, bool]]:
     sides = []
     for side, plain in enumerate(traces):
         seeded = dataclasses.replace(request, seeds=finer_values(side, pairing.links, traces))
-        sides.append((yield from observe(side, seeded, plain)))
-    evidence = Evidence(pairing, (sides[REFERENCE], sides[CANDIDATE]))
+        runs = yield from observe(side, seeded, plain)
+        if any(runs.tainted):
+            # Code that the shadow cannot see into may read memory that happened to be right.
+            second = yield Ask(side, poisoned, "second call")
+            if _results(second) == _results(plain, second.backward) and not _repeats(plain, second):
+                runs = dataclasses.replace(
+                    runs, plain=dataclasses.replace(plain, results=plain.results | second.results)
+                )
+        sides.append(runs)
+    evidence = Evidence(
+        pairing,
+        (sides[REFERENCE].beside(sides[CANDIDATE]), sides[CANDIDATE].beside(sides[REFERENCE])),
+    )
     if (yield from judge_repeats(evidence)):
         return summary.unrepeatable(evidence), False
     damaged = yield from damaged_links(evidence)
@@ -86,11 +99,12 @@ def _judge(options: Options, *, warm: bool) -> Inquiry[tuple[Finding, bool]]:
     return summary.conclude(evidence, verdict, found, damaged, options.min_effect), remembers
 
 
-def _repeats(first: Trace, second: Trace) -> bool:
-    def compared(trace: Trace) -> set[object]:
-        return {key for key in trace.results if key.kind is not Kind.GRADIENT or second.backward}
+def _results(trace: Trace, backward: bool = True) -> set[Key]:
+    return {key for key in trace.results if backward or key.kind is not Kind.GRADIENT}
 
-    return compared(first) == compared(second) and all(
+
+def _repeats(first: Trace, second: Trace) -> bool:
+    return _results(first, second.backward) == _results(second) and all(
         same_bits(first.results[key].real, result.real) for key, result in second.results.items()
     )
 
@@ -101,41 +115,27 @@ def _all_bits_equal(pairing: Pairing, traces: tuple[Trace, Trace]) -> bool:
 
 
 def _rule(evidence: Evidence, *, damaged: bool) -> Inquiry[None]:
-    pairs, sides = evidence.pairing.pairs, evidence.sides
+    pairing = evidence.pairing
+    unshadowed = [pair for pair in pairing.pairs if evidence.unshadowed(pair)]
     if damaged:
-        # Damaged tensors are no constants to make allowance for.
-        links = [
-            dataclasses.replace(link, relation=Relation.EQUAL, suspect=False)
-            for link in evidence.pairing.links
-        ]
-        measured = dataclasses.replace(evidence, pairing=Pairing(links, pairs))
-    else:
-        measured = evidence
-    tainted = [pair for pair in pairs if any(evidence.tainted(pair, side) for side in (0, 1))]
-    seen = [pair for pair in pairs if pair not in tainted]
-    yield from judge_maths(measured, seen)
-    evidence.sides, evidence.loose_constants = measured.sides, measured.loose_constants
-    evidence.loose_scalars = measured.loose_scalars
-
-    def unchanged(pair: Pair) -> bool:
-        return pair.same_bits(*((runs.side, runs.plain) for runs in sides))
-
-    def watched(pair: Pair) -> bool:
-        """Whether the observed run gave the bits that the plain one did."""
-        return all(pair.same_bits((r.side, r.plain), (r.side, r.pinned)) for r in sides)
-
-    for pair in tainted:
-        evidence.rulings[pair] = Ruling(
-            Verdict.IDENTICAL if unchanged(pair) else Verdict.INCONCLUSIVE, blind=True
-        )
+        evidence.pairing = pairing.settling(pairing.links)
+    yield from judge_maths(evidence, [pair for pair in pairing.pairs if pair not in unshadowed])
+    evidence.pairing = pairing
+    for pair in unshadowed:
+        verdict = Verdict.IDENTICAL if evidence.unchanged(pair) else Verdict.INCONCLUSIVE
+        evidence.rulings[pair] = Ruling(verdict, blind=True)
     if damaged or evidence.ruled(Verdict.DIFFERENT):
         return
-    same_maths = [pair for pair in evidence.ruled(Verdict.ROUNDING) if not unchanged(pair)]
-    foreign = any(runs.foreign for runs in sides)
+
+    foreign = any(runs.foreign for runs in evidence.sides)
+    same_maths = [pair for pair in evidence.ruled(Verdict.ROUNDING) if not evidence.unchanged(pair)]
     yield from judge_accuracy(evidence, [] if foreign else same_maths)
     unwatched = [
         pair
-        for pair in evidence.ruled(Verdict.ROUNDING)
-        if not (unchanged(pair) or (watched(pair) and not foreign))
+        for pair in same_maths
+        if evidence.rulings[pair].verdict is Verdict.ROUNDING
+        and (foreign or not all(evidence.watched(pair, side) for side in (REFERENCE, CANDIDATE)))
     ]
-    yield from judge_blind(evidence, unwatched + [pair for pair in tainted if not unchanged(pair)])
+    yield from judge_blind(
+        evidence, unwatched + [p for p in unshadowed if not evidence.unchanged(p)]
+    )

@@ -1,5 +1,7 @@
 """Where other maths starts: which of the two sides' suspects is to blame."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -8,6 +10,8 @@ from closecall.model.graph import Node, Origin
 
 # A twin is looked for only near the start of the other side's suspects.
 _TWINS_TRIED = 200
+# Norms guard their division with 1e-12 to 1e-3; scales and rates are larger.
+_LARGEST_EPSILON = 1e-3
 _SIZES = ("size", "shape", "input_sizes")
 
 
@@ -46,7 +50,29 @@ def find_divergence(ours: Suspects, theirs: Suspects) -> Divergence | None:
     index, twin = _narrow(ours, theirs, ours.first)
     if twin is not None and (mover := _mover(ours, theirs, index, twin)):
         return blaming(mover, Fault.REARRANGES)
+    if twin is None and (odd := odd_constants(ours.region(), theirs.region())):
+        return blaming(odd[0], Fault.COMPUTES)
     return blaming(ours.nodes[index], Fault.COMPUTES, twin)
+
+
+def odd_constants(ours: Sequence[Node], theirs: Sequence[Node]) -> tuple[Node, float, float] | None:
+    """Our node, their value and ours, if each side has just one epsilon and those differ.
+
+    A fused op has no twin in its spelled-out form, but both must hold the same small constant.
+    """
+    mine, others = (
+        {
+            v: node
+            for node in reversed(nodes)
+            for _, v in node.settings
+            if isinstance(v, float) and 0 < v <= _LARGEST_EPSILON
+        }
+        for nodes in (ours, theirs)
+    )
+    if len(mine) != 1 or len(others) != 1:
+        return None
+    (value, node), other = mine.popitem(), next(iter(others))
+    return None if math.isclose(value, other, rel_tol=1e-6) else (node, other, value)
 
 
 def differing_settings(ours: Node, theirs: Node) -> list[tuple[str, object, object]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -9,10 +10,13 @@ from torch import Tensor
 from closecall.judge import sizes
 from closecall.judge.asks import CANDIDATE, REFERENCE, Inquiry, Observed
 from closecall.judge.pairs import Pair, Pairing
+from closecall.judge.profiles import Profile, profile
 from closecall.model.finding import Culprit, Verdict
 from closecall.model.trace import Shake, Trace, Watch
 
 Sides = tuple[Observed, Observed]
+Source = tuple[int, Trace]
+T = TypeVar("T")
 
 # Pooled over this many shaken runs, even a single number's noise is known to within a factor 2.
 _SHAKES = (1, 1, 2, 4)
@@ -45,9 +49,59 @@ class Evidence:
     # Per side: stored values, by `Node.bits`, and scalars that are known only to their last place.
     loose_constants: tuple[frozenset[int], frozenset[int]] = (frozenset(), frozenset())
     loose_scalars: tuple[frozenset[float], frozenset[float]] = (frozenset(), frozenset())
+    _measured: dict[object, Any] = field(default_factory=dict)
 
     def ruled(self, verdict: Verdict) -> list[Pair]:
         return [pair for pair, ruling in self.rulings.items() if ruling.verdict is verdict]
+
+    @property
+    def plain(self) -> tuple[Trace, Trace]:
+        return self.sides[REFERENCE].plain, self.sides[CANDIDATE].plain
+
+    def unchanged(self, pair: Pair) -> bool:
+        """Whether the two sides' real results have the same bits."""
+        return self._once(
+            "bits", pair, (REFERENCE, self.plain[0]), (CANDIDATE, self.plain[1]), pair.same_bits
+        )
+
+    def watched(self, pair: Pair, side: int) -> bool:
+        """Whether the observed run gave the bits that the plain one did."""
+        runs = self.sides[side]
+        return self._once("bits", pair, (side, runs.plain), (side, runs.pinned), pair.same_bits)
+
+    def values_profile(self, pair: Pair) -> Profile | None:
+        source = REFERENCE, self.sides[REFERENCE].exact
+        return self._once("values", pair, source, source, lambda a, _: profile(pair.exact(*a)))
+
+    def gap_profile(self, pair: Pair) -> Profile | None:
+        exact = [(runs.side, runs.exact) for runs in self.sides]
+        return self._once(
+            "gap", pair, exact[0], exact[1], lambda a, b: profile(pair.exact(*a), pair.exact(*b))
+        )
+
+    def error_profile(self, pair: Pair, side: int) -> Profile | None:
+        real, exact = (side, self.sides[side].pinned), (side, error_run(self.sides[side]))
+        return self._once(
+            "error", pair, real, exact, lambda a, b: profile(pair.real(*a), pair.exact(*b))
+        )
+
+    def _once(
+        self,
+        what: str,
+        pair: Pair,
+        first: Source,
+        second: Source,
+        measure: Callable[[Source, Source], T],
+    ) -> T:
+        key = what, pair, first, second
+        if key not in self._measured:
+            present = what == "bits" or (pair.present(*first) and pair.present(*second))
+            self._measured[key] = measure(first, second) if present else None
+        result: T = self._measured[key]
+        return result
+
+    def unshadowed(self, pair: Pair) -> bool:
+        return self.tainted(pair, REFERENCE) or self.tainted(pair, CANDIDATE)
 
     def tainted(self, pair: Pair, side: int) -> bool:
         runs = self.sides[side]

@@ -10,12 +10,18 @@ from closecall.judge.asks import CANDIDATE, REFERENCE, Inquiry
 from closecall.judge.divergence import Divergence, Fault, find_divergence
 from closecall.judge.evidence import Evidence
 from closecall.judge.matching import Graph, Matching, ancestors
-from closecall.judge.names import unwrapped
+from closecall.judge.names import unwrapped_module
 from closecall.judge.pairs import Pair
 from closecall.judge.suspects import Suspects
-from closecall.model.finding import Culprit, Verdict
+from closecall.model.finding import Culprit, Phase, Verdict
 from closecall.model.graph import Node, Origin
 from closecall.model.trace import Kind, Watch
+
+_PHASES: dict[Kind, Phase] = {
+    Kind.OUTPUT: "forward",
+    Kind.GRADIENT: "backward",
+    Kind.AFTER: "state",
+}
 
 
 @dataclass
@@ -42,20 +48,16 @@ def culprit_at(node: Node, nodes: list[Node]) -> Culprit:
     place = node.place
     return Culprit(
         phase=place.phase,
-        module=_bare(place.module or _owner_of_weights(node, nodes)),
+        module=unwrapped_module(place.module or _owner_of_weights(node, nodes) or "") or None,
         op=node.op,
         function=place.function,
         source=place.source,
     )
 
 
-def tensor_culprit(name: str, phase: str = "state") -> Culprit:
+def tensor_culprit(name: str, phase: Phase = "state") -> Culprit:
     owner = None if name.startswith(("args[", "kwargs", "output")) else name.rpartition(".")[0]
-    return Culprit(phase=phase, module=owner or None, tensor=name)  # type: ignore[arg-type]
-
-
-def _bare(module: str | None) -> str | None:
-    return (module and unwrapped(f"{module}.weight").rpartition(".")[0]) or None
+    return Culprit(phase=phase, module=owner or None, tensor=name)
 
 
 def _owner_of_weights(node: Node, nodes: list[Node]) -> str | None:
@@ -104,7 +106,7 @@ class Locator:
         loose = list(zip(evidence.loose_constants, evidence.loose_scalars, strict=True))
         if found is None or not _may_be_rounding(found, loose):
             return found
-        # The first mismatch may be a harmless fold or kernel, so look again with room for its rounding.
+        # That may be a harmless fold or kernel, so look again with room for its rounding.
         lenient = [
             Graph(graph.nodes, graph.roundoff, *constants)
             for graph, constants in zip(self._graphs, loose, strict=True)
@@ -142,7 +144,7 @@ class Locator:
         if loss is None:
             return Blame()
         node = loss.node
-        if node.origin is Origin.COMPUTED and runs.aligned:
+        if node.origin is Origin.COMPUTED and runs.aligned and not runs.foreign:
             asked = frozenset({loss.index - node.output})
             audit = yield runs.ask("kernel audit", watch=Watch.PINNED, check_kernels=asked)
             if loss.index < len(audit.nodes) and audit.nodes[loss.index].op == node.op:
@@ -154,11 +156,8 @@ class Locator:
                 "to round; in float64 it is right"
             )
             return Blame(culprit, cause, verdict=Verdict.DIFFERENT)
-        trace = runs.pinned
-        cause = losses.explain_loss(
-            loss, self.nodes, trace.declared, trace.roundoff, node.kernel_error
-        )
-        return Blame(culprit, cause, ["do this step in a wider dtype, or in a form that is stable"])
+        cause = losses.explain_loss(loss, self.nodes, runs.pinned, node.kernel_error)
+        return Blame(culprit, cause, [losses.ADVICE])
 
     def first_other_bits(self, pairs: list[Pair]) -> Culprit | None:
         """The first value that is the same in exact arithmetic and not in real."""
@@ -179,8 +178,7 @@ class Locator:
 
     def _at_result(self, pair: Pair) -> Blame:
         """Every value has a counterpart, so the results are those values in other places."""
-        phase = {Kind.OUTPUT: "forward", Kind.GRADIENT: "backward", Kind.AFTER: "state"}[pair.kind]
-        culprit = tensor_culprit(pair.name, phase)
+        culprit = tensor_culprit(pair.name, _PHASES[pair.kind])
         nodes = self.results([pair])
         if not nodes or self.nodes[nodes[0]].origin.stored:
             return Blame(culprit)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from closecall.judge.accuracy import IMPRECISE
 from closecall.judge.matching import Matching, ancestors, vanishes
 from closecall.model.graph import Node, Origin
+from closecall.model.trace import Trace
 
 # Half of the way to `imprecise`, so that a loss made in two steps is caught at its first.
 _NOTABLE = IMPRECISE / 2
@@ -15,18 +16,9 @@ _NOTABLE = IMPRECISE / 2
 _TABLE_ERROR = 1 / 32
 # An op this many roundoffs from exact on its own inputs is itself the loss.
 LOSSY_KERNEL = 8
-_CANCELLING = (
-    "aten.sub",
-    "aten.rsub",
-    "aten.add",
-    "aten.sub_",
-    "aten.add_",
-    "aten.sum",
-    "aten.mm",
-    "aten.bmm",
-    "aten.addmm",
-    "aten.mean",
-)
+_CANCELLING = {"sub", "rsub", "add", "sum", "mean", "mm", "bmm", "addmm"}
+
+ADVICE = "do this step in a wider dtype, or in a form that is stable"
 
 
 @dataclass(frozen=True)
@@ -135,21 +127,27 @@ def hidden_losses(matching: Matching, results: list[int]) -> Iterator[tuple[int,
             yield index, ratio
 
 
-def explain_loss(
-    loss: Loss, nodes: list[Node], declared: str, roundoff: float, kernel_error: float
-) -> str:
+def explain_loss(loss: Loss, nodes: list[Node], trace: Trace, kernel_error: float) -> str:
+    node = loss.node
+    if made := error_made(loss, nodes, trace, kernel_error):
+        return made
+    cancels = node.op.rpartition(".")[2].rstrip("_").lower() in _CANCELLING
+    if cancels and any(nodes[parent].error for parent in node.parents):
+        return f"{node.op} cancels nearly equal terms, which magnifies their rounding error"
+    return f"{node.op} magnifies the rounding error of its {node.dtype} operands"
+
+
+def error_made(loss: Loss, nodes: list[Node], trace: Trace, kernel_error: float) -> str | None:
+    """How a place makes error of its own. None if it only magnifies what it is given."""
     node = loss.node
     if node.error == math.inf:
         return f"{node.op} overflows {node.dtype}, or gives NaN, where the exact value is finite"
     if node.origin.stored:
         return "it holds the reference's values, rounded to a narrower dtype than it is stored in"
-    if node.roundoff > roundoff:
-        return f"{node.op} rounds to {node.dtype}, although the declared dtype is {declared}"
-    if loss.steps > 1 and loss.bits > 2 * _jump(nodes, loss.index, roundoff):
+    if node.roundoff > trace.roundoff:
+        return f"{node.op} rounds to {node.dtype}, although the declared dtype is {trace.declared}"
+    if loss.steps > 1 and loss.bits > 2 * _jump(nodes, loss.index, trace.roundoff):
         return f"{node.op} accumulates {loss.steps:,} times in {node.dtype}, rounding at every step"
     if kernel_error > LOSSY_KERNEL:
-        return f"the kernel of {node.op} alone is {kernel_error:,.0f} roundings from exact on its own inputs"
-    operands = [nodes[parent] for parent in node.parents]
-    if node.op in _CANCELLING and any(operand.error for operand in operands):
-        return f"{node.op} cancels nearly equal terms, which magnifies the rounding error in them"
-    return f"{node.op} magnifies the rounding error of its {node.dtype} operands"
+        return f"the kernel of {node.op} is {kernel_error:,.0f} roundings off on its own inputs"
+    return None

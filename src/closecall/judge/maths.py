@@ -1,6 +1,7 @@
 """Same maths? The two sides' exact values, against what float64 and their constants leave open."""
 
 import dataclasses
+import math
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from closecall.judge.evidence import (
     until_explained,
 )
 from closecall.judge.pairs import Pair, is_float
+from closecall.judge.profiles import excess_bounds
 from closecall.model.dtypes import FLOAT64_ROUNDOFF
 from closecall.model.finding import Verdict
 from closecall.model.trace import Kind, Shake, Watch
@@ -72,7 +74,7 @@ def _estimated_noise(evidence: Evidence, pair: Pair, gap: Tensor) -> Tensor:
 def _ruling(evidence: Evidence, pair: Pair, shakes: list[Shakes], allowed: float) -> Ruling:
     gap = exact_gap(pair, evidence.sides)
     if gap is None:
-        return Ruling(Verdict.DIFFERENT, float("inf"))
+        return Ruling(Verdict.DIFFERENT, math.inf)
     exact = pair.exact(0, evidence.sides[0].exact)
     noise = _estimated_noise(evidence, pair, gap)
     if shakes:
@@ -87,7 +89,27 @@ def _ruling(evidence: Evidence, pair: Pair, shakes: list[Shakes], allowed: float
 
 
 def _rule(evidence: Evidence, pairs: list[Pair]) -> None:
-    evidence.rulings |= {pair: _ruling(evidence, pair, [], SAME_MATHS) for pair in pairs}
+    for pair in pairs:
+        ruling = _plain_ruling(evidence, pair) or _ruling(evidence, pair, [], SAME_MATHS)
+        evidence.rulings[pair] = ruling
+
+
+def _plain_ruling(evidence: Evidence, pair: Pair) -> Ruling | None:
+    """For a large tensor that is far to one side of the line."""
+    values, gap = evidence.values_profile(pair), evidence.gap_profile(pair)
+    if values is None or gap is None:
+        return None
+    noise = values
+    for runs in evidence.sides:
+        if (error := evidence.error_profile(pair, runs.side)) is None:
+            return None
+        noise = noise.at_least(error.times(1 / runs.pinned.roundoff))
+    noise = noise.times(FLOAT64_ROUNDOFF)
+    overall, at_most = excess_bounds(gap, noise)
+    if at_most <= SAME_MATHS:
+        limit = SAME_MATHS * sizes.ratio(noise.norm, values.norm)
+        return Ruling(Verdict.ROUNDING, overall, limit if limit < sizes.FAR_OFF else 0.0)
+    return Ruling(Verdict.DIFFERENT, overall) if _WORTH_MEASURING < overall < math.inf else None
 
 
 def _share_constants(evidence: Evidence) -> Inquiry[bool]:
@@ -95,7 +117,8 @@ def _share_constants(evidence: Evidence) -> Inquiry[bool]:
     for side, runs in enumerate(evidence.sides):
         if changes := constants.reconciling_changes(evidence.sides, side, evidence.pairing):
             request = dataclasses.replace(runs.request, **changes)
-            sides[side] = yield from observe(side, request, runs.plain)
+            fresh = yield from observe(side, request, runs.plain)
+            sides[side] = fresh.beside(evidence.sides[1 - side])
     changed = any(new is not old for new, old in zip(sides, evidence.sides, strict=True))
     evidence.sides = sides[0], sides[1]
     return changed
@@ -117,6 +140,9 @@ def _measure_float64(evidence: Evidence, pairs: list[Pair]) -> Inquiry[None]:
         """Without digits to spare, the real error does not tell how far float64's has grown."""
         if runs.pinned.roundoff <= FLOAT64_ROUNDOFF:
             return True
+        values, errors = evidence.values_profile(pair), evidence.error_profile(pair, runs.side)
+        if values and errors:
+            return errors.norm > sizes.FAR_OFF * values.norm
         error = rounding_error(pair, runs)
         exact = pair.exact(runs.side, runs.pinned) if error is not None else None
         if error is None or exact is None or error.shape != sizes.wide(exact).shape:
@@ -125,8 +151,8 @@ def _measure_float64(evidence: Evidence, pairs: list[Pair]) -> Inquiry[None]:
 
     def worth_measuring(pair: Pair) -> bool:
         excess = evidence.rulings[pair].excess
-        saturated = any(unsure(pair, runs) for runs in evidence.sides)
-        return excess <= _WORTH_MEASURING or (excess < float("inf") and saturated)
+        saturated = (unsure(pair, runs) for runs in evidence.sides)
+        return excess <= _WORTH_MEASURING or (excess < math.inf and any(saturated))
 
     # One result that is plainly different settles the verdict.
     if not all(map(worth_measuring, pairs)):

@@ -17,6 +17,11 @@ def unwrapped(name: str) -> str:
     return ".".join(parts)
 
 
+def unwrapped_module(name: str) -> str:
+    """Empty for a wrapper itself, which stands for the model."""
+    return unwrapped(f"{name}.weight").rpartition(".")[0]
+
+
 def pair_by_name(
     reference: Iterable[str], candidate: Iterable[str], names: Names | None = None
 ) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """The results that the two sides have in common, and those that could not be paired."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -73,6 +73,11 @@ class Pairing:
     pairs: list[Pair] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
+    def settling(self, links: Container[Link]) -> "Pairing":
+        """With these links taken as equal, so that no allowance is made for their rounding."""
+        equal = [Link(link.sides, Relation.EQUAL) if link in links else link for link in self.links]
+        return Pairing(equal, self.pairs, self.notes)
+
     def linked(self, side: int, *, settled: bool = False) -> set[str]:
         links = (link for link in self.links if link.settled or not settled)
         return {name for link in links for name in link.sides[side].names}
@@ -86,9 +91,10 @@ def pair_results(reference: Trace, candidate: Trace, links: list[Link]) -> Pairi
     inputs = [n for n in (*reference.inputs, *changed) if n.startswith(("args[", "kwargs"))]
     shared = [_namesakes(name) for name in dict.fromkeys(inputs)]
     shared += [link.sides for link in links if link.relation is not Relation.DIFFERS]
+    factors = [link.sides for link in links if _is_factor(link, pairing, traces)]
     for kind in (Kind.GRADIENT, Kind.AFTER):
         seen: set[tuple[tuple[str, ...], ...]] = set()
-        for sides in shared:
+        for sides in (s for s in shared if kind is Kind.AFTER or s not in factors):
             pair = Pair(kind, sides)
             made = any(
                 Key(kind, n) in t.results
@@ -101,6 +107,18 @@ def pair_results(reference: Trace, candidate: Trace, links: list[Link]) -> Pairi
                 pairing.pairs.append(pair)
     pairing.notes += _unpaired(pairing, traces)
     return pairing
+
+
+def _is_factor(link: Link, pairing: Pairing, traces: tuple[Trace, Trace]) -> bool:
+    """Weight norm starts with a direction that equals the weight, but it has another gradient."""
+    theirs, ours = (side.names[0].rpartition(".") for side in link.sides)
+    if theirs[2] == ours[2]:
+        return False
+    for side, (owner, _, _) in enumerate((theirs, ours)):
+        alone = traces[side].state.parameters - pairing.linked(side)
+        if owner and any(name.rpartition(".")[0] == owner for name in alone):
+            return True
+    return False
 
 
 def _namesakes(name: str) -> tuple[Assembly, Assembly]:
@@ -117,7 +135,9 @@ def _unpaired(pairing: Pairing, traces: tuple[Trace, Trace]) -> Iterator[str]:
         trace, role, linked = traces[side], ROLES[side], pairing.linked(side)
         linked |= {name for tie in trace.state.ties if linked & set(tie) for name in tie}
         if alone := [name for name in trace.state.tensors if name not in linked]:
-            yield f"only the {role} has {some(alone)}; names= pairs tensors that were renamed"
+            renamed = traces[1 - side].state.tensors.keys() - pairing.linked(1 - side)
+            hint = "; names= pairs tensors that were renamed" if renamed else ""
+            yield f"only the {role} has {some(alone)}{hint}"
         compared = {
             Key(pair.kind, name)
             for pair in pairing.pairs
@@ -130,6 +150,6 @@ def _unpaired(pairing: Pairing, traces: tuple[Trace, Trace]) -> Iterator[str]:
         ]
         gradients = [key.name for key in left if key.kind is Kind.GRADIENT]
         if gradients and all(trace.backward for trace in traces):
-            yield f"not compared, for want of a counterpart: the {role}'s gradient of {some(gradients)}"
+            yield f"not compared, as only the {role} has it: the gradient of {some(gradients)}"
         if changes := [key.name for key in left if key.kind is Kind.AFTER]:
-            yield f"not compared, for want of a counterpart: the {role}'s change to {some(changes)}"
+            yield f"not compared, as only the {role} has it: the change to {some(changes)}"

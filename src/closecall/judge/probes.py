@@ -163,7 +163,7 @@ class Prober:
 
 
 def _is_steady(before: _Residual, after: _Residual | None) -> bool:
-    """A few numbers keep their direction by chance, so for them only a repeat of the size counts."""
+    """A few numbers keep their direction by chance, so they must keep their size too."""
     if after is None or after.values.shape != before.values.shape:
         return True
     if before.values.numel() < sizes.STEADY_FROM:

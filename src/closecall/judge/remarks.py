@@ -7,11 +7,10 @@ from closecall.judge import sizes
 from closecall.judge.accuracy import IMPRECISE
 from closecall.judge.asks import CANDIDATE, REFERENCE, ROLES, Observed
 from closecall.judge.evidence import Evidence
-from closecall.judge.links import Link, Relation
+from closecall.judge.links import Relation
 from closecall.judge.matching import vanishes
-from closecall.judge.names import unwrapped
 from closecall.judge.pairs import Pair, Pairing, is_float
-from closecall.judge.state_changes import lost_ties
+from closecall.judge.state_changes import lost_ties, unlike_modes
 from closecall.model.finding import TensorFinding, Verdict
 from closecall.model.graph import Node, Origin
 from closecall.model.trace import Kind, Trace
@@ -22,8 +21,9 @@ Traces = tuple[Trace, Trace]
 
 def on_plain_runs(pairing: Pairing, traces: Traces) -> Iterator[str]:
     yield from (note for trace in traces for note in trace.notes)
-    if traces[REFERENCE].backward != traces[CANDIDATE].backward:
-        yield f"gradients were not compared: the {ROLES[traces[REFERENCE].backward]} has none"
+    if traces[REFERENCE].differentiable != traces[CANDIDATE].differentiable:
+        role = ROLES[traces[REFERENCE].differentiable]
+        yield f"gradients were not compared: the {role} has none"
     outputs = [pair for pair in pairing.pairs if pair.kind is Kind.OUTPUT]
     reals = {pair: [pair.real(*side) for side in enumerate(traces)] for pair in pairing.pairs}
     if not any(reals[pair][REFERENCE].numel() for pair in outputs):
@@ -37,33 +37,24 @@ def on_plain_runs(pairing: Pairing, traces: Traces) -> Iterator[str]:
         if theirs != ours:
             yield f"{pair.name} is {theirs} in the reference and {ours} in the candidate"
             break
-    theirs_modes, our_modes = (
-        {unwrapped(f"{n}.x"): (n, on) for n, on in t.state.training.items()} for t in traces
-    )
-    unlike = [
-        n or "the model"
-        for key, (n, on) in theirs_modes.items()
-        if our_modes.get(key, (n, on))[1] != on
-    ]
-    if unlike:
+    if unlike := [name or "the model" for name in unlike_modes(traces)]:
         yield f"one side is in training mode and the other in evaluation mode: {some(unlike)}"
     for side, names in lost_ties(pairing.links, traces):
         yield f"{' and '.join(names)} are one tensor only in the {ROLES[side]}"
 
 
 def on_evidence(
-    evidence: Evidence, tensors: dict[Pair, TensorFinding], verdict: Verdict, damaged: list[Link]
+    evidence: Evidence, tensors: dict[Pair, TensorFinding], verdict: Verdict
 ) -> Iterator[str]:
     links = evidence.pairing.links
     for side, relation in enumerate((Relation.REFERENCE_ROUNDED, Relation.CANDIDATE_ROUNDED)):
         if rounded := sum(link.relation is relation for link in links):
-            yield f"the {ROLES[side]} holds {count(rounded, 'state tensor')} of the {ROLES[1 - side]}, rounded"
+            yield f"the {ROLES[side]} holds {count(rounded, 'state tensor')} in a rounded form"
     if verdict is Verdict.DIFFERENT:
         return
-    if stored_otherwise := [
-        link.name for link in links if not link.settled and link not in damaged
-    ]:
-        yield f"the candidate stores {some(stored_otherwise)} in another form, which its code makes up for"
+    stored_otherwise = [link.name for link in links if not link.settled]
+    if stored_otherwise and verdict.safe:
+        yield f"{some(stored_otherwise)}: other values in the candidate, whose code expects them"
     for runs in evidence.sides:
         yield from _flips(runs)
         yield from _narrowing(runs)
@@ -80,7 +71,7 @@ def _flips(runs: Observed) -> Iterator[str]:
             else ""
         )
         flips = count(runs.pinned.flips, "near-tie")
-        yield f"in the {ROLES[runs.side]}, rounding decides {flips} otherwise than exact arithmetic{where}"
+        yield f"rounding flips {flips} in the {ROLES[runs.side]}{where}"
 
 
 def _narrowing(runs: Observed) -> Iterator[str]:
@@ -100,10 +91,11 @@ def _errors(outputs: list[TensorFinding]) -> Iterator[str]:
         theirs, ours = tensor.reference_error, tensor.candidate_error
         if theirs is None or ours is None:
             continue
+        errors = f"reference {_error(theirs)}, candidate {_error(ours)}"
         if min(theirs, ours) > sizes.FAR_OFF:
-            yield f"both sides are far from exact in {tensor.name} (errors of {_error(theirs)} and {_error(ours)})"
+            yield f"both sides are far from exact in {tensor.name} ({errors})"
         elif theirs > IMPRECISE * ours and theirs:
-            yield f"the candidate is the more accurate in {tensor.name}: its error is {_error(ours)}, the reference's {_error(theirs)}"
+            yield f"the candidate is the more accurate in {tensor.name} ({errors})"
         else:
             continue
         return

@@ -20,11 +20,7 @@ _RACING = 200
 def judge_repeats(evidence: Evidence) -> Inquiry[bool]:
     """Rules on the results that vary by more than rounding, and says whether there are any."""
     for runs in evidence.sides:
-        varying = [
-            pair
-            for pair in evidence.pairing.pairs
-            if not pair.same_bits((runs.side, runs.plain), (runs.side, runs.pinned))
-        ]
+        varying = [p for p in evidence.pairing.pairs if not evidence.watched(p, runs.side)]
         # Compiled code differs from its source program without varying.
         if not varying or runs.pinned.uncompiled:
             continue
@@ -42,7 +38,7 @@ def judge_repeats(evidence: Evidence) -> Inquiry[bool]:
                 certain = not evidence.tainted(pair, runs.side) or scatter > sizes.FAR_OFF
                 evidence.rulings[pair] = Ruling(
                     Verdict.DIFFERENT if certain else Verdict.INCONCLUSIVE,
-                    detail=f"the {ROLES[runs.side]} does not repeat it, by more than rounding explains",
+                    detail=f"it varies in the {ROLES[runs.side]}, by more than rounding explains",
                     blind=True,
                 )
         if evidence.rulings:

@@ -15,7 +15,7 @@ FAR_OFF = 0.1
 # From this many elements up, the size of an error no longer depends much on luck.
 STEADY_FROM = 16
 # Additive masks start at -1e4. Values this large, and this far above the rest, are judged apart.
-_SENTINEL = 8192
+SENTINEL = 8192
 _SENTINEL_GAP = 64
 
 
@@ -70,7 +70,7 @@ def relative(difference: Tensor, values: Tensor) -> float:
 
 
 def excess(difference: Tensor, noise: Tensor, values: Tensor) -> float:
-    """How many times the noise a difference is: as a whole, or in its worst row, column or element."""
+    """How many times the noise a difference is: overall, or in its worst row, column or element."""
     if not difference.numel() or (peak := float(difference.max())) == 0:
         return 0.0
     if peak == math.inf:
@@ -82,12 +82,21 @@ def excess(difference: Tensor, noise: Tensor, values: Tensor) -> float:
     )
 
 
+def row_length(tensor: Tensor) -> int:
+    return next((length for length in reversed(tensor.shape) if length > 1), 1)
+
+
+def allowance(length: int) -> float:
+    """Short lines are nearly as erratic as single elements."""
+    return float(max(_LINE_ALLOWANCE, _ELEMENT_ALLOWANCE / length**0.25))
+
+
 def _classes(values: Tensor) -> Iterator[Tensor | None]:
-    if values.numel() and max(map(abs, map(float, torch.aminmax(values)))) >= _SENTINEL:
+    if values.numel() and max(map(abs, map(float, torch.aminmax(values)))) >= SENTINEL:
         magnitude = values.abs()
-        rest = magnitude[(magnitude < _SENTINEL) & (magnitude > 0)]
+        rest = magnitude[(magnitude < SENTINEL) & (magnitude > 0)]
         if rest.numel():
-            sentinels = magnitude >= max(_SENTINEL, _SENTINEL_GAP * float(rest.max()))
+            sentinels = magnitude >= max(SENTINEL, _SENTINEL_GAP * float(rest.max()))
             yield from (sentinels, ~sentinels)
             return
     yield None
@@ -102,7 +111,7 @@ def _excess(difference: Tensor, noise: Tensor) -> float:
     worst = ratio(norm(difference), total)
     if worst in (0, math.inf):
         return worst
-    width = next((length for length in reversed(difference.shape) if length > 1), 1)
+    width = row_length(difference)
     typical = total / noise.numel() ** 0.5
     difference, noise = difference.reshape(-1, width) / typical, noise.reshape(-1, width) / typical
     floor = noise.clamp(min=1)
@@ -110,11 +119,9 @@ def _excess(difference: Tensor, noise: Tensor) -> float:
         length = difference.shape[axis] ** 0.5
         lines = torch.linalg.vector_norm(noise, dim=axis, keepdim=True).div_(length).clamp_(min=1)
         torch.maximum(floor, lines, out=floor)
-        # Short lines are as erratic as single elements.
-        allowance = max(_LINE_ALLOWANCE, _ELEMENT_ALLOWANCE / length**0.5)
         sizes = torch.linalg.vector_norm(difference, dim=axis, keepdim=True).div_(length)
-        worst = max(worst, float((sizes / lines).max()) / allowance)
-    return max(worst, float(difference.div_(floor).max()) / _ELEMENT_ALLOWANCE)
+        worst = max(worst, float((sizes / lines).max()) / allowance(difference.shape[axis]))
+    return max(worst, float(difference.div_(floor).max()) / allowance(1))
 
 
 class Spread:

@@ -1,6 +1,5 @@
 """State that differs before the call: damage, or another way of storing the same model?"""
 
-import dataclasses
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -9,7 +8,8 @@ from closecall.judge.asks import CANDIDATE, REFERENCE, Inquiry, again
 from closecall.judge.evidence import Evidence
 from closecall.judge.links import Link, Relation
 from closecall.judge.maths import judge_maths
-from closecall.judge.pairs import Pairing, is_float
+from closecall.judge.names import unwrapped_module
+from closecall.judge.pairs import is_float
 from closecall.model.finding import Verdict
 from closecall.model.trace import Trace
 
@@ -62,16 +62,10 @@ def damaged_links(evidence: Evidence) -> Inquiry[list[Link]]:
         }
         seeds = {**candidate.request.seeds, **_with_aliases(swaps, candidate.plain)}
         swapped = yield from again(candidate, "with the reference's state", seeds=seeds)
-        links = [
-            dataclasses.replace(link, relation=Relation.EQUAL, suspect=False)
-            if link in swappable
-            else link
-            for link in evidence.pairing.links
-        ]
-        trial = Evidence(Pairing(links), (reference, swapped))
+        trial = Evidence(evidence.pairing.settling(swappable), (reference, swapped))
         turned = {link.sides for link in swappable}
         pairs = [pair for pair in evidence.pairing.pairs if pair.sides not in turned]
-        seen = [p for p in pairs if not any(trial.tainted(p, side) for side in (0, 1))]
+        seen = [p for p in pairs if not trial.unshadowed(p)]
         yield from judge_maths(trial, seen)
         if not trial.ruled(Verdict.DIFFERENT):
             damaged += swappable
@@ -92,3 +86,12 @@ def lost_ties(links: list[Link], traces: Sequence[Trace]) -> list[tuple[int, tup
                     (side, tuple(paired if side == REFERENCE else map(across.__getitem__, paired)))
                 )
     return found
+
+
+def unlike_modes(traces: Sequence[Trace]) -> dict[str, bool]:
+    """Modules that train on one side only -> whether that side is the reference."""
+    theirs, ours = (
+        {unwrapped_module(name): mode for name, mode in trace.state.training.items()}
+        for trace in traces
+    )
+    return {name: mode for name, mode in theirs.items() if ours.get(name, mode) != mode}

@@ -12,7 +12,7 @@ from closecall.judge.evidence import Evidence
 from closecall.judge.links import Link
 from closecall.judge.location import Blame
 from closecall.judge.pairs import Pair, Pairing
-from closecall.judge.tensor_findings import described, measured
+from closecall.judge.tensor_findings import described, measured, with_pattern
 from closecall.model.finding import Culprit, Finding, TensorFinding, Verdict
 from closecall.model.trace import Kind, Trace
 from closecall.model.wording import count, some
@@ -81,7 +81,7 @@ def identical(pairing: Pairing, traces: Traces) -> Finding:
 
 
 def unrepeatable(evidence: Evidence) -> Finding:
-    traces = evidence.sides[REFERENCE].plain, evidence.sides[CANDIDATE].plain
+    traces = evidence.plain
     tensors = [
         dataclasses.replace(described(pair, traces, ruling.verdict), detail=ruling.detail)
         for pair, ruling in evidence.rulings.items()
@@ -101,9 +101,10 @@ def conclude(
     evidence: Evidence, verdict: Verdict, blame: Blame, damaged: list[Link], min_effect: float
 ) -> Finding:
     pairing, rulings = evidence.pairing, evidence.rulings
-    traces = evidence.sides[REFERENCE].plain, evidence.sides[CANDIDATE].plain
+    traces = evidence.plain
     tensors = {pair: measured(evidence, pair, blame.verdict) for pair in pairing.pairs}
-    worst = _worst(evidence, tensors)
+    if worst := _worst(evidence, tensors):
+        tensors[worst] = with_pattern(evidence, worst, tensors[worst])
     excess = blame.excess or (rulings[worst].excess if worst else math.inf)
     bits_lost = (
         math.log2(excess) if verdict is Verdict.IMPRECISE and 1 < excess < math.inf else None
@@ -116,7 +117,7 @@ def conclude(
     tolerated = verdict is Verdict.DIFFERENT and _below(min_effect, list(tensors.values()), damaged)
     notes = [
         *remarks.on_plain_runs(pairing, traces),
-        *remarks.on_evidence(evidence, tensors, verdict, damaged),
+        *remarks.on_evidence(evidence, tensors, verdict),
     ]
     if tolerated:
         notes.insert(
@@ -154,7 +155,7 @@ def conclude(
 def _worst(evidence: Evidence, tensors: dict[Pair, TensorFinding]) -> Pair | None:
     """Outputs speak before gradients, and a result that is mostly noise speaks last."""
 
-    def rank(pair: Pair) -> tuple[int, bool, bool, float]:
+    def rank(pair: Pair) -> tuple[int, bool, bool, bool, float]:
         tensor = tensors[pair]
         meaningful = (tensor.reference_error or 0.0) < sizes.FAR_OFF
         weight = (
@@ -164,7 +165,8 @@ def _worst(evidence: Evidence, tensors: dict[Pair, TensorFinding]) -> Pair | Non
         )
         if tensor.verdict is Verdict.DIFFERENT and tensor.exact_difference is not None:
             weight = tensor.exact_difference
-        return tensor.verdict.severity, pair.kind is Kind.OUTPUT, meaningful, weight or 0.0
+        main = tensor.verdict.safe and pair is evidence.pairing.pairs[0]
+        return tensor.verdict.severity, main, pair.kind is Kind.OUTPUT, meaningful, weight or 0.0
 
     worst = max(tensors, key=rank, default=None)
     return worst if worst and tensors[worst].verdict is not Verdict.IDENTICAL else None

@@ -29,7 +29,7 @@ class Suspects:
             for index in ops
             if (index in flow if flow else self.nodes[index].live and self.nodes[index].from_input)
         ] or ops
-        # A harmless partial sum that feeds one wrong result may run before the fault that feeds all.
+        # A harmless partial sum that feeds one result may run before the fault that feeds all.
         self.first = max(self.active, key=lambda index: reach[index].bit_count(), default=None)
 
     def upstream(self, index: int) -> list[int]:

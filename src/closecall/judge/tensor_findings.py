@@ -8,6 +8,7 @@ from closecall.judge import sizes
 from closecall.judge.asks import CANDIDATE, REFERENCE, ROLES, Observed
 from closecall.judge.evidence import Evidence, exact_gap, rounding_error
 from closecall.judge.pairs import Pair, is_float
+from closecall.judge.profiles import profile
 from closecall.model.finding import TensorFinding, Verdict
 from closecall.model.trace import Kind, Trace
 from closecall.model.wording import count, dtype_name
@@ -30,7 +31,7 @@ def described(pair: Pair, traces: Traces, verdict: Verdict) -> TensorFinding:
 def measured(evidence: Evidence, pair: Pair, corrected: Verdict | None) -> TensorFinding:
     """`corrected` replaces an unsafe verdict that the culprit has shown to be of the wrong kind."""
     ruling = evidence.rulings[pair]
-    traces = evidence.sides[REFERENCE].plain, evidence.sides[CANDIDATE].plain
+    traces = evidence.plain
     verdict = corrected if corrected and not ruling.verdict.safe else ruling.verdict
     if verdict.safe and pair.same_bits(*enumerate(traces)):
         verdict = Verdict.IDENTICAL
@@ -41,6 +42,8 @@ def measured(evidence: Evidence, pair: Pair, corrected: Verdict | None) -> Tenso
             f"shape {list(theirs.shape)} in the reference and {list(ours.shape)} in the candidate"
         )
         return dataclasses.replace(finding, detail=detail)
+    if not ruling.blind and (large := _from_profiles(evidence, pair, finding)):
+        return large
     difference = sizes.distance(theirs, ours)
     if not (is_float(ours) or is_float(theirs)):
         unequal = f"{int(difference.count_nonzero()):,} of {count(ours.numel(), 'integer')} differ"
@@ -57,9 +60,38 @@ def measured(evidence: Evidence, pair: Pair, corrected: Verdict | None) -> Tenso
         exact_difference=relative(gap),
         reference_error=relative(_error(evidence, pair, evidence.sides[REFERENCE])),
         candidate_error=relative(_error(evidence, pair, evidence.sides[CANDIDATE])),
-        detail=ruling.detail
-        or _pattern(pair, traces, gap if verdict is Verdict.DIFFERENT else None),
+        detail=ruling.detail,
     )
+
+
+def _from_profiles(evidence: Evidence, pair: Pair, finding: TensorFinding) -> TensorFinding | None:
+    values = evidence.values_profile(pair)
+    parts = [
+        values and profile(*(pair.real(*source) for source in enumerate(evidence.plain))),
+        evidence.gap_profile(pair),
+        *(evidence.error_profile(pair, side) for side in (REFERENCE, CANDIDATE)),
+    ]
+    sized = [sizes.ratio(part.norm, values.norm) for part in parts if part and values]
+    if len(sized) < len(parts):
+        return None
+    difference, exact, theirs, ours = sized
+    return dataclasses.replace(
+        finding,
+        difference=difference,
+        exact_difference=exact,
+        reference_error=theirs,
+        candidate_error=ours,
+        detail=evidence.rulings[pair].detail,
+    )
+
+
+def with_pattern(evidence: Evidence, pair: Pair, finding: TensorFinding) -> TensorFinding:
+    """Where in the tensor the difference lies. That takes several passes, so few tensors get it."""
+    if finding.detail or finding.verdict is not Verdict.DIFFERENT or finding.difference is None:
+        return finding
+    blind = evidence.rulings[pair].blind
+    gap = None if blind else exact_gap(pair, evidence.sides)
+    return dataclasses.replace(finding, detail=_pattern(pair, evidence.plain, gap))
 
 
 def _error(evidence: Evidence, pair: Pair, runs: Observed) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""Bit-for-bit equality of tensors."""
+"""Bit-for-bit equality of tensors, and the size of block in which large ones are read."""
 
 from __future__ import annotations
 
@@ -6,6 +6,18 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+# Float64 temporaries of this many elements stay in one core's cache.
+CACHED_ELEMENTS = 2**16
+# An accelerator wants few, large launches instead.
+_LAUNCHED_ELEMENTS = 2**24
+
+
+def block_length(tensor: Tensor) -> int:
+    """How many elements to work on at a time, in place of full-size temporaries."""
+    import torch
+
+    return CACHED_ELEMENTS * torch.get_num_threads() if tensor.is_cpu else _LAUNCHED_ELEMENTS
 
 
 def as_bits(tensor: Tensor) -> Tensor:
@@ -21,4 +33,11 @@ def as_bits(tensor: Tensor) -> Tensor:
 def same_bits(first: Tensor, second: Tensor) -> bool:
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
-    return as_bits(first).equal(as_bits(second).to(first.device))
+    ours, theirs = as_bits(first), as_bits(second).to(first.device)
+    if ours.is_cpu and ours.is_contiguous() and theirs.is_contiguous():
+        # `torch.equal` does not use vector instructions on a CPU.
+        mine, its, step = ours.numpy().ravel(), theirs.numpy().ravel(), 8 * CACHED_ELEMENTS
+        return all(
+            (mine[i : i + step] == its[i : i + step]).all() for i in range(0, len(mine), step)
+        )
+    return ours.equal(theirs)

@@ -88,7 +88,7 @@ class Finding:
     tensors: tuple[TensorFinding, ...] = ()
     tables: tuple[Table, ...] = ()
     groups: tuple[tuple[str, ...], ...] = ()
-    # The sides' programs agree, and what ran for real does not: a compiler or a runtime is at fault.
+    # The programs agree and what really ran does not: a compiler or a runtime is at fault.
     out_of_sight: bool = False
     # Set when `min_effect` lets other maths pass.
     tolerated: bool = False

@@ -36,6 +36,8 @@ class Place(NamedTuple):
     source: str | None = None
     # Tells apart two calls on one line, and one helper called from two lines.
     call_path: int = 0
+    # In backward, such as "ExpandBackward0".
+    autograd_node: str | None = None
 
 
 class Fingerprint(NamedTuple):

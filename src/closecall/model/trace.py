@@ -74,6 +74,10 @@ class RunRequest:
     backward: bool = True
     # Make a plain call first, and keep what it leaves in plain attributes, such as a cache.
     warm: bool = False
+    # With `warm`: also keep what the first call did to buffers and to the modules' own generators.
+    carry: bool = False
+    # Fill fresh memory with junk, so that a read of what nothing wrote cannot be right by luck.
+    poison: bool = False
     # The other side's output names. Outputs that line up with them take those names.
     output_names: tuple[str, ...] | None = None
     probe: Probe | None = None
@@ -109,7 +113,7 @@ class State:
     training: Mapping[str, bool] = field(default_factory=dict)
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, eq=False)
 class Trace:
     # Of inputs and state, only what the call changed is here, as `Kind.AFTER`.
     results: dict[Key, Result]
@@ -117,7 +121,8 @@ class Trace:
     inputs: Mapping[str, Tensor] = field(default_factory=dict)
     # Outputs that are not numbers, as text.
     labels: Mapping[str, str] = field(default_factory=dict)
-    # Whether a backward pass ran.
+    # Whether a backward pass could run, and whether it did.
+    differentiable: bool = False
     backward: bool = False
     # Whether the call left something in a module's plain attributes.
     remembers: bool = False

@@ -66,6 +66,13 @@ class Decisions:
             _follow(outputs, exacts)
         return returned, exacts
 
+    def choose(self, real: Tensor, exact: Tensor) -> None:
+        """Settle a choice that was not made by evaluating an op, such as a random pick."""
+        self.taken = True
+        self.flips += int((widen(real) != exact).sum())
+        if not self._pinned:
+            real.copy_(exact)
+
     def _number(self, real: Any, exact: Any) -> Any:
         self.taken = True
         if real != exact and real == real:

@@ -41,9 +41,11 @@ def stream_kept(call: Call) -> Iterator[None]:
 class Draw:
     """Made before the real op runs, so that its draws can be repeated."""
 
-    def __init__(self, call: Call) -> None:
-        self._call = call
-        self._before = _generator_state(call)[0]() if call.plan.family in _SCALED else None
+    def __init__(self, call: Call, choose: Callable[[Tensor, Tensor], None]) -> None:
+        self._call, self._choose = call, choose
+        family, has_odds = call.plan.family, any(map(is_float, call.operands()))
+        self._picks = family in families.DISCRETE_DRAWS and has_odds and not call.written()
+        self._before = _generator_state(call)[0]() if family in _SCALED or self._picks else None
 
     def exact(self, wide: Call, returned: Any) -> list[Tensor | None] | None:
         """The exact value of each output, or None where the draws cannot be told from the maths."""
@@ -57,9 +59,23 @@ class Draw:
         if family == "rrelu_with_noise":
             slopes = widen(call["noise"])
             return [wide["self"] * slopes, slopes]
+        if self._picks:
+            self._choose(outputs[0], self._picked(wide))
         if family in families.DISCRETE_DRAWS or not any(map(is_float, call.operands())):
             return [widen(output) for output in outputs]
         return None
+
+    def _picked(self, wide: Call) -> Tensor:
+        """The same draws against the exact odds: a pick can be a near-tie too."""
+        call = self._call
+        odds = {
+            name: wide[name].to(value.device, value.dtype)
+            for name, value in call.named.items()
+            if isinstance(value, Tensor) and is_float(value)
+        }
+        with stream_kept(call):
+            _generator_state(call)[1](self._before)
+            return widen(call.replace(**odds).run())
 
     def _scaled(self, wide: Call, real: Tensor) -> Tensor:
         call, family = self._call, self._call.plan.family

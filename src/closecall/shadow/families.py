@@ -105,7 +105,7 @@ SCRATCH_OUTPUTS = _names("""
     _scaled_dot_product_cudnn_attention _scaled_dot_product_fused_attention_overrideable
 """)
 
-# Draw whole numbers, which a rounding error in their float operands all but never changes.
+# Draw whole numbers, against odds that may be computed.
 DISCRETE_DRAWS = _names("bernoulli multinomial poisson binomial")
 
 # Say where and how a result is stored, or which gradients are wanted.

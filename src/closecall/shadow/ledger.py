@@ -75,6 +75,9 @@ class Ledger:
             made = self.nodes[cell.node]
             earlier = (cell.node, len(self.nodes) - 1)
             self.restart(tensor, self.unseen or Unseen(RAW_WRITE, made.place, earlier), cell.node)
+        if verify and self.nodes[cell.node].partial:
+            # The last op stands for the slice that it wrote, not for what is read now.
+            self.viewed(tensor, self.nodes[cell.node].op, self.nodes[cell.node].place, cell.node)
         return cell.views.get(geometry(tensor), cell.node)
 
     def about_to_write(self, tensor: Tensor, place: Place) -> int:
@@ -149,11 +152,10 @@ class Ledger:
         cell, base = self.cell(view), self.nodes[parent]
         if geometry(view) in cell.views or cell.dtype != component(view.dtype):
             return
-        if (tuple(view.shape), view.stride()) == (base.shape, base.strides) and (
-            view.numel() * view.element_size() == view.untyped_storage().nbytes()
-        ):
+        alike = (tuple(view.shape), view.stride()) == (base.shape, base.strides)
+        if alike and covers_storage(view) and not base.partial:
             cell.views[geometry(view)] = parent
-        elif view.numel() * (1 + view.is_complex()) < base.fingerprint.numel:
+        elif base.partial or view.numel() * (1 + view.is_complex()) < base.fingerprint.numel:
             cell.views[geometry(view)] = self._add(view, op, Origin.VIEW, place, (parent,))
         else:
             # It shows all of its base, whose sums need not be taken again.
@@ -217,6 +219,9 @@ class Ledger:
         if not cell.views:
             cell.views[geometry(tensor)] = self._add_stored(tensor, "", Origin.CONSTANT, place)
         cell.node = next(iter(cell.views.values()))
+        if self.nodes[cell.node].origin is not Origin.PARAMETER:
+            # Raw kernels write into buffers and inputs. Weights are too large to keep twice.
+            cell.remember(tensor)
         return cell
 
     def _add_stored(self, tensor: Tensor, name: str, origin: Origin, place: Place) -> int:

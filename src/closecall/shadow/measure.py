@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from closecall.model.bits import block_length
 from closecall.model.graph import Fingerprint
 from closecall.shadow.call import is_float, widen
 
@@ -16,8 +17,6 @@ _MASK_LEVEL = -6e4
 _HUGE = 1e30
 # A permutation moves most elements, so a sample of them shows it.
 _ORDER_SAMPLES = 1021
-# Temporaries of this many elements stay in cache.
-_BLOCK = 2**17
 
 
 class Measure(NamedTuple):
@@ -37,11 +36,11 @@ def measure(real: Tensor, exact: Tensor | None) -> Measure:
     if not (numel := len(flat)):
         return UNMEASURED
     flat_exact = None if exact is None or not is_float(real) else _flat(exact, order)
-    totals = [0.0] * 5
-    for start in range(0, numel, _BLOCK):
-        block = flat[start : start + _BLOCK]
+    totals, step = [0.0] * 5, block_length(flat)
+    for start in range(0, numel, step):
+        block = flat[start : start + step]
         wide = widen(block).double()
-        sums = _sums(wide, wide if flat_exact is None else flat_exact[start : start + _BLOCK])
+        sums = _sums(wide, wide if flat_exact is None else flat_exact[start : start + step])
         totals = [total + part for total, part in zip(totals, sums, strict=True)]
     total, magnitude, energy, squared_error, extremes = totals
     sample = (flat if flat_exact is None else flat_exact)[:: numel // _ORDER_SAMPLES + 1]
@@ -65,7 +64,9 @@ def _sums(real: Tensor, exact: Tensor) -> list[float]:
     if not (low.item() > _MASK_LEVEL and high.item() < _HUGE):
         ordinary = (exact > _MASK_LEVEL) & (exact < _HUGE)
         extremes = len(exact) - int(ordinary.sum())
-        real, exact = real.where(ordinary, 0), exact.where(ordinary, 0)
+        # A mask may turn to minus infinity for no harm; a large value that overflows is a loss.
+        overflowed = real.isinf() & exact.isfinite() & (exact > 0)
+        real, exact = real.where(ordinary | overflowed, 0), exact.where(ordinary, 0)
     error = real - exact
     sums = torch.stack((exact.sum(), exact.abs().sum(), exact.dot(exact), error.dot(error)))
     total, magnitude, energy, squared_error = sums.tolist()
@@ -76,7 +77,7 @@ def _sums(real: Tensor, exact: Tensor) -> list[float]:
 def hash_values(tensor: Tensor) -> int:
     """Ignores layout, adds up over slices, and is the same in any float type up to float32."""
     flat = _flat(tensor.detach(), list(range(tensor.ndim)))
-    return sum(map(_hash_block, flat.split(_BLOCK))) % 2**64
+    return sum(map(_hash_block, flat.split(block_length(flat)))) % 2**64
 
 
 def _hash_block(values: Tensor) -> int:

@@ -120,7 +120,7 @@ class Observer(TorchDispatchMode):
         parents = tuple(ledger.node_of(operand, place) for operand in call.operands())
         overwritten = {id(t): ledger.about_to_write(t, place) for t in call.written()}
         scratch = {id(t): widen(t).clone() for t in call.written() if not is_float(t)}
-        draw = Draw(call) if draws(call) else None
+        draw = Draw(call, self.decisions.choose) if draws(call) else None
         asked = len(ledger.nodes) in self._request.check_kernels
         audited = not draw and (asked or user_rule(call.op) is not None)
         before = kernels.frozen(call) if audited or needs_operands_kept(call) else call
@@ -156,7 +156,7 @@ class Observer(TorchDispatchMode):
                 self._unseen.restart([real], Unseen(BIT_CAST, place, (*parents, earlier)))
                 continue
             self._store(real, exact, fresh=earlier is None)
-            partial = earlier is not None and not covers_storage(real) and earlier not in parents
+            partial = earlier is not None and not covers_storage(real)
             ledger.written(
                 real,
                 plan.label,
@@ -167,6 +167,7 @@ class Observer(TorchDispatchMode):
                 output=index,
                 forward_index=forward_index,
                 overwrites=earlier,
+                partial=partial,
                 kernel_error=checks[index].error if checks else 0.0,
                 kernel_wrong=checks[index].wrong if checks else False,
             )

@@ -61,8 +61,9 @@ class Places:
         """The running op's place and, in backward, the node count at its forward op."""
         place = self._from_stack()
         node = private.running_backward_node()
+        # In backward too: a checkpoint runs forward again there, and may differentiate that run.
+        self._forward.setdefault(private.next_sequence_number() - 1, (place, node_count))
         if node is None:
-            self._forward.setdefault(private.next_sequence_number() - 1, (place, node_count))
             return place, None
         forward, index = self._forward.get(private.sequence_number(node), (Place("forward"), None))
         by_hand = place if place.function else forward
@@ -72,6 +73,7 @@ class Places:
             by_hand.function,
             by_hand.source,
             hash((place.call_path, forward.call_path, node.name())),
+            node.name(),
         ), index
 
     def _from_stack(self) -> Place:

@@ -118,8 +118,12 @@ def _hand_to_mode(op: Any, mode: Any, /, *args: Any, **kwargs: Any) -> Any:
     return mode.__torch_dispatch__(op, (), args, kwargs)
 
 
+def active_modes() -> list[TorchDispatchMode]:
+    return _python_dispatch._get_current_dispatch_mode_stack()
+
+
 def is_active(mode: TorchDispatchMode) -> bool:
-    return mode in _python_dispatch._get_current_dispatch_mode_stack()
+    return mode in active_modes()
 
 
 def unwatched() -> contextlib.AbstractContextManager[Any]:

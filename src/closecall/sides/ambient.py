@@ -1,7 +1,10 @@
 """The process-wide state that a side can read or change: random streams and backend flags."""
 
 import contextlib
+import ctypes
 import functools
+import os
+import platform
 import random
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,6 +13,10 @@ import numpy as np
 import torch
 
 Setting = tuple[Callable[[], Any], Callable[[Any], Any]]
+
+_M_PERTURB = -6
+# As a float of any width, this byte repeated is huge or NaN.
+_POISON = 0x7F
 
 
 def _attribute(owner: object, name: str) -> Setting:
@@ -54,6 +61,20 @@ def seeded_and_restored(seed: int) -> Iterator[None]:
         for generator in generators:
             generator.manual_seed(seed)
         yield
+
+
+@contextlib.contextmanager
+def poisoned_memory() -> Iterator[None]:
+    """glibc can fill each new block, which also reaches NumPy, C++ and compiled kernels."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    mallopt, given = ctypes.CDLL(None).mallopt, os.environ.get("MALLOC_PERTURB_", "")
+    try:
+        mallopt(_M_PERTURB, _POISON ^ 0xFF)
+        yield
+    finally:
+        mallopt(_M_PERTURB, int(given) if given.isdigit() else 0)
 
 
 def _put_back(get: Callable[[], Any], put: Callable[[Any], Any], value: Any) -> None:

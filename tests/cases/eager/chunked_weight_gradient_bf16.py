@@ -23,7 +23,7 @@ class ChunkedHeadLoss(torch.autograd.Function):
         delta = (hidden @ weight.T).float().softmax(-1) - F.one_hot(labels, len(weight))
         delta = (delta * (upstream / len(labels))).to(hidden.dtype)
         for_weight = torch.zeros_like(weight)
-        for some_delta, some_hidden in zip(delta.T.chunk(512, 1), hidden.chunk(512)):
+        for some_delta, some_hidden in zip(delta.T.chunk(512, 1), hidden.chunk(512), strict=False):
             for_weight += some_delta @ some_hidden
         return delta @ weight, for_weight, None
 

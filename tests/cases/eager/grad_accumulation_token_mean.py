@@ -19,7 +19,7 @@ def token_loss(lm, ids, labels):
 
 def accumulate_losses(lm, ids, labels, parts):
     total = 0.0
-    for some_ids, some_labels in zip(ids.chunk(parts), labels.chunk(parts)):
+    for some_ids, some_labels in zip(ids.chunk(parts), labels.chunk(parts), strict=False):
         total = total + token_loss(lm, some_ids, some_labels) / parts
     return total
 

@@ -22,7 +22,7 @@ class Cache:
         if layer == 0:
             self.count += k.shape[2]
         if layer in self.entries:
-            k, v = (torch.cat(pair, 2) for pair in zip(self.entries[layer], (k, v)))
+            k, v = (torch.cat(pair, 2) for pair in zip(self.entries[layer], (k, v), strict=False))
         self.entries[layer] = k, v
         return k, v
 

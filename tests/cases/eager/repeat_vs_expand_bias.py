@@ -21,7 +21,9 @@ class GroupBias(nn.Module):
     def forward(self, x):
         if self.interleave:
             return x + self.bias.repeat_interleave(torch.tensor(self.counts), 0)
-        return x + torch.cat([row.expand(n, -1) for row, n in zip(self.bias, self.counts)])
+        return x + torch.cat(
+            [row.expand(n, -1) for row, n in zip(self.bias, self.counts, strict=False)]
+        )
 
 
 def case():
