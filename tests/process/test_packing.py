@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from closecall.sides.process.packing import pack
+from closecall.sides.process.packing import pack, pack_message, unpack_message
 
 GRID = np.arange(24.0).reshape(4, 6)
 TENSORS = {
@@ -22,14 +22,30 @@ TENSORS = {
 }
 
 
+def in_one_piece(value):
+    return pickle.loads(pack(value))
+
+
+def in_parts(value):
+    return unpack_message(list(map(bytearray, pack_message(value))))
+
+
+@pytest.mark.parametrize("round_trip", [in_one_piece, in_parts])
 @pytest.mark.parametrize("tensor", TENSORS.values(), ids=TENSORS)
-def test_a_tensor_comes_back_as_it_was(tensor):
+def test_a_tensor_comes_back_as_it_was(tensor, round_trip):
     def facts(t):
         return type(t), t.dtype, t.stride(), t.storage_offset(), t.requires_grad, t.is_leaf
 
-    copy = pickle.loads(pack(tensor))
+    copy = round_trip(tensor)
     assert facts(copy) == facts(tensor)
     assert torch.equal(copy, tensor)
+
+
+@pytest.mark.parametrize("as_arrays", [False, True])
+def test_a_tensor_that_was_sent_can_still_be_resized(as_arrays):
+    tensor = torch.ones(2)
+    pack(tensor, as_arrays=as_arrays)
+    assert tensor.untyped_storage().resizable()
 
 
 def test_a_sparse_tensor_travels():

@@ -24,9 +24,21 @@ def pack(value: object, *, as_arrays: bool = False, bytecode: bool = True) -> by
     return stream.getvalue()
 
 
+def pack_message(value: object, *, as_arrays: bool = False) -> list[bytes | memoryview]:
+    """The pickle, then the tensors' own memory: copying a model's gradients costs seconds."""
+    stream = io.BytesIO()
+    buffers: list[pickle.PickleBuffer] = []
+    _Packer(stream, as_arrays, True, buffer_callback=buffers.append).dump(value)
+    return [stream.getvalue(), *(buffer.raw() for buffer in buffers)]
+
+
+def unpack_message(parts: list[bytearray]) -> Any:
+    return pickle.loads(parts[0], buffers=parts[1:])
+
+
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, stream: io.BytesIO, as_arrays: bool, bytecode: bool) -> None:
-        super().__init__(stream, protocol=5)
+    def __init__(self, stream: io.BytesIO, as_arrays: bool, bytecode: bool, **more: Any) -> None:
+        super().__init__(stream, protocol=5, **more)
         self._as_arrays, self._bytecode = as_arrays, bytecode
         self._torch = sys.modules.get("torch")
 
@@ -55,7 +67,7 @@ def _reduce_array(array: Array) -> tuple[Any, ...]:
     reaches = [(size - 1) * step for size, step in axes if array.size]
     offset = -sum(reach for reach in reaches if reach < 0)
     memory = bytearray(sum(map(abs, reaches)) + array.itemsize)
-    layout = array.shape, array.dtype, memory, offset, array.strides
+    layout = array.shape, array.dtype, pickle.PickleBuffer(memory), offset, array.strides
     _array(*layout)[...] = array
     return _array, layout
 

@@ -4,22 +4,25 @@ import os
 import select
 import struct
 import time
+from collections.abc import Sequence
 
 _LENGTH = struct.Struct("<Q")
 
 
-def send(pipe: int, message: bytes, deadline: float | None = None) -> None:
-    for part in (_LENGTH.pack(len(message)), message):
+def send(pipe: int, parts: Sequence[bytes | memoryview], deadline: float | None = None) -> None:
+    lengths = b"".join(map(_LENGTH.pack, (len(parts), *map(len, parts))))
+    for part in (lengths, *parts):
         left = memoryview(part)
         while left:
             _wait(pipe, select.POLLOUT, deadline)
             left = left[os.write(pipe, left) :]
 
 
-def receive(pipe: int, deadline: float | None = None) -> bytearray:
+def receive(pipe: int, deadline: float | None = None) -> list[bytearray]:
     """Raises `EOFError` once the other end has closed."""
-    (length,) = _LENGTH.unpack(_read(pipe, _LENGTH.size, deadline))
-    return _read(pipe, length, deadline)
+    (count,) = _LENGTH.unpack(_read(pipe, _LENGTH.size, deadline))
+    lengths = _LENGTH.iter_unpack(_read(pipe, count * _LENGTH.size, deadline))
+    return [_read(pipe, length, deadline) for (length,) in lengths]
 
 
 def _read(pipe: int, length: int, deadline: float | None) -> bytearray:

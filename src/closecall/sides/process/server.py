@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from closecall.model.errors import Error, SideError
 from closecall.sides.process import pipes
-from closecall.sides.process.packing import own_modules, pack
+from closecall.sides.process.packing import own_modules, pack_message, unpack_message
 
 _HOSTS = {"torch": "torch_host", "numpy": "array_host"}
 # A script that compares against itself would otherwise start workers without end.
@@ -52,17 +52,19 @@ class _Server:
     def __init__(self) -> None:
         self._host: Any = None
 
-    def answer(self, message: bytearray) -> bytes:
+    def answer(self, message: list[bytearray]) -> list[bytes | memoryview]:
         try:
-            method, arguments = pickle.loads(message)
-            return pack(getattr(self._host or self, method)(*arguments))
+            method, arguments = unpack_message(message)
+            return pack_message(getattr(self._host or self, method)(*arguments))
         except Error as error:
             if isinstance(error, SideError) and error.__cause__:
                 _print_user_frames(error.__cause__)
-            return pack(Failure(str(error), isinstance(error, SideError)))
+            return pack_message(Failure(str(error), isinstance(error, SideError)))
         except Exception as error:
             traceback.print_exc()
-            return pack(Failure(f"The worker failed: {type(error).__name__}: {error}", False))
+            return pack_message(
+                Failure(f"The worker failed: {type(error).__name__}: {error}", False)
+            )
 
     def load(self, target: str, arrays: str, path: list[str]) -> Greeting:
         sys.path += [entry for entry in path if entry not in sys.path]

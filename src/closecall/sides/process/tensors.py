@@ -1,5 +1,7 @@
 """Tensors by value, with their strides, offsets and aliasing: kernels can depend on all three."""
 
+import ctypes
+import pickle
 from typing import Any
 
 import torch
@@ -9,12 +11,14 @@ from closecall.model.errors import Error
 from closecall.model.wording import dtype_name
 from closecall.shadow import private
 from closecall.shadow.storage import whole
+from closecall.sides.nests import copy_tensors
 from closecall.sides.process.packing import Array
 
 
 def as_array(tensor: Tensor) -> Array:
+    """Of a copy, because `numpy()` leaves a storage unable to be resized for good."""
     try:
-        return tensor.numpy(force=True)
+        return copy_tensors([tensor])[id(tensor)].numpy(force=True)
     except (TypeError, RuntimeError) as error:
         kind = dtype_name(tensor.dtype) if tensor.layout is torch.strided else tensor.layout
         raise Error(
@@ -25,13 +29,20 @@ def as_array(tensor: Tensor) -> Array:
 def reduce(value: Tensor | UntypedStorage) -> Any:
     """For pickle, which packs a storage once however many tensors share it."""
     if isinstance(value, UntypedStorage):
-        return _storage, (bytearray(whole(value, torch.uint8).cpu().numpy().data), value.device)
+        return _storage, (_memory_of(whole(value, torch.uint8).cpu()), value.device)
     if type(value) not in (Tensor, nn.Parameter) or not private.has_storage(value):
         return NotImplemented
     layout = value.untyped_storage(), value.storage_offset(), tuple(value.shape), value.stride()
     role = "parameter" if isinstance(value, nn.Parameter) else "leaf" if value.is_leaf else "result"
     lazy_bits = value.is_conj(), value.is_neg()
     return _tensor, (layout, value.dtype, lazy_bits, value.requires_grad, role)
+
+
+def _memory_of(octets: Tensor) -> pickle.PickleBuffer:
+    window = (ctypes.c_ubyte * len(octets)).from_address(octets.data_ptr())
+    # The window keeps its memory alive.
+    vars(window)["owner"] = octets
+    return pickle.PickleBuffer(window)
 
 
 def _storage(memory: bytearray, device: torch.device) -> UntypedStorage:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import pickle
 import re
 import signal
 import subprocess
@@ -18,7 +17,7 @@ import cloudpickle
 
 from closecall.model.errors import Error, SideError
 from closecall.sides.process import bootstrap, pipes, server
-from closecall.sides.process.packing import pack
+from closecall.sides.process.packing import pack_message, unpack_message
 from closecall.sides.process.spec import Process
 
 # Time for exit handlers to remove temporary files, and for the keeper to clear up.
@@ -74,7 +73,7 @@ class Worker:
 
     def call(self, method: str, *arguments: object) -> Any:
         """A dead worker is no `SideError`, which the judge would take for a refused probe."""
-        message = pack((method, arguments), as_arrays=self._as_arrays)
+        message = pack_message((method, arguments), as_arrays=self._as_arrays)
         deadline = None if self._timeout is None else time.monotonic() + self._timeout
         try:
             pipes.send(self._requests, message, deadline)
@@ -90,7 +89,7 @@ class Worker:
             ending = _ending(self._keeper.returncode)
             raise Error(f"{self._title} {ending} before it answered.{self._output()}") from None
         try:
-            reply = pickle.loads(answer)
+            reply = unpack_message(answer)
         except Exception as error:
             raise Error(f"{self._title} sent what cannot be read here: {error}") from error
         if isinstance(reply, server.Failure):
