@@ -213,9 +213,5 @@ def to_tensor(array: Any) -> Tensor:
     return from_numpy(np.array(array, order="C"))
 
 
-def active_modes() -> list[Any]:
-    return torch.utils._python_dispatch._get_current_dispatch_mode_stack()
-
-
 def _active_observer() -> Observer | None:
-    return next((mode for mode in active_modes() if isinstance(mode, Observer)), None)
+    return next((mode for mode in private.active_modes() if isinstance(mode, Observer)), None)

@@ -12,9 +12,9 @@ from torch import Tensor
 from closecall.model.finding import Phase
 from closecall.model.graph import Place
 from closecall.shadow.call import is_float, widen
-from closecall.sides.bridge import Recorder, Value, to_numpy, to_tensor
+from closecall.sides.bridge import Recorder, Value, to_tensor
 from closecall.sides.jax import primitives
-from closecall.sides.jax.trees import holds_numbers, is_inexact
+from closecall.sides.jax.trees import dtype_of, holds_numbers
 
 # Primitive -> the parameter that holds the function which it merely calls.
 _CALLS = {
@@ -48,8 +48,8 @@ class Interpreter:
 
         def read(atom: Any) -> Item:
             if isinstance(atom, Literal):
-                return self._stored(atom.val, atom.aval.dtype)
-            return self._stored(stored[atom], atom.aval.dtype) if atom in stored else values[atom]
+                return self._stored(atom.val, dtype_of(atom))
+            return self._stored(stored[atom], dtype_of(atom)) if atom in stored else values[atom]
 
         for eqn in jaxpr.eqns:
             # Only prints and callbacks have no results, and the real run has made those calls.
@@ -135,37 +135,35 @@ class Interpreter:
     def _primitive(self, eqn: JaxprEqn, operands: list[Item], place: Place) -> list[Item]:
         recorder, name = self._recorder, eqn.primitive.name
         label, parents = f"jax.{name}", [item for item in operands if isinstance(item, Value)]
-        results = primitives.run(eqn, _arrays(operands, lambda value: value.real))
+        reals = primitives.real_results(eqn, _picked(operands, lambda value: value.real))
         reads_floats = any(is_float(parent.real) for parent in parents)
-        exacts: list[Any] | None = results
-        from_bits = name == "bitcast_convert_type" and not reads_floats
-        if reads_floats or (any(is_inexact(r.dtype) for r in results) and not from_bits):
+        makes_floats = any(isinstance(real, Tensor) and is_float(real) for real in reals)
+        exacts: list[Any] | None = reals
+        # A float that is put together from bits, as a random draw is, has not been rounded.
+        if reads_floats or (makes_floats and name != "bitcast_convert_type"):
             wide = recorder.terms if name in primitives.SUMS else lambda value: value.exact
-            exacts = primitives.run_wide(eqn, _arrays(operands, wide))
-        settings = _settings(eqn)
-        items = []
-        for index, result in enumerate(results):
-            if not holds_numbers(result.dtype):
-                items.append(result)
-                continue
-            real = to_tensor(result)
+            exacts = primitives.exact_results(eqn, _picked(operands, wide))
+
+        def record(index: int, real: Tensor) -> Value:
             if exacts is None:
-                items.append(recorder.opaque(label, place, parents, real))
-                continue
-            exact = widen(to_tensor(exacts[index]))
+                return recorder.opaque(label, place, parents, real)
+            exact = widen(exacts[index])
             if name in primitives.STEPS or (reads_floats and not is_float(real)):
                 recorder.decided()
             if not is_float(real):
                 # The real values take the shadow's side of every near-tie, as the program does.
                 real = exact = exact.to(real.dtype)
             unchanged = name == "convert_element_type" and real.dtype == parents[0].real.dtype
-            moved = name in primitives.MOVES or unchanged
-            items.append(
-                recorder.step(
-                    label, place, parents, exact, real, moved=moved, settings=settings, output=index
-                )
+            return recorder.step(
+                *(label, place, parents, exact, real),
+                moved=name in primitives.MOVES or unchanged,
+                settings=_settings(eqn),
+                output=index,
             )
-        return items
+
+        return [
+            record(i, real) if isinstance(real, Tensor) else real for i, real in enumerate(reals)
+        ]
 
 
 def _settings(eqn: JaxprEqn) -> tuple[tuple[str, object], ...]:
@@ -177,5 +175,5 @@ def _settings(eqn: JaxprEqn) -> tuple[tuple[str, object], ...]:
     return tuple(found.items())
 
 
-def _arrays(operands: list[Item], pick: Callable[[Value], Tensor]) -> list[Any]:
-    return [to_numpy(pick(item)) if isinstance(item, Value) else item for item in operands]
+def _picked(operands: list[Item], pick: Callable[[Value], Tensor]) -> list[Any]:
+    return [pick(item) if isinstance(item, Value) else item for item in operands]

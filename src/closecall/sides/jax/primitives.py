@@ -10,10 +10,14 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from torch import Tensor
 
-from closecall.model.dtypes import roundoff
+from closecall.model.dtypes import FLOAT64_ROUNDOFF, roundoff
 from closecall.model.finding import Phase
 from closecall.model.graph import Place
+from closecall.sides.bridge import to_numpy, to_tensor
+from closecall.sides.jax.shortcuts import shortcut
+from closecall.sides.jax.trees import dtype_of, holds_numbers, stand_in
 
 
 def _names(text: str) -> frozenset[str]:
@@ -45,28 +49,39 @@ _LIBRARY = re.compile(r"-packages[/\\]|[/\\](contextlib|functools)\.py$")
 _TRANSFORM = re.compile(r"\b(jvp|transpose|vmap)\(|\)|\b(rematted_computation|checkpoint)\b")
 
 
-def run(eqn: JaxprEqn, operands: Sequence[Any], params: dict[str, Any] | None = None) -> list[Any]:
-    primitive = eqn.primitive
-    bound = primitive.get_bind_params(eqn.params if params is None else params)
-    with eqn.ctx.manager:
-        results = primitive.bind(*operands, **bound)
-    return list(results) if primitive.multiple_results else [results]
+def real_results(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    """Operands and results are tensors, except those that hold no numbers."""
+    return shortcut(eqn, operands, shadow=False) or _on_tensors(eqn, operands, eqn.params)
 
 
-def run_wide(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any] | None:
+def exact_results(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any] | None:
     """None where the primitive has no float64 form."""
     if eqn.primitive.name in _NO_FLOAT64_FORM:
         return None
     if eqn.primitive.name in _ROUNDS_ONLY:
         return list(operands)
+    if results := shortcut(eqn, operands, shadow=True):
+        return results
     try:
         with jax.enable_x64(True):
-            results = run(eqn, operands, _wide_params(eqn))
+            results = _on_tensors(eqn, operands, _wide_params(eqn))
     except MemoryError:
         raise
     except Exception:
         return None
-    return results if all(result.dtype == _wide(result.dtype) for result in results) else None
+    return None if any(roundoff(r.dtype) > FLOAT64_ROUNDOFF for r in results) else results
+
+
+def _on_tensors(eqn: JaxprEqn, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
+    results = _bind(eqn, [to_numpy(x) if isinstance(x, Tensor) else x for x in operands], params)
+    return [to_tensor(result) if holds_numbers(result.dtype) else result for result in results]
+
+
+def _bind(eqn: JaxprEqn, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
+    primitive: Any = eqn.primitive
+    with eqn.ctx.manager:
+        results = primitive.bind(*operands, **primitive.get_bind_params(params))
+    return list(results) if primitive.multiple_results else [results]
 
 
 def _wide(dtype: Any) -> Any:
@@ -96,16 +111,16 @@ def _wide_jaxpr(jaxpr: Jaxpr) -> Jaxpr:
 
         def read(atom: Any) -> Any:
             if isinstance(atom, Literal):
-                return np.asarray(atom.val, _wide(atom.aval.dtype))
+                return np.asarray(atom.val, _wide(dtype_of(atom)))
             return values[atom]
 
         for eqn in jaxpr.eqns:
-            results = run(eqn, list(map(read, eqn.invars)), _wide_params(eqn))
+            results = _bind(eqn, list(map(read, eqn.invars)), _wide_params(eqn))
             values.update(zip(eqn.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
 
     avals: list[Any] = [variable.aval for variable in jaxpr.invars]
-    operands = (jax.ShapeDtypeStruct(aval.shape, _wide(aval.dtype)) for aval in avals)
+    operands = (stand_in(aval.shape, _wide(aval.dtype)) for aval in avals)
     traced: Jaxpr = jax.make_jaxpr(function)(*operands).jaxpr
     return traced
 
@@ -115,8 +130,9 @@ def place_of(eqn: JaxprEqn, outer: Place, phase: Phase) -> Place:
     scopes = _TRANSFORM.sub("", str(eqn.source_info.name_stack)).split("/")
     module = ".".join(scope for scope in (outer.module, *scopes) if scope and "->" not in scope)
     function, source = outer.function, outer.source
-    frames = []
-    for frame in eqn.source_info.traceback.frames if eqn.source_info.traceback else ():
+    traceback: Any = eqn.source_info.traceback
+    frames: list[Any] = []
+    for frame in traceback.frames if traceback else ():
         traced_from = frame.file_name.startswith(_JAX) and "trace_to_jaxpr" in frame.function_name
         if frame.file_name.startswith(_SIDES) or (traced_from and outer.source):
             break

@@ -17,7 +17,7 @@ from closecall.model.wording import dtype_name
 from closecall.sides.bridge import Recorder, Value, call_runtime, to_tensor
 from closecall.sides.jax import with_tensors
 from closecall.sides.jax.interpreter import Interpreter
-from closecall.sides.jax.trees import Frame, is_array, is_inexact, take_out, to_jax
+from closecall.sides.jax.trees import Frame, is_array, is_inexact, stand_in, take_out, to_jax
 from closecall.sides.job import Job
 from closecall.sides.torch_side import TorchSide
 
@@ -74,7 +74,7 @@ class _Runtime:
         types = [[(v.real.shape, dtype_name(v.real.dtype)) for v in group] for group in groups]
         try:
             if (key := (phase, repr(types))) not in self._jaxprs:
-                shapes = [[jax.ShapeDtypeStruct(*pair) for pair in group] for group in types]
+                shapes = [[stand_in(*pair) for pair in group] for group in types]
                 # A fresh function, or JAX would answer from the trace of another layout.
                 self._jaxprs[key] = jax.make_jaxpr(lambda *given: function(*given))(*shapes)
             interpreter = Interpreter(recorder, phase, self._constants)
@@ -99,9 +99,8 @@ class JaxSide:
         self._role, self._function = role, function
         self._runtime: _Runtime | None = None
         self._notes: set[str] = set()
-        # Discovery does not look into a staticmethod. A torch model that a port takes its weights
-        # from must not count as the port's state.
-        self._side = TorchSide(role, staticmethod(self._call), with_tensors(job, numpy_too=True))
+        # A torch model that a port takes its weights from is not the port's state.
+        self._side = TorchSide(role, self._call, with_tensors(job, numpy_too=True), roots={})
 
     def run(self, request: RunRequest) -> Trace:
         if request.probe and request.probe.wider:

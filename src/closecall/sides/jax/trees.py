@@ -21,6 +21,15 @@ def is_inexact(dtype: Any) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.inexact))
 
 
+def dtype_of(atom: Any) -> Any:
+    """Of a variable or a literal in a jaxpr."""
+    return atom.aval.dtype
+
+
+def stand_in(shape: Sequence[int], dtype: Any) -> Any:
+    return jax.ShapeDtypeStruct(shape, dtype)  # type: ignore[no-untyped-call]
+
+
 def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and holds_numbers(leaf.dtype)
 

@@ -93,7 +93,7 @@ def fits(reals: list[Any], exacts: list[Any]) -> bool:
 
 
 def roundings(reals: list[Any], exacts: list[Any], moved: list[Any] | None = None) -> float:
-    """The worst result's error, in its own roundings and the move that those of its operands give."""
+    """The worst result's error, over its own rounding plus what its operands' roundings move."""
     if not fits(reals, exacts):
         return math.inf
     worst = 0.0

@@ -46,8 +46,9 @@ def bind(
 ) -> tuple[dict[str, Tensor], list[str]]:
     """A tensor for each port, in order, and notes on what had to be adapted."""
     names = [port.name for port in ports]
-    if len(args) == 1 and isinstance(args[0], Mapping) and set(names) <= {*args[0], *kwargs}:
-        args, kwargs = (), {**args[0], **kwargs}
+    only = args[0] if len(args) == 1 else None
+    if isinstance(only, Mapping) and set(names) <= {*only, *kwargs}:
+        args, kwargs = (), {**only, **kwargs}
     given = {name: value for name, value in kwargs.items() if name in names}
     spare = {name: value for name, value in kwargs.items() if name not in names}
     if left := [name for name in names if name not in given]:
@@ -103,7 +104,8 @@ def _checked(file: str, port: Port, value: Any) -> Tensor:
     ):
         raise Error(f"{got}. Pass that shape, or export again with dynamic_shapes=.")
     floats = tensor.is_floating_point() and port.dtype.is_floating_point
-    if not floats and tensor.dtype != port.dtype:
-        if tensor.is_floating_point() or not tensor.to(port.dtype).to(tensor.dtype).equal(tensor):
-            raise Error(f"{got}. Check the order of the arguments, or convert this one.")
+    if not (floats or tensor.dtype == port.dtype) and (
+        tensor.is_floating_point() or not tensor.to(port.dtype).to(tensor.dtype).equal(tensor)
+    ):
+        raise Error(f"{got}. Check the order of the arguments, or convert this one.")
     return tensor

@@ -10,7 +10,6 @@ from typing import Any
 
 import onnx
 import onnx.inliner
-from google.protobuf.message import DecodeError
 from torch import Tensor
 
 from closecall.files.checkpoints.contents import Unreadable
@@ -83,7 +82,9 @@ def read_model(path: Path) -> Model:
         proto = onnx.load_model(path, format="protobuf", load_external_data=False)
     except OSError as error:
         raise Error(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
-    except DecodeError:
+    except MemoryError:
+        raise
+    except Exception:
         proto = onnx.ModelProto()
     if not (proto.graph.output and proto.opset_import):
         raise Error(
@@ -183,7 +184,7 @@ def _module(scopes: str | None, node_name: str) -> str | None:
         with contextlib.suppress(ValueError, SyntaxError, IndexError, TypeError, KeyError):
             # Modules from the outermost in, then the op.
             return str(ast.literal_eval(scopes)[-2]) or None
-    # The TorchScript exporter writes /encoder/layers.0/fc/MatMul, and /fc/fc.1/Gemm in a Sequential.
+    # The TorchScript exporter writes /layers.0/fc/MatMul, and /fc/fc.1/Gemm in a Sequential.
     parts = node_name.split("/")[1:-1] if node_name.startswith("/") else []
     inner = zip(parts, [*parts[1:], ""], strict=False)
     return ".".join(part for part, child in inner if not child.startswith(f"{part}.")) or None

@@ -52,7 +52,7 @@ _BY_REFERENCE = (MOVES | SUMS | STEPS) | _names("""
     ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMin ReduceProd ReduceSumSquare Relu Resize
     RotaryEmbedding Selu Sin Sinh Softmax Softsign Sqrt Sub Sum Tan Tanh TopK
 """)
-_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
+_REDUCTIONS = {"none": None, "add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
 
 
 def evaluate(
@@ -118,6 +118,13 @@ def _quantize(
     return levels.clamp(limits.min, limits.max).to(dtype)
 
 
+def _quantize_dynamically(a: Attributes, x: Tensor) -> tuple[Tensor, ...]:
+    low, high = x.min().clamp(max=0), x.max().clamp(min=0)
+    scale = (high - low) / torch.iinfo(torch.uint8).max
+    zero = _quantize(a, torch.uint8, -low, scale)
+    return _quantize(a, torch.uint8, x, scale, zero), scale, zero
+
+
 def _dequantize(a: Attributes, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
     axis = a.get("axis", 1)
     return (x.double() - (0 if zero is None else _along(zero, axis, x))) * _along(scale, axis, x)
@@ -149,7 +156,7 @@ def _rms_norm(a: Attributes, x: Tensor, scale: Tensor) -> Tensor:
 
 
 def _scatter_elements(a: Attributes, x: Tensor, index: Tensor, updates: Tensor) -> Tensor:
-    axis, reduction = a["axis"], _REDUCTIONS.get(a.get("reduction", "none"))
+    axis, reduction = a["axis"], _REDUCTIONS[a.get("reduction", "none")]
     index = index.long() % x.shape[axis]
     if reduction:
         return x.scatter_reduce(axis, index, updates, reduction)
@@ -179,12 +186,13 @@ _RULES: dict[str, Callable[..., Any]] = {
     "Conv": windows.convolution,
     "ConvTranspose": windows.transposed_convolution,
     "DequantizeLinear": _dequantize,
+    "DynamicQuantizeLinear": _quantize_dynamically,
     "Erf": lambda a, x: x.erf(),
     "GatherElements": lambda a, x, index: x.gather(a["axis"], index.long() % x.shape[a["axis"]]),
     "GatherND": _gather_nd,
     "Gelu": lambda a, x: F.gelu(x, approximate=a["approximate"]),
     "GridSample": windows.grid_sample,
-    "GroupNormalization": lambda a, x, *w: F.group_norm(x, a["num_groups"], *w, eps=a["epsilon"]),
+    "GroupNormalization": lambda a, x, w, b: F.group_norm(x, a["num_groups"], w, b, a["epsilon"]),
     "HardSwish": lambda a, x: F.hardswish(x),
     "LayerNormalization": _layer_norm,
     "MatMul": lambda a, x, y: x @ y,

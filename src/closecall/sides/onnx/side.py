@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 from typing import Any
 
 import torch
@@ -17,6 +18,9 @@ from closecall.sides.onnx.graph import read_model
 from closecall.sides.onnx.machines import Shadowed, Stepwise
 from closecall.sides.onnx.walk import plain, walk
 from closecall.sides.torch_side import TorchSide
+
+# ONNX Runtime's messages run to paragraphs.
+_REASON_SHOWN = 120
 
 
 class OnnxRuntime:
@@ -83,16 +87,13 @@ class OnnxRuntime:
         raise NotImplementedError
 
 
-# ONNX Runtime's messages run to paragraphs.
-_REASON_SHOWN = 120
-
-
 class _Graph(nn.Module):
     """Holds the weights as parameters, which pairs them with the other side's."""
 
     def __init__(self, runtime: OnnxRuntime) -> None:
         super().__init__()
-        self._call = lambda args, kwargs: _call(runtime, args, kwargs)
+        # Behind a callable, the runtime's caches are not taken for state of the module.
+        self._call = functools.partial(_call, runtime)
         for name, tensor in runtime.weights.items():
             # Their names have dots, which `register_parameter` refuses.
             self._parameters[name] = nn.Parameter(tensor, requires_grad=False)

@@ -48,7 +48,8 @@ def walk(
 
 def _results(machine: Machine, step: Step, operands: list[Any]) -> list[Any]:
     outer = dict(zip(step.inputs, operands, strict=True))
-    match step.op, *operands[: len(step.proto.input)]:
+    call: list[Any] = [step.op, *operands[: len(step.proto.input)]]
+    match call:
         case "Identity", value:
             return [value]
         case "If", condition:

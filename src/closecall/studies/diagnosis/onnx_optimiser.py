@@ -18,8 +18,7 @@ from closecall.studies.diagnosis.onnx_suspect import Suspect
 
 # ONNX Runtime does not list its passes, and ignores a name that it does not know. Clean-ups that
 # only open the way for a fusion come last, so that the fusion is named first.
-_PASSES = tuple(
-    """
+_PASS_NAMES = """
     Pad_Fusion DivMulFusion FuseReluClip GemmSumFusion GemmTransposeFusion NotWhereFusion
     ConvAddFusion ConvMulFusion ConvBNFusion MatMul_BatchNormalization_Fusion ClipQuantRewrite
     ReluQuantRewrite SkipLayerNormFusion EmbedLayerNormFusion AttentionFusion
@@ -27,14 +26,16 @@ _PASSES = tuple(
     QuickGeluFusion GeluFusionL1 GeluFusionL2 LayerNormFusionL1 LayerNormFusionL2
     SimplifiedLayerNormFusion MatMulScaleFusion MatmulTransposeFusion MatMulActivationFusion
     GemmActivationFusion ConvActivationFusion ConvAddActivationFusion MatMulAddFusion
-    MatMulIntegerToFloatFusion DynamicQuantizeMatMulFusion MatMulNBitsFusion GatherToSliceFusion
-    GatherSliceToSplitFusion ReshapeFusion NchwcTransformer NhwcTransformer TransposeOptimizer
-    QDQSelectorActionTransformer QDQPropagationTransformer QDQS8ToU8Transformer
+    MatMulIntegerToFloatFusion DynamicQuantizeMatMulFusion MatMulNBitsFusion
+    BiasSkipLayerNormFusion SwiGluFusion DQMatMulNBitsFusion SliceConcatToSpaceToDepthFusion
+    GatherToSliceFusion GatherSliceToSplitFusion ReshapeFusion NchwcTransformer NhwcTransformer
+    TransposeOptimizer QDQSelectorActionTransformer QDQPropagationTransformer QDQS8ToU8Transformer
     DoubleQDQPairsRemover WeightBiasQuantization NoopElimination CastElimination
     CastChainElimination ExpandElimination EliminateSlice EliminateDropout UnsqueezeElimination
-    CommonSubexpressionElimination ConstantSharing ConstantFolding EliminateIdentity
-    """.split()
-)
+    CommonSubexpressionElimination ConstantSharing ConstantFolding QDQFinalCleanupTransformer
+    PreShapeNodeElimination EliminateIdentity
+"""
+_PASSES = tuple(_PASS_NAMES.split())
 _LEVEL_BELOW = {
     Level.BASIC: "ORT_DISABLE_ALL",
     Level.EXTENDED: "ORT_ENABLE_BASIC",

@@ -68,9 +68,9 @@ class Suspect:
         if self.side == CANDIDATE:
             summary = "Same maths, but the candidate loses far more digits."
             return _ruled(finding, Verdict.IMPRECISE, summary)
-        return _ruled(
-            finding, Verdict.ROUNDING, "Same maths; it is the reference that loses digits."
-        )
+        # One probe is too little to clear a difference that the judge did not take for rounding.
+        summary = "The candidate agrees with the reference's graph, which seems to lose digits."
+        return _ruled(finding, Verdict.INCONCLUSIVE, summary)
 
 
 def culprit_of(step: Step) -> Culprit:
@@ -95,5 +95,4 @@ def _ruled(finding: Finding, verdict: Verdict, summary: str) -> Finding:
         tensors=tuple(tensors.values()),
         worst=worst,
         bits_lost=None,
-        detection_limit=worst.difference if worst and verdict.safe else None,
     )
