@@ -1,6 +1,6 @@
 """Pretrained distilgpt2: eager attention against sdpa, as it is and with three small faults.
 
-    python examples/distilgpt2_attention.py --dtype bfloat16 --fault eps
+python examples/distilgpt2_attention.py --dtype bfloat16 --fault eps
 """
 
 import argparse

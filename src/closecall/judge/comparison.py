@@ -38,6 +38,14 @@ def judge_pair(options: Options) -> Inquiry[Finding]:
     return finding
 
 
+def require_gradients(backward: bool | None, *traces: Trace) -> None:
+    if backward and not any(trace.backward for trace in traces):
+        raise Error(
+            "backward=True, but no result requires a gradient. "
+            "Call requires_grad_() on an input or a parameter, or leave backward out."
+        )
+
+
 def _judge(options: Options, *, warm: bool) -> Inquiry[tuple[Finding, bool]]:
     request = RunRequest(backward=options.backward is not False, warm=warm)
     reference = yield Ask(REFERENCE, request, "plain run")
@@ -48,11 +56,7 @@ def _judge(options: Options, *, warm: bool) -> Inquiry[tuple[Finding, bool]]:
         dataclasses.replace(request, backward=reference.backward or bool(options.backward)),
         "plain run",
     )
-    if options.backward and not (reference.backward or candidate.backward):
-        raise Error(
-            "backward=True, but no result requires a gradient. "
-            "Call requires_grad_() on an input or a parameter, or leave backward out."
-        )
+    require_gradients(options.backward, reference, candidate)
     traces = reference, candidate
     if mismatch := summary.unlike_results(traces, gradients_required=bool(options.backward)):
         return mismatch, False

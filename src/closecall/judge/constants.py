@@ -17,6 +17,8 @@ from closecall.model.graph import Node, Origin
 # With fewer digits than this a number is meant as it stands, as 0.044715 is. With more than the
 # upper bound it came from a formula in double precision. In between it was typed or was a float32.
 _TYPED_DIGITS = range(7, 14)
+_COMMON_NUMBERS = (2, 3, 6, math.pi, 2 * math.pi, 2 / math.pi, math.pi / 4, math.log(2), 0.044715)
+_POWERS = (1, -1, 0.5, -0.5, 0.25, -0.25)
 
 
 def one_sided(sides: Sides, side: int, pairing: Pairing) -> list[int]:
@@ -75,9 +77,24 @@ def reconciling_changes(sides: Sides, side: int, pairing: Pairing) -> dict[str, 
             alike = theirs.numel() == ours.numel() and theirs.dtype != ours.dtype
             if alike and relate(theirs.reshape(ours.shape), ours) is Relation.CANDIDATE_ROUNDED:
                 seeds[node.bits] = theirs
+        single = ours.numel() == 1 and ours.dtype is torch.float32
+        if single and node.bits not in seeds and (meant := _formula(float(ours), other)):
+            seeds[node.bits] = torch.tensor(meant, dtype=torch.float64)
     if seeds:
         changes["seeds"] = {**runs.request.seeds, **seeds}
     return changes
+
+
+def _formula(value: float, other: Observed) -> float | None:
+    """What a float32 stands for, if the other side hides it inside a fused op: an export spells
+    out GELU's and attention's constants. Another formula fits by chance once in ten thousand."""
+    lengths = {length for node in other.exact.nodes for length in node.shape[-1:] if length}
+    for base in (*_COMMON_NUMBERS, *set(_scalars(other.exact.nodes)), *lengths):
+        for power in _POWERS if 1e-30 < abs(base) < 1e30 else ():
+            guess = math.copysign(abs(base) ** power, value)
+            if float(np.float32(guess)) == value and guess != value:
+                return guess
+    return None
 
 
 def _copies(runs: Observed, sources: list[int]) -> dict[int, int]:

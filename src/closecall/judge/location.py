@@ -167,8 +167,11 @@ class Locator:
             if index not in matching.partners or index in matching.sliced:
                 continue
             twin = theirs[matching.partners[index][0]]
-            if twin.bits != node.bits and (node.error or twin.error):
-                return culprit_at(self._maker(node), self.nodes)
+            # In float64 the shadow is the real value, so no error shows.
+            rounded = node.error or twin.error or node.roundoff == twin.roundoff
+            maker = self._maker(node)
+            if twin.bits != node.bits and rounded and (maker.place.source or maker.origin.stored):
+                return culprit_at(maker, self.nodes)
         return None
 
     def _maker(self, node: Node) -> Node:

@@ -26,6 +26,8 @@ WITHIN_NOISE = 4
 _STEADY = 0.7
 # No loss of digits explains a result that is off by this share.
 _GROSS = 0.5
+# A flipped decision swaps one plausible value for another, and cannot be off by this many times.
+_GARBAGE = 4
 
 
 class _Residual(NamedTuple):
@@ -33,9 +35,12 @@ class _Residual(NamedTuple):
 
     values: Tensor
     size: float
+    # Its largest element over the largest exact one.
+    worst: float
     # Multiples of the other side's own error, and that error's relative size.
     excess: float
     noise: float
+    noise_in_roundoffs: float
 
 
 Residuals = dict[Pair, _Residual]
@@ -63,30 +68,42 @@ class Prober:
         before = self._residuals(pairs, self._anchor.exact, self._subject.plain)
         for pair in pairs:
             rulings[pair].verdict = Verdict.DIFFERENT
-        pairs = [p for p in before if rulings[p].excess < math.inf and before[p].size < _GROSS]
-        if not pairs:
-            return
+        pairs = [pair for pair in before if rulings[pair].excess < math.inf]
+        pairs = [pair for pair in pairs if before[pair].worst < _GARBAGE]
         if not self._can_move:
             for pair in pairs:
                 if rulings[pair].excess <= IMPRECISE:
-                    rulings[pair].verdict = Verdict.INCONCLUSIVE
-                    rulings[
-                        pair
-                    ].detail = "it is a little beyond the noise, and no probe could tell why"
+                    _undecided(rulings[pair], "it is beyond the noise, and no probe can tell why")
             return
         jittered = yield from self._run(pairs, Probe(jitter=1, weights=self._weights))
         steady = [pair for pair in pairs if _is_steady(before[pair], jittered.get(pair))]
-        # Long sums and rounded weights stay too, but vanish where there is nothing to round.
-        for probe in (Probe(wider=True), Probe(integers=True, weights=self._weights)):
-            if steady and (not probe.wider or self._can_widen()):
-                probed = yield from self._run(steady, probe)
-                cleared = [p for p in steady if p in probed and _has_vanished(before[p], probed[p])]
-                steady = [pair for pair in steady if pair not in cleared]
-                if probe.wider and probed:
-                    break
         for pair in pairs:
-            if pair not in steady:
+            if pair in steady:
+                continue
+            if rulings[pair].excess > IMPRECISE and jittered[pair].excess <= WITHIN_NOISE:
+                _undecided(rulings[pair], "it is far off on these inputs, and right on nearby ones")
+            elif before[pair].worst < _GROSS:
                 self._only_rounding(rulings[pair])
+        yield from self._without_rounding(steady, before)
+
+    def _without_rounding(self, steady: list[Pair], before: Residuals) -> Inquiry[None]:
+        """Long sums and rounded weights stay too, but vanish where there is nothing to round."""
+        wider = yield from self._run(steady if self._can_widen() else [], Probe(wider=True))
+        shrunk = [p for p in wider if wider[p].size < before[p].size / WITHIN_NOISE**2]
+        left = [pair for pair in steady if pair in shrunk or pair not in wider]
+        whole = yield from self._run(left, Probe(integers=True, weights=self._weights))
+        for pair in left:
+            ruling, probed = self._evidence.rulings[pair], whole.get(pair)
+            # Whole numbers saturate activations and dwarf an epsilon, which hides a bug as well.
+            quiet = (
+                probed is not None
+                and probed.excess <= WITHIN_NOISE
+                and probed.noise_in_roundoffs <= 1
+            )
+            if ruling.excess > IMPRECISE and (quiet or pair in shrunk):
+                self._only_rounding(ruling)
+            elif quiet or pair in shrunk:
+                _undecided(ruling, "a small steady error: a long sum, or a bug in this dtype alone")
 
     def look_under_the_noise(self, pairs: list[Pair]) -> Inquiry[None]:
         """Half precision hides small bugs. A kernel that also runs in float32 shows them there."""
@@ -156,23 +173,27 @@ class Prober:
                 found[pair] = _Residual(
                     sizes.finite(sizes.wide(real, exact) - wide),
                     sizes.relative(gap, exact),
+                    float(gap.max() / wide.abs().max()),
                     sizes.excess(gap, noise, exact),
-                    sizes.relative(noise, exact),
+                    noise_size := sizes.relative(noise, exact),
+                    sizes.ratio(noise_size, roundoff(own.dtype)),
                 )
         return found
 
 
+def _undecided(ruling: Ruling, detail: str) -> None:
+    ruling.verdict, ruling.detail = Verdict.INCONCLUSIVE, detail
+
+
 def _is_steady(before: _Residual, after: _Residual | None) -> bool:
-    """A few numbers keep their direction by chance, so they must keep their size too."""
+    """As a whole, or where it is largest: the noise of all other rows would hide one wrong row."""
     if after is None or after.values.shape != before.values.shape:
         return True
-    if before.values.numel() < sizes.STEADY_FROM:
-        return sizes.norm(before.values - after.values) < (1 - _STEADY) * sizes.norm(before.values)
     overlap = float((before.values * after.values).sum())
-    return overlap >= _STEADY * sizes.norm(before.values) * sizes.norm(after.values) > 0
-
-
-def _has_vanished(before: _Residual, probed: _Residual) -> bool:
-    return probed.size < before.size / WITHIN_NOISE**2 or (
-        probed.excess <= WITHIN_NOISE and probed.noise * WITHIN_NOISE < before.size
-    )
+    aligned = overlap >= _STEADY * sizes.norm(before.values) * sizes.norm(after.values) > 0
+    if aligned and before.values.numel() >= sizes.STEADY_FROM:
+        return True
+    # A few numbers keep their direction by chance, so they must keep their size too.
+    largest = before.values.abs() >= before.values.abs().max() / 2
+    then, now = before.values[largest], after.values[largest]
+    return sizes.norm(then - now) < (1 - _STEADY) * sizes.norm(then)

@@ -45,6 +45,10 @@ class Observer(TorchDispatchMode):
         with uncompiled(), noticing_escapes(self, self._unseen.escaped), self:
             yield
 
+    def expect_unseen(self, label: str) -> None:
+        """Results that no op made are then not taken for constants."""
+        self.ledger.unseen = self.ledger.unseen or Unseen(label, Place("forward"), ())
+
     def result(self, tensor: Tensor) -> Result:
         """Call this outside `watching`."""
         if not private.has_numbers(tensor):

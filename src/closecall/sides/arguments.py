@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +12,8 @@ from closecall.model.trace import State
 from closecall.model.wording import dtype_name
 from closecall.sides import nests
 from closecall.sides.job import Job
+
+_FLOATS = (np.float16, np.float32, np.float64)
 
 
 class Arguments:
@@ -28,12 +31,22 @@ class Arguments:
         made = nests.copy_tensors(list(self._tensors.values()))
         return {name: made[id(tensor)] for name, tensor in self._tensors.items()}
 
-    def bind(self, copies: Mapping[str, Tensor], state: State) -> tuple[Any, Any]:
+    def array_copies(self) -> dict[str, Any]:
+        """Of the float NumPy arrays that the side takes as they are."""
+        return {
+            name: leaf.copy(order="K")
+            for name, leaf in self._leaves.items()
+            if name not in self._tensors and type(leaf) is np.ndarray and leaf.dtype in _FLOATS
+        }
+
+    def bind(
+        self, copies: Mapping[str, Tensor], arrays: Mapping[str, Any], state: State
+    ) -> tuple[Any, Any]:
         """`args` and `kwargs` around the copies. Call it where the shadow can see any cast."""
         given = {tensor.device for tensor in self._tensors.values()}
         held = {tensor.device for tensor in state.tensors.values()}
         device = held.pop() if len(held) == 1 and not held & given else None
-        passed: dict[int, Any] = {}
+        passed = {id(self._leaves[name]): array for name, array in arrays.items()}
         for name, original in self._tensors.items():
             copy = copies[name] if device is None else copies[name].to(device)
             if self._dtype and copy.is_floating_point():

@@ -83,6 +83,10 @@ def split_results(
     return tensors, labels
 
 
+def holds_arrays(value: Any) -> bool:
+    return any(isinstance(leaf, np.ndarray | np.floating) for _, leaf in leaves(value, ""))
+
+
 def _same_words(first: Iterable[str], second: Iterable[str]) -> bool:
     """Where the sides share a field name, position would pair other fields by chance."""
     return set(first) == set(second) or any("." in name for name in set(first) & set(second))

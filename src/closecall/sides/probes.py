@@ -48,9 +48,13 @@ def _wider(dtype: torch.dtype) -> torch.dtype:
 
 
 def _small_integers(values: Tensor) -> Tensor:
-    """1 or 2, with the value's sign, so that variances stay positive and masks stay masks."""
+    """1 or 2 times a power of two near the tensor's own size, which leaves activations in range.
+
+    Signs and whole numbers are kept, so that variances stay positive and masks stay masks.
+    """
+    unit = values.nan_to_num(0.0, 0.0, 0.0).abs().mean().log2().floor().exp2()
     doubled = moved_by_value(values, 0.5).abs() > values.abs()
-    return (values.sign() * (1 + doubled)).where(values != values.round(), values)
+    return (values.sign() * (1 + doubled) * unit).where(values != values.round(), values)
 
 
 def _rewrite(tensor: Tensor, values: Tensor) -> None:

@@ -47,6 +47,8 @@ class Run:
         tensors, labels = nests.split_results(
             selected, like and tuple(n for n in like if n != LOSS)
         )
+        if self.observer and nests.holds_arrays(selected):
+            self.observer.expect_unseen("NumPy code")
         if not tensors:
             source = "select= returned" if job.select else "it returned"
             raise Error(

@@ -93,16 +93,17 @@ class TorchSide:
         return found
 
     def _call(self, request: RunRequest) -> Trace:
-        job, inputs = self._job, self._arguments.copies()
+        job, inputs, arrays = self._job, self._arguments.copies(), self._arguments.array_copies()
         if request.probe:
-            apply_probe(request.probe, inputs.values(), self._state.tensors.values())
+            given = (*inputs.values(), *map(torch.from_numpy, arrays.values()))
+            apply_probe(request.probe, given, self._state.tensors.values())
         run = Run(self._role, self._observer(request, inputs))
         trace = Trace(results={}, state=self._state_before(), inputs=self._arguments.before)
         self._snapshot.clear_gradients()
         first_own_node = private.next_sequence_number()
         with seeded_and_restored(job.seed), torch.set_grad_enabled(job.needs_grad):
             with noticing_compiled_code() as compiler, run.user_code("raised"):
-                args, kwargs = self._arguments.bind(inputs, self._state)
+                args, kwargs = self._arguments.bind(inputs, arrays, self._state)
                 returned = self._function(*args, **kwargs)
             outputs, trace.labels = run.outputs(returned, job, request.output_names)
             for name, output in outputs.items():

@@ -1,13 +1,22 @@
 """Checking the options that every verb which runs a side has in common."""
 
+import math
 import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
+from closecall.judge.comparison import Options
+from closecall.judge.names import Names
 from closecall.model.errors import Error
 from closecall.sides.job import Job
+
+
+def make_options(*, backward: bool | None, names: Names | None, min_effect: float) -> Options:
+    if not isinstance(min_effect, numbers.Real) or not 0 <= min_effect < math.inf:
+        raise Error(f"min_effect is {min_effect!r}. Give a multiple of the noise, from 0 up.")
+    return Options(backward=backward, names=names, min_effect=min_effect)
 
 
 def make_job(

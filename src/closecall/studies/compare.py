@@ -1,15 +1,12 @@
 """Two sides, one call."""
 
-import math
-import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from closecall.judge.comparison import Options
 from closecall.judge.names import Names
 from closecall.model.errors import Error
 from closecall.model.finding import Verdict
-from closecall.studies.arguments import make_job
+from closecall.studies.arguments import make_job, make_options
 from closecall.studies.diagnosis import diagnose
 from closecall.studies.report import Report
 from closecall.studies.trial import Trial
@@ -50,10 +47,8 @@ def compare(
         min_effect: Other maths below this multiple of the rounding noise sets `passed`.
         seed: Seeds the sides' random draws and the cotangents.
     """
-    if not isinstance(min_effect, numbers.Real) or not 0 <= min_effect < math.inf:
-        raise Error(f"min_effect is {min_effect!r}. Give a multiple of the noise, from 0 up.")
     job = make_job(args, kwargs, loss=loss, select=select, backward=backward, seed=seed)
-    options = Options(backward=backward, names=names, min_effect=min_effect)
+    options = make_options(backward=backward, names=names, min_effect=min_effect)
     trial = Trial((reference, candidate), job, options)
     return Report(diagnose(trial.judge(), trial))
 
