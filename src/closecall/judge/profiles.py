@@ -42,9 +42,8 @@ def profile(first: Tensor, second: Tensor | None = None) -> Profile | None:
     ):
         return None
     width = sizes.row_length(first)
-    if width > CACHED_ELEMENTS:
-        return None
-    blocks = [tensor.reshape(-1, width).split(block_length(first) // width) for tensor in both]
+    height = max(block_length(first) // width, 1)
+    blocks = [tensor.reshape(-1, width).split(height) for tensor in both]
     rows, peaks, columns = [], [], sizes.wide(first.new_zeros(width))
     for block, *subtrahend in zip(*blocks, strict=True):
         values = sizes.wide(block)
