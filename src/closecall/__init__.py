@@ -12,8 +12,13 @@ if TYPE_CHECKING:
     from closecall.sides.process.spec import Process
     from closecall.studies.audit import audit
     from closecall.studies.compare import assert_same, compare
+    from closecall.studies.many import compare_many
     from closecall.studies.report import Report
+    from closecall.studies.runs import compare_runs
+    from closecall.studies.stages import compare_stages
+    from closecall.studies.stages.round_trips import round_trip
     from closecall.studies.state import compare_state
+    from closecall.studies.training import compare_training
 
 __all__ = [
     "Culprit",
@@ -24,8 +29,13 @@ __all__ = [
     "assert_same",
     "audit",
     "compare",
+    "compare_many",
+    "compare_runs",
+    "compare_stages",
     "compare_state",
+    "compare_training",
     "exact_rule",
+    "round_trip",
 ]
 
 # Loaded on first use, because importing torch takes seconds.
@@ -37,8 +47,13 @@ _HOMES = {
     "assert_same": "studies.compare",
     "audit": "studies.audit",
     "compare": "studies.compare",
+    "compare_many": "studies.many",
+    "compare_runs": "studies.runs",
+    "compare_stages": "studies.stages",
     "compare_state": "studies.state",
+    "compare_training": "studies.training",
     "exact_rule": "shadow.registry",
+    "round_trip": "studies.stages.round_trips",
 }
 
 

@@ -14,6 +14,10 @@ from closecall.studies.report import Report
 _VERBS = {
     "compare": ("compare", "compare"),
     "audit": ("audit", "audit"),
+    "runs": ("runs", "compare_runs"),
+    "many": ("many", "compare_many"),
+    "stages": ("stages", "compare_stages"),
+    "training": ("training", "compare_training"),
 }
 _EXAMPLE = 'return {"reference": model, "candidate": port, "args": (x,)}'
 
