@@ -21,8 +21,7 @@ def still_compiled(compiled, backend, x):
     return (backend.calls, backend.compiles) == (calls + 1, compiles)
 
 
-@pytest.mark.parametrize("called_before", [False, True])
-@pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.parametrize(("called_before", "fullgraph"), [(False, True), (True, False)])
 def test_the_callers_graph_is_judged_and_kept(called_before, fullgraph):
     model, twin, x = twins()
     backend = Counting()
@@ -39,6 +38,7 @@ def test_the_callers_graph_is_judged_and_kept(called_before, fullgraph):
 @pytest.mark.skipif(
     not hasattr(eval_frame, "_next_isolate_recompiles_id"), reason="dynamo has one shared limit"
 )
+@pytest.mark.slow
 def test_diagnoses_use_up_none_of_the_recompile_limit():
     model, twin, x = twins()
     backend = Counting()

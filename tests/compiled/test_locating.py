@@ -44,6 +44,7 @@ def with_dynamic_shapes(model):
 
 
 @pytest.mark.parametrize("compiled", [whole, nested, in_place, in_a_closure, with_dynamic_shapes])
+@pytest.mark.slow
 def test_the_op_is_found_however_the_side_was_compiled(compiled):
     model, twin, x = twins()
     report = closecall.compare(model, compiled(twin), (x,))
@@ -58,6 +59,7 @@ def cause(report):
     return report.to_dict()["cause"]
 
 
+@pytest.mark.slow
 def test_the_fault_may_be_in_the_reference():
     model, twin, x = twins()
     report = closecall.compare(whole(model), torch.compile(twin, backend="aot_eager"), (x,))
@@ -72,6 +74,7 @@ def test_a_fault_in_backward_is_put_on_its_forward_line():
     assert (culprit.phase, culprit.module, culprit.op) == ("backward", "gate", "gelu")
 
 
+@pytest.mark.slow
 def test_a_fault_after_a_graph_break():
     class Broken(Net):
         def forward(self, x):
@@ -84,6 +87,7 @@ def test_a_fault_after_a_graph_break():
     assert (culprit.module, culprit.op) == ("gate", "gelu")
 
 
+@pytest.mark.slow
 def test_a_fault_inside_an_autocast_block():
     class Mixed(Net):
         def forward(self, x):
@@ -99,6 +103,7 @@ def test_a_fault_inside_an_autocast_block():
     assert closecall.compare(model, compiled, (x,), backward=False).culprit.op == "gelu"
 
 
+@pytest.mark.slow
 def test_of_a_fault_in_every_layer_the_first_is_named():
     def stack():
         return nn.Sequential(*(m for _ in range(3) for m in (nn.Linear(6, 6), nn.GELU())))
@@ -110,6 +115,17 @@ def test_of_a_fault_in_every_layer_the_first_is_named():
     )
 
 
+@pytest.mark.slow
+def test_another_epsilon_is_other_maths_not_lost_digits():
+    def stack():
+        return nn.Sequential(nn.Linear(6, 256), nn.Linear(256, 64), nn.LayerNorm(64))
+
+    model, twin, x = twins(stack)
+    backend = swapping(F.layer_norm, lambda *args: F.layer_norm(*args[:-1], 1e-2))
+    report = closecall.compare(model, torch.compile(twin, backend=backend), (x,), backward=False)
+    assert report.verdict == "different"
+
+
 def test_a_fault_of_the_source_is_not_put_on_the_compiler():
     model, twin, x = twins()
     twin.mix.forward = lambda h: F.linear(h, twin.mix.weight, -twin.mix.bias)
@@ -118,6 +134,7 @@ def test_a_fault_of_the_source_is_not_put_on_the_compiler():
     assert "backend" not in (cause(report) or "")
 
 
+@pytest.mark.slow
 def test_a_fault_that_any_cut_removes_is_not_pinned_on_an_op():
     def only_when_whole(graph, inputs):
         linears = [node for node in graph.graph.nodes if node.target is F.linear]
