@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: mxnet demo test test-all lint
+.PHONY: demo mxnet test test-all test-oldest lint
 
 demo: $(VENV)/.installed
 	$(BIN)/closecall demo
@@ -12,6 +12,12 @@ test: $(VENV)/.installed
 
 test-all: $(VENV)/.installed
 	$(BIN)/pytest -q -n 2
+
+# The oldest PyTorch that closecall supports.
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet torch==2.8.0 expecttest hypothesis pytest --editable .
+	.venv-oldest/bin/pytest -q -m "not slow" tests/core tests/shadow tests/test_cases.py
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

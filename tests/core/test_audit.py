@@ -59,14 +59,15 @@ def test_a_kernel_that_only_drifts_is_imprecise():
 
 
 @pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
-def test_a_kernel_that_is_wrong_in_one_dtype_is_different():
+@pytest.mark.parametrize(("dtype", "factor"), [(torch.float32, 2), (torch.bfloat16, 1.07)])
+def test_a_kernel_that_is_wrong_in_one_dtype_is_different(dtype, factor):
     def sinh(x):
         return (x.exp() - (-x).exp()) / 2
 
     library = torch.library.Library("aten", "IMPL")
     try:
-        library.impl("sinh", lambda x: sinh(x) if x.dtype is torch.float64 else x.exp() / 2, "CPU")
-        report = compare(sinh, torch.sinh, torch.randn(64))
+        library.impl("sinh", lambda x: sinh(x) * (factor if x.dtype is dtype else 1), "CPU")
+        report = compare(sinh, torch.sinh, 1 + torch.rand(64, dtype=dtype))
     finally:
         library._destroy()
     assert (report.verdict, report.culprit.op) == ("different", "aten.sinh")

@@ -39,6 +39,15 @@ def test_another_order_of_draws_is_inconclusive_and_says_so():
     assert "another order" in report.cause
 
 
+def test_a_random_pick_can_be_a_near_tie():
+    report = compare(
+        lambda x: (x / 0.7).softmax(-1).multinomial(1),
+        lambda x: (x / 0.7).log_softmax(-1).exp().multinomial(1),
+        torch.randn(2000, 50).bfloat16(),
+    )
+    assert report.verdict == "rounding"
+
+
 def test_another_rate_is_different():
     report = compare(lambda x: F.dropout(x, 0.5), lambda x: F.dropout(x, 0.4), batch())
     assert report.verdict == "different"

@@ -95,6 +95,15 @@ def test_a_weight_transposed_by_mistake():
     assert "transposed" in report.cause
 
 
+def test_a_factor_that_equals_the_weight_does_not_share_its_gradient():
+    model = named(layer=nn.Linear(16, 8))
+    normed = copy.deepcopy(model)
+    nn.utils.parametrizations.weight_norm(normed.layer)
+    report = compare(normed, model, batch())
+    assert report.passed, report
+    assert "not compared" in notes(report)
+
+
 def test_buffers_after_the_call():
     model = mlp(act=nn.BatchNorm1d(32))
     port = copy.deepcopy(model)

@@ -58,6 +58,13 @@ def _harmless(evidence: Evidence, locator: Locator) -> Inquiry[tuple[Verdict, Bl
         blame = yield from locator.lost_digits([index])
         blame.excess = ratio
         return blame.verdict or Verdict.IMPRECISE, blame
+    if (notable := losses.first_notable(locator.matching, results)) is not None:
+        # Too little to be `imprecise`, but a kernel that is wrong in one dtype looks just so.
+        blame = yield from locator.lost_digits([notable])
+        if blame.verdict:
+            return blame.verdict, blame
+        if blame.culprit and (where := blame.culprit.module or blame.culprit.function):
+            evidence.notes.append(f"the candidate is less accurate in {where}: {blame.cause}")
     return Verdict.ROUNDING, Blame(locator.first_other_bits(unequal))
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from closecall.judge import sizes
 from closecall.judge.accuracy import IMPRECISE
 from closecall.judge.matching import Matching, ancestors, vanishes
 from closecall.model.graph import Node, Origin
@@ -98,6 +99,14 @@ def find_loss(matching: Matching, results: list[int]) -> Loss | None:
                 pending.append(parent)
     losses = ranked_losses(graph.nodes, region, graph.roundoff)
     return losses[0] if losses else None
+
+
+def first_notable(matching: Matching, results: list[int]) -> int | None:
+    """The first large value whose error is well above the reference's, be the results sound."""
+    nodes = matching.ours.nodes
+    ratios = _ratios(matching, ancestors(nodes, results))
+    large = (i for i in sorted(ratios) if nodes[i].fingerprint.numel >= sizes.STEADY_FROM)
+    return next((index for index in large if ratios[index] > LOSSY_KERNEL), None)
 
 
 def hidden_losses(matching: Matching, results: list[int]) -> Iterator[tuple[int, float]]:

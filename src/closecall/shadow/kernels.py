@@ -10,10 +10,10 @@ from closecall.model.dtypes import roundoff
 from closecall.shadow import rules
 from closecall.shadow.call import Call, is_float, widen
 
-# No rounding of a handful of terms costs this share of the result, even in bfloat16.
-_GROSS_ERROR = 1 / 16
+# No rounding of a handful of terms costs this share of the result: it is 8 roundoffs of bfloat16.
+_GROSS_ERROR = 1 / 32
 # An op within this many roundoffs of its terms has only rounded, and needs no probe.
-_SOUND_KERNEL = 8
+_SOUND_KERNEL = 4
 # Sums of this many ones are exact in every float format.
 _PROBE_TERMS = 64
 
