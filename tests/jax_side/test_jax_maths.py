@@ -157,7 +157,7 @@ def test_a_cached_helper_is_placed_at_its_own_call(x):
 
 def test_lost_digits_are_imprecise(x):
     def port(x):
-        return (x * x).mean(-1) - x.mean(-1) ** 2
+        return jnp.mean(x * x, -1) - jnp.mean(x, -1) ** 2
 
     report = closecall.compare(lambda x: x.var(-1, correction=0), port, torch.randn(32, 8) + 100)
     assert (report.verdict, report.culprit.op) == ("imprecise", "jax.sub")
