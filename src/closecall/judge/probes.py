@@ -24,6 +24,8 @@ from closecall.model.wording import size
 WITHIN_NOISE = 4
 # A residual that keeps this much of its direction when the inputs are jittered is not rounding.
 _STEADY = 0.7
+# A kernel may go on rounding to half precision in a wider run; chance must not convict it.
+_JITTERS_UNDER_THE_NOISE = 3
 # No loss of digits explains a result that is off by this share.
 _GROSS = 0.5
 # A flipped decision swaps one plausible value for another, and cannot be off by this many times.
@@ -119,12 +121,16 @@ class Prober:
             pair for pair in wider if pair in narrow and wider[pair].size < 2 * narrow[pair].size
         ]
         beyond = [pair for pair in pairs if wider[pair].excess > IMPRECISE]
-        moved = yield from self._run(beyond, Probe(wider=True, jitter=1, weights=self._weights))
+        steady = beyond
+        for seed in range(1, _JITTERS_UNDER_THE_NOISE + 1):
+            probe = Probe(wider=True, jitter=seed, weights=self._weights)
+            moved = yield from self._run(steady, probe)
+            steady = [p for p in steady if p in moved and _is_steady(wider[p], moved[p])]
         for pair in pairs:
             ruling = self._evidence.rulings[pair]
             if pair not in beyond:
                 ruling.limit = min(ruling.limit, IMPRECISE * wider[pair].noise)
-            elif pair in moved and _is_steady(wider[pair], moved[pair]):
+            elif pair in steady:
                 ruling.verdict = Verdict.DIFFERENT
                 ruling.detail = (
                     f"rerun in float32, a steady difference of {size(wider[pair].size)} remains"

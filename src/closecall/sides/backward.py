@@ -13,6 +13,7 @@ from closecall.model.trace import Key, Kind, Trace
 from closecall.shadow import private
 from closecall.sides import nests
 from closecall.sides.job import Job
+from closecall.sides.probes import jittered_cotangent
 from closecall.sides.run import Run
 
 # Not 1, which would hide a backward that ignores the gradient that it is given.
@@ -71,6 +72,7 @@ def differentiate(
         torch.ones(root.shape, device="cpu") if job.loss else _cotangent(name, root, job.seed)
         for name, root in roots.items()
     ]
+    seeds = [jittered_cotangent(seed, run.probe) for seed in seeds]
     trace.cotangents = run.nodes_of(seeds)
     with contextlib.ExitStack() as restore:
         for leaf in strangers:

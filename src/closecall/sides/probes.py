@@ -15,6 +15,8 @@ from closecall.shadow.noise import moved_by_value
 # rounding of any half-precision step hidden inside.
 _LAST_PLACES = 8
 _FLOOR = 2.0**-7
+# Gradients are linear in it, so a large move does no harm.
+_COTANGENT_JITTER = 2.0**-4
 
 
 def apply_probe(probe: Probe, inputs: Iterable[Tensor], weights: Iterable[Tensor]) -> None:
@@ -32,6 +34,13 @@ def apply_probe(probe: Probe, inputs: Iterable[Tensor], weights: Iterable[Tensor
             size = max(_LAST_PLACES * roundoff(tensor.dtype), _FLOOR)
             moved = moved_by_value(values, size, probe.jitter)
             _rewrite(tensor, moved.where(values != values.round(), values))
+
+
+def jittered_cotangent(cotangent: Tensor, probe: Probe | None) -> Tensor:
+    """Left alone, its rounding would be the same in every run, and look like other maths."""
+    if probe is None or probe.jitter is None or cotangent.is_complex():
+        return cotangent
+    return moved_by_value(cotangent.double(), _COTANGENT_JITTER, probe.jitter).float()
 
 
 def _floats(tensors: Iterable[Tensor]) -> list[Tensor]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from closecall.model.dtypes import roundoff
 from closecall.model.errors import Error, SideError
 from closecall.model.graph import Origin
-from closecall.model.trace import Result, Trace
+from closecall.model.trace import Probe, Result, Trace
 from closecall.model.wording import dtype_name
 from closecall.shadow.call import is_float, widen
 from closecall.shadow.observer import Observer
@@ -25,6 +25,7 @@ LOSS = "loss"
 class Run:
     role: str
     observer: Observer | None
+    probe: Probe | None
 
     @contextlib.contextmanager
     def user_code(self, failure: str) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """Putting a side's modules and tensors back as the caller gave them."""
 
 import copy
+import functools
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -33,7 +34,7 @@ class Snapshot:
         self._saved: dict[int, _Saved] = {}
         self._registries: list[tuple[Any, dict[str, Any]]] = []
         self._containers: dict[int, tuple[Any, Any]] = {}
-        self._generators: list[Callable[[], object]] = []
+        self._rewinds: list[Callable[[], object]] = []
         for tensor in tensors:
             self._save(tensor)
         for module in modules:
@@ -65,7 +66,7 @@ class Snapshot:
                     registry[name] = tensor
         for saved in self._saved.values():
             _restore(saved)
-        for rewind in self._generators:
+        for rewind in self._rewinds:
             rewind()
 
     def attributes_changed(self) -> bool:
@@ -93,10 +94,12 @@ class Snapshot:
             self._save(value)
         elif isinstance(value, torch.Generator):
             state = value.get_state()
-            self._generators.append(lambda: value.set_state(state))
+            self._rewinds.append(lambda: value.set_state(state))
         elif isinstance(value, np.random.Generator):
             stream = copy.deepcopy(value.bit_generator.state)
-            self._generators.append(lambda: setattr(value.bit_generator, "state", stream))
+            self._rewinds.append(lambda: setattr(value.bit_generator, "state", stream))
+        elif type(value) is np.ndarray and value.flags.writeable:
+            self._rewinds.append(functools.partial(np.copyto, value, value.copy()))
         elif depth > _ATTRIBUTE_DEPTH or id(value) in self._containers:
             return
         elif isinstance(value, dict | list | set | deque | tuple):
