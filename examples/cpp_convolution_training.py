@@ -16,12 +16,20 @@ from torch import nn
 import closecall
 
 
+class LastImageFirst(CppConv2d):
+    """On a CPU the kernel may add up the weight gradient in the very order that PyTorch does.
+    Two GPU kernels would not, and reversing the batch stands in for that."""
+
+    def forward(self, x):
+        return super().forward(x.flip(0)).flip(0)
+
+
 def case(stale=False, bias=False, seed=0, steps=300, device="cpu"):
     torch.manual_seed(seed)
     builtin = nn.Conv2d(3, 3, 3, stride=2, padding=1, bias=bias)
     reference, candidate = (
         nn.Sequential(OrderedDict(conv=conv, act=nn.ReLU())).to(device)
-        for conv in (builtin, CppConv2d(builtin, stale))
+        for conv in (builtin, LastImageFirst(builtin, stale))
     )
     sizes = range(11, 1, -1)
     return {

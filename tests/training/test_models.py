@@ -155,6 +155,13 @@ def test_other_first_weights_are_a_fault_of_the_state():
     assert place(train(net(), net())) == ("different", 0, "state", "up")
 
 
+def test_min_effect_accepts_other_maths_below_the_noise():
+    model = net().bfloat16()
+    candidate = rewritten(model, act=Tanh(lambda self, x, y: y * 1.0001))
+    report = train(model, candidate, data(2, dtype=torch.bfloat16), min_effect=1)
+    assert (report.verdict, report.passed) == ("different", True)
+
+
 def test_a_parameter_frozen_on_one_side():
     model = net()
     candidate = copy.deepcopy(model)

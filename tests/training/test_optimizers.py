@@ -47,6 +47,18 @@ def test_state_under_other_keys_or_in_another_form(scaled):
     assert place(late)[:3] == ("different", 5, "update")
 
 
+def test_state_in_numpy_arrays():
+    class NumpySGD(optim.SGD):
+        def step(self):
+            for p in self.param_groups[0]["params"]:
+                speed = self.state[p].setdefault("speed", p.grad.numpy() * 0)
+                speed *= 0.9
+                speed += p.grad.numpy()
+                p.detach().numpy()[...] -= 0.05 * speed
+
+    assert race(sgd, NumpySGD).passed
+
+
 def test_a_scheduler_in_a_hook_is_not_advanced_by_the_judging():
     def scheduled(parameters, period, **kernel):
         optimizer = optim.AdamW(parameters, lr=0.01, **kernel)
@@ -120,7 +132,7 @@ def in_bfloat16(first, second, reference_dtype=torch.float32, steps=8):
 def test_updates_lost_in_bfloat16(first, dtype, steps):
     report = in_bfloat16(first, SMALL, dtype, steps)
     assert (report.verdict, report.culprit.phase) == ("imprecise", "update")
-    assert "rounded away" in report.cause
+    assert "lost in the bfloat16 weights" in report.cause
 
 
 @pytest.mark.parametrize("keeper", [MASTERS, partial(KahanSGD, lr=1e-3)], ids=["masters", "kahan"])

@@ -22,6 +22,9 @@ from closecall.model.wording import count, dtype_name, size, some
 _SIGNIFICANT = 5
 # Rounding to nearest loses 4% of updates that are typically one last place, and 20% at half of one.
 _LOST = 0.25
+# Losing less than this share of a weight is no loss: the noise in a gradient that is zero in
+# theory moves it that far.
+_STILL = 1e-5
 # A mean over fewer steps than this has no standard deviation to speak of.
 _FEWEST_STEPS = 8
 # A sound kernel's steady error is at most its whole error, which is about the reference's.
@@ -88,7 +91,8 @@ class _Weight:
         # Stochastic rounding may stand still for long, and then jump by a whole last place.
         jumps = ours.abs().minimum(last_place) * last_place * (rounding is not Rounding.DROPS)
         self.variance += float(gap.square().maximum(jumps).sum())
-        self.biased = max(self.lost, self.shrunk) > _LOST
+        still = bool(self.gap.abs().sum() <= _STILL * weight.abs().sum())
+        self.biased = max(self.lost, self.shrunk) > _LOST and not still
         if self.biased and rounding is Rounding.MAY_KEEP:
             # Up to a last place of each weight may be only waiting.
             gone = (self.gap.abs() - last_place).clamp(min=0).sum()
@@ -163,7 +167,8 @@ class Bias:
         return self._of_updates() or self._of_gradients()
 
     def notes(self) -> Iterator[str]:
-        if ahead := [name for name, sums in self._weights.items() if sums.lost < -_LOST]:
+        ahead = [name for name, w in self._weights.items() if w.lost < -_LOST and not w.biased]
+        if ahead:
             yield f"it is the reference that loses updates to rounding, in {some(ahead)}"
 
     def _of_updates(self) -> Finding | None:
@@ -173,7 +178,7 @@ class Bias:
         name = min(since, key=since.__getitem__)
         sums, dtype = self._weights[name], dtype_name(self._weights[name].dtypes[1])
         if sums.lost >= sums.shrunk:
-            cause = f"updates are too small for {dtype}: {sums.lost:.0%} of them are rounded away"
+            cause = f"{sums.lost:.0%} of the reference's progress is lost in the {dtype} weights"
         else:
             cause = (
                 f"rounding pulls it towards zero, by {sums.shrunk:.0%} of what the updates move it"
@@ -183,7 +188,7 @@ class Bias:
             summary="Each update passes for rounding, but the errors keep their sign and add up.",
             culprit=_at(name, "update", since[name]),
             cause=f"{cause}, over {count(self._steps, 'step')}",
-            notes=(f"so do those of {some(n for n in since if n != name)}",) * (len(since) > 1),
+            notes=(f"the same holds for {some(n for n in since if n != name)}",) * (len(since) > 1),
             advice=("keep float32 master weights, or use Kahan summation or stochastic rounding",),
             tensors=tuple(
                 TensorFinding(name=n, kind="state", verdict=Verdict.IMPRECISE) for n in since

@@ -66,7 +66,10 @@ class Screen:
 
     def passes(self, pairs: Pairs, path: int) -> bool:
         due = self._judged < _FIRST_STEPS or self._since + 1 >= _JUDGED_EVERY
-        if self._thorough or due or path not in self._paths:
+        return not due and path in self._paths and self.is_familiar(pairs)
+
+    def is_familiar(self, pairs: Pairs) -> bool:
+        if self._thorough or not self._judged:
             return False
         limit = 0.0
         for key, gap in self._gaps(pairs):

@@ -8,7 +8,7 @@ import torch
 from closecall.judge.asks import ROLES
 from closecall.judge.comparison import Options
 from closecall.judge.names import Names
-from closecall.model.errors import Error
+from closecall.model.errors import Error, SideError
 from closecall.render.progress import Progress
 from closecall.sides.ambient import seeded_and_restored
 from closecall.studies.arguments import make_job
@@ -82,6 +82,8 @@ def compare_training(
                 progress.say(f"training, step {step}")
                 if not lockstep.advance(batch, (seed * _SEEDS_APART + step) % 2**63):
                     break
+    except SideError as error:
+        raise SideError(f"Step {log.steps}: {error}") from error.__cause__
     except KeyboardInterrupt:
         log.interrupted = True
     finally:

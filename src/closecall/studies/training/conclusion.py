@@ -4,9 +4,13 @@ import dataclasses
 from collections import Counter
 from collections.abc import Iterator
 
+from closecall.judge.steps import PLAIN_LIMIT
 from closecall.model.finding import Finding, Verdict
 from closecall.model.wording import count, size
 from closecall.studies.training.log import Check, Log
+
+# A step in which a near-tie flips is at least this many times noisier than the others.
+_UNEVEN = 100
 
 
 def conclude(log: Log, shortfall: str | None) -> Finding:
@@ -29,19 +33,19 @@ def _answer(log: Log) -> Finding:
         return biased
     if found and not found.passed:
         return found
-    if log.interrupted:
+    if log.interrupted or found is None:
         done = f"after {steps}, which showed no fault" if log.steps else "in the first step"
         return Finding(verdict=Verdict.INCONCLUSIVE, summary=f"Interrupted {done}.")
-    if found is None:
-        return Finding(
-            verdict=Verdict.IDENTICAL, summary=f"Every compared bit is equal in {steps}."
-        )
+    if found.verdict is Verdict.IDENTICAL and not log.parted:
+        summary = f"Every compared bit is equal in {steps}."
+        return dataclasses.replace(found, summary=summary, culprit=None)
     if not found.verdict.safe:
         return found
     return dataclasses.replace(
         found,
+        verdict=Verdict.ROUNDING,
         summary=f"Same maths in {steps}; the runs part only by rounding.",
-        detection_limit=max(log.limit, log.plain_limit),
+        detection_limit=max(log.limits[1], log.plain_limit),
         prediction=None,
     )
 
@@ -62,6 +66,8 @@ def _notes(log: Log, finding: Finding) -> Iterator[str]:
             f"a fault below {size(log.plain_limit)} that lasts only a few steps could have passed; "
             "thorough=True judges every step in full"
         )
+    if finding.passed and log.limits[1] > max(PLAIN_LIMIT, _UNEVEN * log.limits[0]):
+        yield "the limit is that of the noisiest step; others would have shown far smaller faults"
     if log.idle_steps:
         yield f"every gradient is zero in {count(log.idle_steps, 'step')}, which could show little"
     yield from log.bias.notes()

@@ -6,6 +6,7 @@ from closecall.judge.asks import CANDIDATE, REFERENCE
 from closecall.judge.bias import Move
 from closecall.judge.comparison import Options
 from closecall.judge.steps import Pairs, Screen, all_equal
+from closecall.model.bits import same_bits
 from closecall.model.errors import Error
 from closecall.model.finding import Culprit, Finding, Verdict
 from closecall.model.trace import Key, Kind
@@ -52,7 +53,7 @@ class Lockstep:
         passes, moments = self._passes(step)
         tether, updates = self._tied = self._tied or self._tie(passes)
         pairs = tether.paired((passes[REFERENCE].trace, passes[CANDIDATE].trace))
-        self._check_passes(passes, pairs, step, settled=tether.same_start or log.steps > 0)
+        self._check_passes(passes, pairs, step)
         if log.failed or self._cannot_go_on(passes, tether):
             return False
         tether.extend(moments)
@@ -67,6 +68,7 @@ class Lockstep:
         self._moments = after[0], tether.force(self._models[CANDIDATE], after[1], after[0])
         self._earlier = step
         log.plain_limit = max(screen.limit for screen in self._screens)
+        log.parted |= not (all_equal(pairs) and all(same_bits(*m.after) for m in moves.values()))
         log.idle_steps += not any(p[0].any() for k, p in pairs.items() if k.kind is Kind.GRADIENT)
         if broken := [name for name, move in moves.items() if not move.after[0].isfinite().all()]:
             log.record(_diverged(broken[0]))
@@ -97,16 +99,19 @@ class Lockstep:
         effect = self._options.min_effect
         return tether, Updates(self._models, self._optimizers, tether, self._screens[1], effect)
 
-    def _check_passes(
-        self, passes: tuple[Pass, Pass], pairs: Pairs, step: Step, *, settled: bool
-    ) -> None:
+    def _check_passes(self, passes: tuple[Pass, Pass], pairs: Pairs, step: Step) -> None:
         log, screen, path = self._log, self._screens[0], hash((passes[0].path, passes[1].path))
-        if settled and all_equal(pairs):
+        # Only a full judgement compares the states that the two sides start from.
+        if log.steps and all_equal(pairs):
             log.passes[Check.EQUAL] += 1
-        elif settled and screen.passes(pairs, path):
+        elif screen.passes(pairs, path):
             log.passes[Check.SCREENED] += 1
         else:
             finding = judge_pass(self._models, passes, pairs, step, self._earlier, self._options)
+            if finding.verdict is Verdict.INCONCLUSIVE and screen.is_familiar(pairs):
+                # One step's doubt about a gap that other steps have shown to be rounding.
+                log.passes[Check.SCREENED] += 1
+                return
             log.passes[Check.JUDGED] += 1
             log.record(finding)
             if finding.verdict.safe:

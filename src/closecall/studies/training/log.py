@@ -1,6 +1,7 @@
 """What the steps have shown so far. Its size does not depend on how many there were."""
 
 import dataclasses
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -24,17 +25,19 @@ class Log:
     updates: Counter[Check] = field(default_factory=Counter)
     # The first finding of the worst kind so far.
     decisive: Finding | None = None
-    limit: float = 0.0
+    # The lowest and the highest detection limit of a full judgement.
+    limits: tuple[float, float] = (math.inf, 0.0)
     plain_limit: float = 0.0
+    # Whether any bit differed in the real steps, whatever their repeats gave.
+    parted: bool = False
     idle_steps: int = 0
     drift: Drift = field(default_factory=Drift)
     bias: Bias = field(default_factory=Bias)
     interrupted: bool = False
 
     def record(self, finding: Finding) -> None:
-        self.limit = max(self.limit, finding.detection_limit or 0.0)
-        if finding.verdict is Verdict.IDENTICAL:
-            return
+        if limit := finding.detection_limit:
+            self.limits = min(self.limits[0], limit), max(self.limits[1], limit)
         if self.decisive is None or _rank(finding) > _rank(self.decisive):
             culprit = dataclasses.replace(finding.culprit or Culprit(), step=self.steps)
             self.decisive = dataclasses.replace(finding, culprit=culprit)

@@ -16,7 +16,7 @@ from closecall.model.trace import Key, Kind, Result, State, Trace
 from closecall.sides import nests
 from closecall.sides.ambient import seeded_and_restored
 from closecall.sides.discovery import Holdings, find_roots
-from closecall.sides.run import LOSS, Run
+from closecall.sides.run import LOSS
 from closecall.sides.snapshot import Snapshot
 from closecall.studies.training.batches import copy_of, tensors_of
 
@@ -139,7 +139,7 @@ class Model:
         shapes = tuple(
             (name, t.shape, t.stride(), t.dtype) for name, t in inputs.items() if not t.is_nested
         )
-        with seeded_and_restored(seed), Run(self.role, None).user_code("raised"):
+        with user_code(f"The {self.role}", seed):
             loss = self.loss_of(batch)
             path = hash((shapes, tuple(_graph(loss))))
             if loss.requires_grad:
@@ -157,6 +157,17 @@ class Model:
         )
         start.snapshot.clear_gradients()
         return Pass(start, trace, gradients, path)
+
+
+@contextlib.contextmanager
+def user_code(who: str, seed: int) -> Iterator[None]:
+    try:
+        with seeded_and_restored(seed):
+            yield
+    except Error:
+        raise
+    except (Exception, SystemExit) as error:
+        raise SideError(f"{who} raised {type(error).__name__}: {error}") from error
 
 
 @contextlib.contextmanager

@@ -7,14 +7,15 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
+from closecall.judge.pairs import is_float
 from closecall.model.errors import Error, SideError
 from closecall.sides import nests
-from closecall.sides.ambient import seeded_and_restored
-from closecall.sides.run import Run
 from closecall.sides.snapshot import Snapshot
-from closecall.studies.training.models import Model, given_gradients
+from closecall.studies.training.models import Model, given_gradients, user_code
 
 Factory = Callable[[list[Any]], Any]
 
@@ -63,7 +64,7 @@ class Optimizer:
             self._made.step()
 
     def step(self, gradients: Mapping[str, Tensor], seed: int) -> None:
-        with seeded_and_restored(seed), Run(self._model.role, None).user_code("optimizer raised"):
+        with user_code(f"The {self._model.role}'s optimizer", seed):
             self.apply(gradients)
 
     def tensors(self) -> dict[str, Tensor]:
@@ -71,7 +72,7 @@ class Optimizer:
         return {
             name: found
             for name, found in self._reach()
-            if isinstance(found, Tensor) and found.is_floating_point() and not found.is_sparse
+            if isinstance(found, Tensor) and is_float(found) and not found.is_sparse
         }
 
     def snapshot(self) -> Snapshot:
@@ -106,6 +107,9 @@ class Optimizer:
             if id(value) in seen or isinstance(value, _NOT_STATE):
                 continue
             seen.add(id(value))
+            if isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.flags.carray:
+                yield name, torch.from_numpy(value)
+                continue
             yield name, value
             if depth < _DEPTH and not isinstance(value, Tensor):
                 queue.extend((name + key, item, depth + 1) for key, item in self._inside(value))

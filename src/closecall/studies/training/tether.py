@@ -19,7 +19,6 @@ class Tether:
     def __init__(self, first: tuple[Trace, Trace], names: Names | None) -> None:
         links = link_states(*first, names)
         self.links = [link for link in links if link.relation is not Relation.DIFFERS]
-        self.same_start = all(link.relation is Relation.EQUAL and link.settled for link in links)
         self._ties = [trace.state.ties for trace in first]
 
     def extend(self, moments: tuple[Moment, Moment]) -> None:

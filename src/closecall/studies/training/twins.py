@@ -80,4 +80,4 @@ def master_copies(state: Tensors, own: Tensors, finest: Tensors) -> Tensors:
 
 
 def _counts(tensor: Tensor) -> bool:
-    return tensor.numel() == 1 and float(tensor).is_integer()
+    return tensor.numel() == 1 and peak(tensor).is_integer()

@@ -144,11 +144,13 @@ def _as_update(finding: Finding, optimizers: list[Optimizer]) -> Finding:
         for key, value in ours.items()
         if theirs.get(key, value) != value
     ]
+    # A setting says it better than the scalar that it ends up in.
+    unlike = unlike or list(filter(None, [finding.cause]))
     kinds = [optimizer.name for optimizer in optimizers]
     if kinds[0] != kinds[1]:
         unlike.insert(0, f"the reference is {kinds[0]} and the candidate {kinds[1]}")
     return dataclasses.replace(
         finding,
         summary="From the same gradients, the two optimizers make different updates.",
-        cause="; ".join(filter(None, (*unlike, None if unlike[1:] else finding.cause))) or None,
+        cause="; ".join(unlike) or None,
     )
