@@ -40,7 +40,7 @@ def test_a_slightly_other_setting_is_named(setting, step):
     assert next(iter(setting)) in report.cause
 
 
-@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize("scaled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_state_under_other_keys_or_in_another_form(scaled):
     assert race(ADAM, partial(HandAdam, scaled=scaled), steps=8).verdict == "rounding"
     late = race(ADAM, partial(HandAdam, scaled=scaled, wrong_from=5), steps=8)
@@ -135,9 +135,35 @@ def test_updates_lost_in_bfloat16(first, dtype, steps):
     assert "lost in the bfloat16 weights" in report.cause
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keeper", [MASTERS, partial(KahanSGD, lr=1e-3)], ids=["masters", "kahan"])
 def test_updates_that_are_kept_for_later_are_not_lost(keeper):
     assert in_bfloat16(SMALL, keeper).verdict == "rounding"
+
+
+class BitSGD(optim.SGD):
+    """Cuts a float32 result down to bfloat16, after adding random bits if `dither` is set."""
+
+    dither = 0
+
+    @torch.no_grad()
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            bits = (p.float() - 1e-3 * p.grad.float()).view(torch.int32)
+            bits = bits + torch.randint_like(bits, self.dither + 1)
+            p.copy_((bits & -(2**16)).view(torch.float32))
+
+
+def test_truncation_is_a_steady_bias():
+    report = in_bfloat16(SMALL, BitSGD, steps=2)
+    assert (report.verdict, report.culprit.phase) == ("imprecise", "update")
+    assert "towards zero" in report.cause
+
+
+@pytest.mark.slow
+def test_stochastic_rounding_has_no_bias(monkeypatch):
+    monkeypatch.setattr(BitSGD, "dither", 2**16 - 1)
+    assert in_bfloat16(SMALL, BitSGD, steps=20).verdict == "rounding"
 
 
 def test_updates_that_bfloat16_can_hold():
