@@ -19,6 +19,7 @@ from closecall.render.lines import printable
 
 if TYPE_CHECKING:
     from closecall.studies.report import Report
+    from closecall.studies.sweep.result import Sweep
 
 EXIT_FAILED, EXIT_BAD_INPUT, EXIT_INCONCLUSIVE = 1, 2, 3
 
@@ -29,7 +30,7 @@ OutputOption = Annotated[
 ]
 
 
-def answer(study: Callable[[], Report], as_json: bool, output: Path | None) -> NoReturn:
+def answer(study: Callable[[], Report | Sweep], as_json: bool, output: Path | None) -> NoReturn:
     """Run a study, print and save its report, and exit with the verdict's code."""
     from closecall.studies.report import formatter_for
 
@@ -49,7 +50,7 @@ def answer(study: Callable[[], Report], as_json: bool, output: Path | None) -> N
     raise typer.Exit(EXIT_INCONCLUSIVE if report.verdict is Verdict.INCONCLUSIVE else EXIT_FAILED)
 
 
-def show(report: Report) -> None:
+def show(report: Report | Sweep) -> None:
     from rich.console import Console
 
     if sys.stdout.isatty():

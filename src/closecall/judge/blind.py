@@ -15,6 +15,9 @@ from closecall.judge.probes import WITHIN_NOISE, Prober
 from closecall.model.finding import Verdict
 from closecall.model.trace import Kind, Shake, Watch
 
+# A loss is a long sum, whose roundings the noise model counts as one, with nothing to average over.
+_FEW_NUMBERS_ROUNDINGS = 3
+
 
 def judge_blind(evidence: Evidence, pairs: list[Pair]) -> Inquiry[None]:
     """One side's real values against the other's exact ones, whose own error is the noise."""
@@ -84,7 +87,9 @@ class _Trial:
             gap, own = sizes.distance(exact, real), self._own_error(pair, exact)
             noise = self._shakes.noise(pair, gap)
             if is_float(exact):
-                noise = torch.maximum(noise, one_rounding(pair, self._evidence.sides, exact))
+                roundings = _FEW_NUMBERS_ROUNDINGS if exact.numel() < sizes.STEADY_FROM else 1
+                floor = roundings * one_rounding(pair, self._evidence.sides, exact)
+                noise = torch.maximum(noise, floor)
             if own is not None:
                 gap = gap.masked_fill(gap.isinf() & own.isinf(), 0)
                 if self._anchor.sealed:

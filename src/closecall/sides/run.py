@@ -25,7 +25,7 @@ LOSS = "loss"
 class Run:
     role: str
     observer: Observer | None
-    probe: Probe | None
+    probe: Probe | None = None
 
     @contextlib.contextmanager
     def user_code(self, failure: str) -> Iterator[None]:

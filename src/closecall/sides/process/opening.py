@@ -18,21 +18,27 @@ from closecall.sides.process.worker import Worker, start_worker
 @contextlib.contextmanager
 def open_process(role: str, spec: Process, job: Job) -> Iterator[Side]:
     with start_worker(role, spec) as worker:
-        path = sys.path if spec.python == sys.executable else []
-        greeting = worker.call("load", spec.target, spec.arrays, path)
-        post = _Post(role, greeting, as_arrays=spec.arrays == "numpy")
-        options = post.data("options", spec.options)
-        if spec.arrays == "numpy":
-            abilities = worker.call("start", role, options, pack(job.seed))
-            yield ArraySide(role, worker, abilities, job)
-        else:
-            data = post.data("arguments", dataclasses.replace(job, loss=None, select=None))
-            functions = post.code("loss", job.loss), post.code("select", job.select)
-            worker.call("start", role, options, data, *functions)
-            yield _RemoteSide(worker)
+        yield start_side(role, spec, job, worker, load_target(worker, spec))
 
 
-class _RemoteSide:
+def load_target(worker: Worker, spec: Process) -> Greeting:
+    path = sys.path if spec.python == sys.executable else []
+    greeting: Greeting = worker.call("load", spec.target, spec.arrays, path)
+    return greeting
+
+
+def start_side(role: str, spec: Process, job: Job, worker: Worker, greeting: Greeting) -> Side:
+    post = _Post(role, greeting, as_arrays=spec.arrays == "numpy")
+    options = post.data("options", spec.options)
+    if spec.arrays == "numpy":
+        return ArraySide(role, worker, worker.call("start", role, options, pack(job.seed)), job)
+    data = post.data("arguments", dataclasses.replace(job, loss=None, select=None))
+    functions = post.code("loss", job.loss), post.code("select", job.select)
+    worker.call("start", role, options, data, *functions)
+    return RemoteSide(worker)
+
+
+class RemoteSide:
     def __init__(self, worker: Worker) -> None:
         self._worker, self._state = worker, State()
 

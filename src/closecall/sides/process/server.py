@@ -6,7 +6,7 @@ import pickle
 import sys
 import traceback
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,7 +55,8 @@ class _Server:
     def answer(self, message: list[bytearray]) -> list[bytes | memoryview]:
         try:
             method, arguments = unpack_message(message)
-            return pack_message(getattr(self._host or self, method)(*arguments))
+            owner = self if self._host is None or method in ("apply", "start") else self._host
+            return pack_message(getattr(owner, method)(*arguments))
         except Error as error:
             if isinstance(error, SideError) and error.__cause__:
                 _print_user_frames(error.__cause__)
@@ -65,6 +66,9 @@ class _Server:
             return pack_message(
                 Failure(f"The worker failed: {type(error).__name__}: {error}", False)
             )
+
+    def apply(self, function: Callable[..., Any], *arguments: object) -> Any:
+        return function(*arguments)
 
     def load(self, target: str, arrays: str, path: list[str]) -> Greeting:
         sys.path += [entry for entry in path if entry not in sys.path]

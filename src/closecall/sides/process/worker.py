@@ -33,6 +33,14 @@ _LENT = (Path(cloudpickle.__file__).parent, _PACKAGE)
 _CLUTTER = re.compile(rf'\s*$|Extension modules: |  File "{re.escape(str(_PACKAGE))}.*line \d+ in ')
 
 
+class WorkerDied(Error):
+    """It crashed or exited before it answered."""
+
+
+class WorkerHung(Error):
+    """It gave no answer in time, and was stopped."""
+
+
 @contextlib.contextmanager
 def start_worker(role: str, spec: Process) -> Iterator["Worker"]:
     if os.name != "posix":
@@ -67,27 +75,29 @@ class Worker:
         log: IO[bytes],
     ) -> None:
         self._title = f"The {role}, {spec!r},"
-        self._timeout, self._as_arrays = spec.timeout, spec.arrays == "numpy"
+        self.timeout, self._as_arrays = spec.timeout, spec.arrays == "numpy"
         self._keeper, self._log = keeper, log
         self._requests, self._replies = channel
 
     def call(self, method: str, *arguments: object) -> Any:
         """A dead worker is no `SideError`, which the judge would take for a refused probe."""
         message = pack_message((method, arguments), as_arrays=self._as_arrays)
-        deadline = None if self._timeout is None else time.monotonic() + self._timeout
+        deadline = None if self.timeout is None else time.monotonic() + self.timeout
         try:
             pipes.send(self._requests, message, deadline)
             answer = pipes.receive(self._replies, deadline)
         except TimeoutError:
             _stop(self._keeper, bootstrap.STOP_HUNG)
-            problem = f"gave no answer in {self._timeout:g} s. If it is only slow, raise timeout=."
-            raise Error(f"{self._title} {problem}{self._output()}") from None
+            problem = f"gave no answer in {self.timeout:g} s. If it is only slow, raise timeout=."
+            raise WorkerHung(f"{self._title} {problem}{self._output()}") from None
         except (EOFError, BrokenPipeError):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._keeper.wait(_SECONDS_TO_EXIT)
             _stop(self._keeper, bootstrap.STOP)
             ending = _ending(self._keeper.returncode)
-            raise Error(f"{self._title} {ending} before it answered.{self._output()}") from None
+            raise WorkerDied(
+                f"{self._title} {ending} before it answered.{self._output()}"
+            ) from None
         try:
             reply = unpack_message(answer)
         except Exception as error:
