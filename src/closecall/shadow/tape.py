@@ -153,12 +153,12 @@ class Recorder(TorchDispatchMode):
         memory = self._memory[storage]
         for index in memory.values:
             self.tape.values[index].overwritten = True
-        memory.copy, memory.writer = storage.clone(), writer  # type: ignore[no-untyped-call]
+        memory.copy, memory.writer = storage.clone(), writer
 
     def _add(self, tensor: Tensor, step: int | None) -> int:
         storage, index = tensor.untyped_storage(), len(self.tape.values)
         if owner := storage not in self._memory:
-            self._memory[storage] = _Memory(storage.clone())  # type: ignore[no-untyped-call]
+            self._memory[storage] = _Memory(storage.clone())
         memory = self._memory[storage]
         real = private.with_lazy_bits_of(tensor, laid_over(memory.copy, tensor, tensor.dtype))
         self.tape.values.append(Value(real, step, owner=owner))

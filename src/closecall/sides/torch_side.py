@@ -19,7 +19,7 @@ from closecall.sides import nests
 from closecall.sides.ambient import poisoned_memory, seeded_and_restored
 from closecall.sides.arguments import Arguments
 from closecall.sides.backward import differentiate
-from closecall.sides.compiled_private import noticing_compiled_code
+from closecall.sides.compiled_private import Usage, noticing_compiled_code
 from closecall.sides.discovery import Holdings, Root, find_roots, used_roots
 from closecall.sides.job import Job
 from closecall.sides.probes import apply_probe
@@ -102,7 +102,8 @@ class TorchSide:
         self._snapshot.clear_gradients()
         first_own_node = private.next_sequence_number()
         with seeded_and_restored(job.seed), torch.set_grad_enabled(job.needs_grad):
-            with noticing_compiled_code() as compiler, run.user_code("raised"):
+            noticing = contextlib.nullcontext(Usage()) if run.observer else noticing_compiled_code()
+            with noticing as compiler, run.user_code("raised"):
                 args, kwargs = self._arguments.bind(inputs, arrays, self._state)
                 returned = self._function(*args, **kwargs)
             outputs, trace.labels = run.outputs(returned, job, request.output_names)

@@ -61,6 +61,17 @@ def compare_state(
     key: the dotted path of the part to compare, such as "ema"; or one for each side.
     trust: allow files that can only be read by running code in them.
     """
+    return Report(state_finding(reference, candidate, names=names, key=key, trust=trust))
+
+
+def state_finding(
+    reference: object,
+    candidate: object,
+    *,
+    names: Names | None,
+    key: str | tuple[str | None, str | None] | None = None,
+    trust: bool = False,
+) -> Finding:
     keys = (key, key) if isinstance(key, str | None) else key
     if (
         not isinstance(keys, tuple | list)
@@ -77,7 +88,7 @@ def compare_state(
         old = _Side("reference", first_label, first, parts[0])
         new = _Side("candidate", second_label, second, parts[1])
         progress.say("comparing")
-        return Report(_judge(old, new, names))
+        return _judge(old, new, names)
 
 
 def _open(side: object, role: str, trust: bool) -> tuple[str, Contents]:

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from closecall.judge.accuracy import IMPRECISE
 from closecall.judge.asks import Ask, Inquiry
-from closecall.judge.comparison import Options
+from closecall.judge.comparison import Options, require_gradients
 from closecall.judge.relay import relay
 from closecall.judge.runs import wording
 from closecall.judge.runs.sources import Reason, Source, first_to_vary, unwritten_memory
 from closecall.judge.runs.tally import Tally, repeat
 from closecall.model.dtypes import roundoff
-from closecall.model.errors import Error, SideError
+from closecall.model.errors import SideError
 from closecall.model.finding import Finding, Verdict
 from closecall.model.trace import Kind, RunRequest, Trace, Watch
 
@@ -27,11 +27,7 @@ def judge_runs(runs: int, backward: bool | None, *, may_train: bool) -> Inquiry[
     """`may_train`: the side could be a training step, which is meant to move on with each call."""
     request = RunRequest(backward=backward is not False)
     tally = yield from repeat(request, runs, "run")
-    if backward and not tally.first.backward:
-        raise Error(
-            "backward=True, but no result requires a gradient. "
-            "Call requires_grad_() on an input or a parameter, or leave backward out."
-        )
+    require_gradients(backward, tally.first)
     observed = yield from _observe(request)
     if observed and (source := unwritten_memory((tally.first, tally.farthest()), observed)):
         return Repeatability(wording.unwritten(tally, source), tally)

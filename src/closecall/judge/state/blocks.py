@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from closecall.model.bits import same_bits
+
 Array = np.ndarray[Any, Any]
 
 # 512 KB in float64: a few such temporaries stay in a core's cache.
 BLOCK = 2**16
 # Tests that keep a number per row, or a whole row, give up beyond this many: 32 MB in float64.
 LONGEST_AXIS = 2**22
-# Comparing bits makes no temporaries, so its pieces only bound a copy between devices.
-_BITS_BLOCK = 2**22
 # Sparse tensors are compared as dense ones, which at this size take 1 GB in float32.
 _LARGEST_SPARSE = 2**28
 
@@ -79,13 +79,6 @@ def shared_dtype(first: torch.dtype, second: torch.dtype) -> torch.dtype:
     if first.is_floating_point and second.is_floating_point:
         return max(first, second, key=lambda dtype: (roundoff(dtype), str(dtype)))
     return torch.float64 if first.is_floating_point or second.is_floating_point else torch.int64
-
-
-def same_bits(first: Tensor, second: Tensor) -> bool:
-    if first.shape != second.shape or first.dtype != second.dtype:
-        return False
-    pairs = zip(pieces(first, _BITS_BLOCK), pieces(second, _BITS_BLOCK), strict=True)
-    return all(torch.equal(bits(one), bits(other.to(one.device))) for one, other in pairs)
 
 
 def equal_values(first: Array, second: Array) -> Array:

@@ -6,12 +6,12 @@ from dataclasses import replace
 from torch import Tensor
 
 from closecall.judge.state import drift, layout, values
-from closecall.judge.state.blocks import same_bits
 from closecall.judge.state.casts import cast_story
 from closecall.judge.state.copies import copy_stories
 from closecall.judge.state.offsets import offset_stories
 from closecall.judge.state.pair import Pair
 from closecall.judge.state.story import Story
+from closecall.model.bits import same_bits
 from closecall.model.finding import Verdict
 from closecall.model.wording import dtype_name
 

@@ -5,10 +5,11 @@ import math
 import numpy as np
 import torch
 
-from closecall.judge.state.blocks import Array, bits, equal_values, pieces, same_bits
+from closecall.judge.state.blocks import Array, bits, equal_values, pieces
 from closecall.judge.state.pair import Pair
 from closecall.judge.state.places import where
 from closecall.judge.state.story import Story, axis_name
+from closecall.model.bits import same_bits
 from closecall.model.wording import count, dtype_name
 
 # A fit needs more elements than it has parameters, or anything would match.

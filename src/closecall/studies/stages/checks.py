@@ -21,7 +21,7 @@ from closecall.sides.job import Job
 from closecall.studies.diagnosis import diagnose
 from closecall.studies.stages.copies import faithful_copy
 from closecall.studies.stages.products import Product
-from closecall.studies.state import compare_state
+from closecall.studies.state import state_finding
 from closecall.studies.trial import Trial
 
 
@@ -62,7 +62,7 @@ class Checker:
         for names in dict.fromkeys((self._options.names is not None, False)):
             try:
                 given = self._options.names if names else None
-                return compare_state(reference.state, product.state, names=given)._finding
+                return state_finding(reference.state, product.state, names=given)
             except Error:
                 # The renaming may belong to a later stage, and a dict may hold no tensors.
                 continue
