@@ -1,0 +1,72 @@
+"""Values that differ for no harm, or that were never meant to be equal, are not the fault."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import closecall
+
+pytestmark = pytest.mark.usefixtures("in_this_process")
+
+
+@torch.library.custom_op("shrink_tests::tanh_in_float32", mutates_args=())
+def tanh_in_float32(x: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(np.tanh(x.numpy().astype(np.float32))).to(x.dtype)
+
+
+def assert_mended_by(execute, reproducer, *repairs):
+    with pytest.raises(AssertionError, match="are not close"):
+        execute(reproducer)
+    execute(reproducer, *repairs)
+
+
+def test_a_kernels_rounding_is_passed_over(execute):
+    layers = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).requires_grad_(False)
+    reproducer = closecall.shrink(
+        lambda x: layers(x.tanh()).add(0.375).exp(),
+        lambda x: layers(tanh_in_float32(x)).add(0.875).exp(),
+        torch.randn(6, 8),
+    )
+    assert "tanh_in_float32" not in reproducer.script.partition("import")[2]
+    assert_mended_by(execute, reproducer, ("0.875)\n", "0.375)\n"))
+
+
+def test_a_folded_weight_is_passed_over(execute):
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 8), nn.ELU(0.375))
+    model[1].running_var.uniform_(0.5, 2)
+    model.eval().requires_grad_(False)
+    port = copy.deepcopy(model)
+    port[0], port[1] = nn.utils.fuse_linear_bn_eval(port[0], port[1]), nn.Identity()
+    port[3].alpha = 0.875
+    reproducer = closecall.shrink(model, port, torch.randn(6, 8))
+    assert "batch_norm" not in reproducer.script.partition("import")[2]
+    assert_mended_by(execute, reproducer, ("0.875)\n", "0.375)\n"))
+
+
+class Scaled(nn.Module):
+    def forward(self, x, scale):
+        return torch.add(x.sin(), x.cos(), alpha=scale)
+
+
+class Chunked(nn.Module):
+    def __init__(self, scales):
+        super().__init__()
+        self.first, self.last = nn.Linear(6, 6), nn.Linear(6, 6)
+        self.norm, self.mix, self.scales = nn.LayerNorm(6), Scaled(), scales
+
+    def forward(self, x):
+        parts = zip(x.chunk(len(self.scales), 1), self.scales, strict=True)
+        done = [self.last(self.mix(self.norm(self.first(p)), s).tanh()).exp() for p, s in parts]
+        return torch.cat(done, 1)
+
+
+def test_a_chunk_is_held_against_its_slice_of_the_whole(execute):
+    whole = Chunked([0.375])
+    chunked = copy.deepcopy(whole)
+    chunked.scales = [0.375, 0.875, 0.875]
+    reproducer = closecall.shrink(whole, chunked, torch.randn(2, 9, 6))
+    assert "addmm(" not in reproducer.script
+    assert_mended_by(execute, reproducer, ("alpha=0.875)\n", "alpha=0.375)\n"))
