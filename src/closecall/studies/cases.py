@@ -6,6 +6,7 @@ import sys
 import types
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from closecall.model.errors import Error, SideError
 from closecall.studies.report import Report
@@ -19,18 +20,22 @@ _VERBS = {
     "stages": ("stages", "compare_stages"),
     "training": ("training", "compare_training"),
 }
+CASE_MODULE = "closecall_case"
 _EXAMPLE = 'return {"reference": model, "candidate": port, "args": (x,)}'
 
 
 def run_case_file(path: Path) -> Report:
+    return run_case(read_case(path))
+
+
+def read_case(path: Path) -> object:
     factory = getattr(load_case_file(path), "case", None)
     if not callable(factory):
         raise Error(f"{path} defines no case(). Add one that ends in: {_EXAMPLE}")
     try:
-        case = factory()
+        return factory()
     except (Exception, SystemExit) as error:
         raise SideError(f"case() in {path} raised {type(error).__name__}: {error}") from error
-    return run_case(case)
 
 
 def load_case_file(path: Path) -> types.ModuleType:
@@ -38,7 +43,7 @@ def load_case_file(path: Path) -> types.ModuleType:
         source = path.read_bytes()
     except OSError as error:
         raise Error(f"Cannot read {path}: {error.strerror}. Give a Python case file.") from error
-    module = types.ModuleType("closecall_case")
+    module = types.ModuleType(CASE_MODULE)
     module.__file__ = str(path.resolve())
     # As for a script: its neighbours can be imported, and dataclasses and pickle can find it.
     sys.path.insert(0, str(path.resolve().parent))
@@ -51,6 +56,12 @@ def load_case_file(path: Path) -> types.ModuleType:
 
 
 def run_case(case: object) -> Report:
+    _, verb, arguments = bind_case(case)
+    return verb(**arguments)
+
+
+def bind_case(case: object) -> tuple[str, Callable[..., Report], dict[str, Any]]:
+    """The kind of study, its verb, and the verb's arguments with the defaults filled in."""
     if not isinstance(case, Mapping):
         raise Error(f"case() returned {type(case).__name__}, not a dict. End it in: {_EXAMPLE}")
     arguments = dict(case)
@@ -61,8 +72,9 @@ def run_case(case: object) -> Report:
     verb: Callable[..., Report] = getattr(importlib.import_module(f"{__package__}.{home}"), name)
     signature = inspect.signature(verb)
     try:
-        signature.bind(**arguments)
+        bound = signature.bind(**arguments)
     except TypeError as error:
         keys = ", ".join(signature.parameters)
         raise Error(f"The case does not fit {name}(): {error}. Its keys are: {keys}.") from error
-    return verb(**arguments)
+    bound.apply_defaults()
+    return study, verb, dict(bound.arguments)

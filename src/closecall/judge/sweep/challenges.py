@@ -1,0 +1,91 @@
+"""The cells that are likeliest to prove a rule wrong."""
+
+import bisect
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+
+from closecall.judge.sweep.axes import LONGEST_COVERED, Axis, Spot, moved
+from closecall.judge.sweep.rules import Atom, Term, all_hold
+
+# Cells of a term from which each axis is varied in turn.
+_ANCHORS = 6
+# A periodic test changes all along its axis. The first and last change stand for the rest.
+_CHANGES = (0, -1)
+
+
+def halfway(axes: Sequence[Axis], term: Term, outcomes: Mapping[Spot, str]) -> Iterator[Spot]:
+    """Bisection: between each threshold and the nearest cell that ran beyond it."""
+    for anchor in _anchors(axes, term, outcomes)[:1]:
+        for atom, others in _each_atom(term):
+            for index in atom.quantity.axes if atom.is_threshold else ():
+                line = [s[index] for s in outcomes if moved(s, index, anchor[index]) == anchor]
+                for inside, step in _changes(axes, atom, anchor, index):
+                    end = len(axes[index]) if step > 0 else -1
+                    beyond = [
+                        position
+                        for position in line
+                        if (position - inside) * step > 0
+                        and all_hold(others, moved(anchor, index, position))
+                    ]
+                    far = min([end, *beyond], key=lambda position: abs(position - inside))
+                    if abs(far - inside) > 2:
+                        start = moved(anchor, index, (inside + far) // 2)
+                        yield from _first_within(axes, others, start, index, -step)
+
+
+def edges(axes: Sequence[Axis], term: Term, outcomes: Mapping[Spot, str]) -> Iterator[Spot]:
+    """From cells where the term holds, one axis at a time: to both sides of each of its tests."""
+    for anchor in _anchors(axes, term, outcomes):
+        for index, axis in enumerate(axes):
+            if not axis.ordered:
+                yield from (moved(anchor, index, position) for position in range(len(axis)))
+                continue
+            for end, step in ((0, 1), (len(axis) - 1, -1)):
+                yield from _first_within(axes, term, moved(anchor, index, end), index, step)
+            for atom, others in _each_atom(term):
+                for inside, step in _changes(axes, atom, anchor, index):
+                    for start, way in ((inside, -step), (inside + step, step)):
+                        spot = moved(anchor, index, start)
+                        yield from _first_within(axes, others, spot, index, way)
+
+
+def _each_atom(term: Term) -> Iterator[tuple[Atom, Term]]:
+    for index, atom in enumerate(term):
+        yield atom, (*term[:index], *term[index + 1 :])
+
+
+def _anchors(axes: Sequence[Axis], term: Term, outcomes: Mapping[Spot, str]) -> list[Spot]:
+    """The earliest cells of the term, each on other lines. They stay as further cells run."""
+    longest = max(range(len(axes)), key=lambda index: len(axes[index]))
+    found: dict[Spot, Spot] = {}
+    for spot in outcomes:
+        if len(found) < _ANCHORS and all_hold(term, spot):
+            found.setdefault(moved(spot, longest, 0), spot)
+    return list(found.values())
+
+
+def _changes(axes: Sequence[Axis], atom: Atom, anchor: Spot, index: int) -> list[tuple[int, int]]:
+    """Along one axis: a position where the atom holds, and the step to one where it does not."""
+    if index not in atom.quantity.axes:
+        return []
+
+    def holds(position: int) -> bool:
+        return atom.holds(moved(anchor, index, position))
+
+    found = []
+    for low, high in itertools.pairwise(sorted({*axes[index].landmarks, anchor[index]})):
+        if (first := holds(low)) != holds(high):
+            at = low + bisect.bisect(range(low, high), False, key=lambda p: holds(p) != first)
+            found.append((at - 1, 1) if first else (at, -1))
+    return list(dict.fromkeys(found[which] for which in _CHANGES)) if found else []
+
+
+def _first_within(
+    axes: Sequence[Axis], term: Term, start: Spot, index: int, step: int
+) -> Iterator[Spot]:
+    """The first cell from `start` on where the term holds, if there is one nearby."""
+    end = len(axes[index]) if step > 0 else -1
+    for position in range(start[index], end, step)[:LONGEST_COVERED]:
+        if all_hold(term, spot := moved(start, index, position)):
+            yield spot
+            return

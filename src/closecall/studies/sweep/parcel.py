@@ -1,0 +1,145 @@
+"""A sweep as bytes, and its unpacking in a worker."""
+
+import contextlib
+import functools
+import importlib
+import pickle
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from closecall.model.errors import Error
+from closecall.sides.process.packing import by_value, own_modules, pack
+from closecall.sides.process.spec import Process
+from closecall.sides.process.worker import Worker
+from closecall.studies.cases import CASE_MODULE, load_case_file
+from closecall.studies.sweep.grid import Grid
+from closecall.studies.sweep.pool import Lease, leased
+
+# Importing torch takes a few seconds, and on a busy machine many. That is no cell's fault.
+SECONDS_TO_START = 60.0
+# The caller's settings that a worker takes over: how to read each, set it, and its default.
+_FLAGS: dict[str, tuple[Callable[[], Any], Callable[[Any], Any], Any]] = {
+    "threads": (torch.get_num_threads, torch.set_num_threads, None),
+    "dtype": (torch.get_default_dtype, torch.set_default_dtype, torch.float32),
+    "device": (torch.get_default_device, torch.set_default_device, torch.device("cpu")),
+    "grad": (torch.is_grad_enabled, torch.set_grad_enabled, True),
+    "deterministic": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode, 0),
+    "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest"),
+    **{
+        f"{owner}.{name}": (
+            functools.partial(getattr, getattr(torch.backends, owner), name),
+            functools.partial(setattr, getattr(torch.backends, owner), name),
+            default,
+        )
+        for owner, name, default in (
+            ("mkldnn", "enabled", True),
+            ("cudnn", "enabled", True),
+            ("cudnn", "benchmark", False),
+            ("cudnn", "deterministic", False),
+            ("cudnn", "allow_tf32", True),
+        )
+    },
+}
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that a cell is made from."""
+
+    # Tells this sweep's workers from those of any other.
+    token: str
+    case: Callable[..., Any]
+    grid: Grid
+    timeout: float | None
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A `Setup` that a process can pass on without importing the user's code."""
+
+    token: str
+    packed: bytes
+    path: tuple[str, ...]
+    case_file: str | None
+    flags: Mapping[str, Any]
+
+
+class _InWorker(Process):
+    def __repr__(self) -> str:
+        return "in its worker"
+
+
+# In a worker: what it was sent, and whether it is still importing that.
+received: tuple[Parcel, Setup]
+unpacking = False
+
+
+def make_parcel(setup: Setup) -> Parcel:
+    """What a worker can import goes by name, so that its top level runs in that environment."""
+    try:
+        with by_value(unimportable_modules()):
+            packed = pack(setup)
+    except Exception:
+        # An import hook may still find them.
+        packed = pack(setup)
+    case_file = sys.modules.get(CASE_MODULE) if CASE_MODULE.encode() in packed else None
+    flags: dict[str, Any] = {}
+    for name, (get, _, default) in _FLAGS.items():
+        # The TF32 getters raise once a program has mixed the old and the new API.
+        with contextlib.suppress(RuntimeError):
+            flags |= {} if get() == default else {name: get()}
+    if any("THREAD" in name.upper() for name in setup.grid.variables):
+        del flags["threads"]
+    path = tuple(str(Path(entry).absolute()) for entry in sys.path)
+    return Parcel(setup.token, packed, path, case_file.__file__ if case_file else None, flags)
+
+
+def unimportable_modules() -> list[str]:
+    def on_path(name: str, file: Path) -> bool:
+        found = file.parent if file.name == "__init__.py" else file.with_suffix("")
+        return any(Path(entry, *name.split(".")).absolute() == found for entry in sys.path)
+
+    own = own_modules().items()
+    return [name for name, file in own if name != CASE_MODULE and not on_path(name, Path(file))]
+
+
+@contextlib.contextmanager
+def worker_with(parcel: Parcel, role: str, env: Mapping[str, str | None]) -> Iterator[Lease]:
+    def prepare(worker: Worker) -> None:
+        worker.call("apply", _unpack, parcel)
+
+    spec = _InWorker(f"{__file__}:{_unpack.__name__}", env=env)
+    with leased(parcel.token, role, spec, prepare) as lease:
+        yield lease
+
+
+def forget_compiled_code() -> None:
+    """Earlier cells would use up the recompile limit, and make later shapes dynamic."""
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
+
+
+def _unpack(parcel: Parcel) -> None:
+    global received, unpacking
+    sys.path[:] = dict.fromkeys([*parcel.path, *sys.path])
+    for name, value in parcel.flags.items():
+        _FLAGS[name][1](value)
+    unpacking = True
+    try:
+        if parcel.case_file:
+            load_case_file(Path(parcel.case_file))
+        received = parcel, pickle.loads(parcel.packed)
+    except (Exception, SystemExit) as error:
+        raise Error(
+            f"A worker cannot load the case: {type(error).__name__}: {error}\n"
+            "Define the case in a file that it can import, or pass isolate=False."
+        ) from error
+    unpacking = False
+    if (received[1].timeout or SECONDS_TO_START) < SECONDS_TO_START:
+        # The first shadow run would import it, out of that cell's time.
+        importlib.import_module("torch._dynamo")
