@@ -78,3 +78,8 @@ def test_a_script_that_does_not_reproduce_is_withheld(monkeypatch):
 )
 def test_only_a_mismatch_in_the_last_line_counts(text, problem):
     assert problem in Script(text, b"").problem()
+
+
+def test_two_stored_numbers_are_no_script():
+    x = torch.randn(9)
+    assert not closecall.shrink(lambda x: x.sum().item(), lambda x: x.mean().item(), x).verified

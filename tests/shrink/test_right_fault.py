@@ -70,3 +70,25 @@ def test_a_chunk_is_held_against_its_slice_of_the_whole(execute):
     reproducer = closecall.shrink(whole, chunked, torch.randn(2, 9, 6))
     assert "addmm(" not in reproducer.script
     assert_mended_by(execute, reproducer, ("alpha=0.875)\n", "alpha=0.375)\n"))
+
+
+def test_a_number_read_into_python_keeps_its_tensor_as_it_was(execute):
+    reproducer = closecall.shrink(
+        lambda x: torch.add(x, x / x.std(), alpha=0.375),
+        lambda x: torch.add(x, x / x.std().item(), alpha=0.875),
+        torch.randn(12),
+    )
+    assert_mended_by(execute, reproducer, ("alpha=0.875)\n", "alpha=0.375)\n"))
+
+
+def test_a_write_to_an_input_is_shown(execute):
+    reproducer = closecall.shrink(lambda x: x + 3, lambda x: x.add_(3), torch.randn(12))
+    assert_mended_by(execute, reproducer, ("(x, 3)", "(x, 0)"))
+
+
+def test_a_kernel_that_trusts_its_sizes_is_given_no_others(execute):
+    lstm = nn.LSTM(8, 8)
+    reproducer = closecall.shrink(
+        lambda x: lstm(x)[0], lambda x: lstm(x.flip(0))[0], torch.randn(4, 5, 8)
+    )
+    assert_mended_by(execute, reproducer, ("aten.flip(x, [0])", "x"))

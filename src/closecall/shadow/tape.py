@@ -66,6 +66,8 @@ class Value:
 class Tape:
     steps: list[Step] = field(default_factory=list)
     values: list[Value] = field(default_factory=list)
+    # A float went to Python, so a later step may hold it as a constant.
+    reads: bool = False
 
 
 @dataclass
@@ -96,7 +98,7 @@ class Recorder(TorchDispatchMode):
                 self.tape.values[self._add(tensor, None)].name = name
 
     def escaped(self, tensor: Tensor, label: str) -> None:
-        self._unseen = label
+        self._unseen, self.tape.reads = label, True
 
     def value_of(self, tensor: Tensor) -> int:
         memory, values = self._memory.get(tensor.untyped_storage()), self.tape.values
@@ -124,6 +126,7 @@ class Recorder(TorchDispatchMode):
         call, place = Call(func, args, kwargs), self._places.here(0)[0]
         refs = map_tensors(lambda t: Ref(self.value_of(t)), (args, list(kwargs.values())))
         returned = call.run()
+        self.tape.reads |= isinstance(returned, float | complex)
         results = list(tensors_in(returned))
         if not all(map(private.has_storage, results)):
             self._unseen = func.name()

@@ -84,8 +84,8 @@ def _search(trial: Trial, finding: Finding, bench: Bench) -> tuple[Script, list[
             "compare_state says how"
         )
     reason = (
-        "the recorded ops do not show the fault when they run again, so it lies outside them: "
-        "in a backend flag, or in the shape or type of a result"
+        "run again, the recorded ops do not show the fault well above their rounding; it may "
+        "lie in a backend flag, in Python's own arithmetic, or in the shape or type of a result"
     )
     for start in itertools.islice(starts(trial, finding, bench), _STARTS_TRIED):
         sized = smaller(start.outcome, bench)

@@ -144,6 +144,8 @@ def _balanced(joint: Joint, ends: tuple[int, int]) -> list[tuple[list[int], list
 
 def _unrelated(joint: Joint, inputs: Mapping[tuple[int, int], str]) -> bool:
     """A saved mean and the tensor that it is the mean of cannot be changed apart."""
+    if any(side.tape.reads for side in joint.sides):
+        return False
     reference = joint.sides[0]
     values = [value for side, value in inputs if side == 0]
     behind = (cone(reference.tape, value, lambda _: False)[0] for value in values)

@@ -38,6 +38,14 @@ class _Suspect(NamedTuple):
     at_culprit: bool
 
 
+class _Guess(NamedTuple):
+    elsewhere: bool
+    steps: int
+    ends: Ends
+    # The same for guesses that differ only by views.
+    identity: object
+
+
 def _suspects(joint: Joint, number: int, culprit: Culprit | None) -> Iterator[_Suspect]:
     side, stops = joint.sides[number], joint.stops(number)
     tape = side.tape
@@ -65,22 +73,30 @@ def likely_pairs(joint: Joint, culprit: Culprit | None) -> Iterator[tuple[Ends, 
     Those at the culprit come first, and among them those with the fewest steps behind them.
     """
     ours, theirs = (list(_suspects(joint, side, culprit)) for side in (0, 1))
-    alike = [
-        (a, b)
+    guesses = [
+        _Guess(
+            not (a.at_culprit or b.at_culprit),
+            a.steps + b.steps,
+            Ends(a.value, b.value),
+            (a.origin, b.origin),
+        )
         for a, b in itertools.product(ours, theirs)
         if a.kind == b.kind and a.next_ops & b.next_ops and a.steps + b.steps
     ]
-    alike.sort(key=lambda pair: (not any(s.at_culprit for s in pair), sum(s.steps for s in pair)))
-    distinct: dict[object, tuple[Ends, bool]] = {}
-    for a, b in alike:
-        there = a.at_culprit or b.at_culprit
-        distinct.setdefault((a.origin, b.origin), (Ends(a.value, b.value), there))
+    guesses += [
+        _Guess(not b.at_culprit, 2 * b.steps, ends, ends)
+        for b in theirs
+        if b.steps
+        for ends in _slices(joint, b.value)
+    ]
+    distinct: dict[object, _Guess] = {}
+    for guess in sorted(guesses, key=lambda guess: guess[:2]):
+        distinct.setdefault(guess.identity, guess)
     reference, candidate = (side.values for side in joint.sides)
-    sliced = ((ends, s.at_culprit) for s in theirs if s.steps for ends in _slices(joint, s.value))
-    for ends, there in itertools.chain(distinct.values(), sliced):
+    for elsewhere, _, ends, _ in distinct.values():
         expected = ends.part_of(reference[ends.reference], candidate)
         if gaps.gap(expected, candidate[ends.candidate]) > joint.index.tolerance * ABOVE_NOISE:
-            yield ends, there
+            yield ends, not elsewhere
 
 
 def _slices(joint: Joint, value: int) -> Iterator[Ends]:

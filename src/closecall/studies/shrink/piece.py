@@ -7,7 +7,6 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import torch
 from torch import Tensor
 
 from closecall.shadow.call import widen
@@ -81,8 +80,7 @@ class Piece:
         return dataclasses.replace(self, programs=programs, wide=True)
 
     def tidied(self) -> "Piece":
-        with torch.no_grad():
-            programs = tuple(tidied(program, self.tensors()) for program in self.programs)
+        programs = tuple(tidied(program, self.tensors()) for program in self.programs)
         return dataclasses.replace(self, programs=programs)
 
 

@@ -92,7 +92,10 @@ def is_random(step: Step) -> bool:
 
 def advance(step: Step, values: dict[int, Tensor]) -> None:
     call = bound(step, values)
-    results = list(tensors_in(call.run()))
+    returned = call.run()
+    results = (
+        list(tensors_in(returned)) if step.slots is None else [returned[s] for s in step.slots]
+    )
     if call.plan.family in families.ALLOCATES:
         # Or a read of memory that no op wrote could be right by luck.
         for result in filter(is_float, results):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from closecall.shadow.call import is_float, plan_for
+from closecall.shadow.custom_ops import definition
 from closecall.shadow.tape import Step
 from closecall.studies.shrink import gaps
 from closecall.studies.shrink.bench import Bench, Outcome, arithmetic
@@ -17,9 +19,11 @@ from closecall.studies.shrink.program import Program, advance, memory_order, res
 
 # Plain values often show a fault more clearly, so it may grow more than it may fade.
 _FADE, _LEAP = 10, 1000
-_SIZE_ARGUMENTS = frozenset(
-    {"size", "shape", "input_sizes", "normalized_shape", "bias_sizes", "embed_dim"}
-)
+# Kernels that expect a checked call, and crash the process on another. The first kind gets only
+# cuts of all axes of one length. The second, like C++ custom ops, may be told sizes by number.
+_TRUSTS_SHAPES = re.compile(r"backward|^native_|^_(?!to_copy|unsafe_view|softmax|log_softmax)")
+_TRUSTS_SIZES = re.compile(r"mkldnn|cudnn|miopen|nnpack|thnn|rnn|_fwd|multi_head|embedding_bag")
+_SIZE_ARGUMENTS = frozenset({"size", "shape", "input_sizes", "normalized_shape", "bias_sizes"})
 
 
 class _Window(NamedTuple):
@@ -48,10 +52,18 @@ def smaller(outcome: Outcome, bench: Bench) -> Outcome:
 
 def _windows(outcome: Outcome) -> Iterator[_Window]:
     piece = outcome.piece
-    steps = [step for program in piece.programs for step in program.steps]
-    # These kernels trust their operands' shapes and indices, and may crash on others.
-    trusting = [s for s in steps if "backward" in s.op.name() or not plan_for(s.op).builtin]
-    if trusting and not all(map(is_float, piece.inputs.values())):
+    ops = {step.op for program in piece.programs for step in program.steps}
+    custom = [op for op in ops if not plan_for(op).builtin]
+    families = [plan_for(op).family for op in ops]
+    trusting = bool(custom) or any(map(_TRUSTS_SHAPES.search, families))
+    indexed = not all(map(is_float, piece.inputs.values()))
+    if (
+        any(definition(op) is None for op in custom)
+        or any(map(_TRUSTS_SIZES.search, families))
+        or (
+            indexed and any("backward" in family or "unsafe_index" in family for family in families)
+        )
+    ):
         return
     worst = torch.unravel_index(
         gaps.differences(outcome.expected, outcome.actual).argmax(), outcome.expected.shape or (1,)

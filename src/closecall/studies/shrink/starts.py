@@ -107,10 +107,13 @@ def _wrong_results(reference: Taped, candidate: Taped, finding: Finding) -> list
 def _result(side: Taped, other: Taped, key: Key) -> int | None:
     if key in side.results:
         return side.results[key]
+    if key.kind is Kind.AFTER:
+        # This side left the tensor as it was.
+        return next((v for v, held in enumerate(side.tape.values) if held.name == key.name), None)
     # A renamed tensor is known by its values.
-    held = other.trace.state.tensors.get(key.name)
+    before = other.trace.state.tensors.get(key.name)
     for name, tensor in side.trace.state.tensors.items():
-        if held is not None and same_bits(tensor, held) and Key(key.kind, name) in side.results:
+        if before is not None and same_bits(tensor, before) and Key(key.kind, name) in side.results:
             return side.results[Key(key.kind, name)]
     return None
 
@@ -119,7 +122,7 @@ def _require_repeatable(role: str, side: Taped, end: int) -> None:
     """A script of ops that leave out a kernel's own writes would fail, but for another reason."""
     tape = side.tape
     steps, leaves = cone(tape, end, lambda _: False)
-    if any(is_random(tape.steps[index]) for index in steps):
+    if not steps or any(is_random(tape.steps[index]) for index in steps):
         return
     real = next(side.trace.results[key].real for key, v in side.results.items() if v == end)
     with contextlib.suppress(RuntimeError, IndexError), arithmetic(wide=False):
@@ -153,7 +156,7 @@ def _between(
             # The user's own dtype reads best, where its rounding leaves the gap as it is.
             if exact and exact.fails and not (real and real.fails and _agree(real, exact)):
                 real = exact
-            if real and real.fails and (exact is None or exact.fails):
+            if real and real.fails and real.piece.ops and (exact is None or exact.fails):
                 yield Start(real, sum(len(side.steps) for side in sides))
 
 
