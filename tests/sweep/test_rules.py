@@ -57,6 +57,7 @@ def assert_exact(axes, texts, rule):
         "size >= 40 and size <= 90 and mode != 'a'",
         "(size >= 151 and bias) or (size % 8 == 3 and mode == 'b')",
         "size % 23 == 5",
+        "not bias and ((size >= 125 and mode == 'b') or (size % 8 == 2 and mode == 'c'))",
     ],
 )
 def test_a_simple_rule_is_found_word_for_word_in_half_the_cells(rule):
@@ -83,8 +84,15 @@ def test_long_axes_and_rules_of_two_axes(values, rule):
     assert len(survey.outcomes) < 600
 
 
-def test_three_outcomes_share_the_grid():
-    rule = "2 if size > 120 and mode == 'a' else int(size > 30 and bias)"
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "2 if size > 120 and mode == 'a' else int(size > 30 and bias)",
+        "size % 32 == 27 and bias and mode == 'b' or mode == 'c'",
+        "size < 103 or not bias and mode != 'a' and size % 4 == 1 or bias and mode == 'b'",
+    ],
+)
+def test_three_outcomes_and_terms_that_hide_each_others_edges(rule):
     axes, _, texts = surveyed(GRID, rule)
     assert all(texts.values())
     assert_exact(axes, texts, rule)

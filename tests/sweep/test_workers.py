@@ -192,3 +192,23 @@ def test_a_dask_cluster_that_loses_a_worker(case_file, tmp_path):
     assert killed[0] < 40
     assert data["conditions"] == {"different": "size >= 20", "identical": "size <= 19"}
     assert len(data["cells"]) == 40
+
+
+@slow
+def test_a_script_with_its_own_op_and_no_guard(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import closecall, torch\n"
+        "def case(n):\n"
+        "    return dict(reference=lambda x: x * 2, candidate=candidate, args=torch.randn(n))\n"
+        "candidate = lambda x: x + x\n"
+        "print(closecall.sweep(case, {'n': [2]}).to_dict()['notes'])\n"
+        "@torch.library.custom_op('mine::twice', mutates_args=())\n"
+        "def twice(x: torch.Tensor) -> torch.Tensor:\n"
+        "    return x * 2\n"
+        "candidate = lambda x: torch.ops.mine.twice(x)\n"
+        "print(closecall.sweep(case, {'n': [2]}))\n"
+    )
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)
+    assert done.stdout.startswith("[]\nIDENTICAL")
+    assert "defines custom ops" in done.stdout

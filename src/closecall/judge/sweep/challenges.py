@@ -11,6 +11,8 @@ from closecall.judge.sweep.rules import Atom, Term, all_hold
 _ANCHORS = 6
 # A periodic test changes all along its axis. The first and last change stand for the rest.
 _CHANGES = (0, -1)
+# Shorter periods divide these, and are too dense to be mistaken for single values.
+_PERIODS = (32, 64)
 
 
 def halfway(axes: Sequence[Axis], term: Term, outcomes: Mapping[Spot, str]) -> Iterator[Spot]:
@@ -33,8 +35,13 @@ def halfway(axes: Sequence[Axis], term: Term, outcomes: Mapping[Spot, str]) -> I
                         yield from _first_within(axes, others, start, index, -step)
 
 
-def edges(axes: Sequence[Axis], term: Term, outcomes: Mapping[Spot, str]) -> Iterator[Spot]:
-    """From cells where the term holds, one axis at a time: to both sides of each of its tests."""
+def edges(
+    axes: Sequence[Axis], term: Term, rivals: Sequence[Term], outcomes: Mapping[Spot, str]
+) -> Iterator[Spot]:
+    """From cells where the term holds, one axis at a time: to both sides of each of its tests.
+
+    Where one of the rule's other terms, the `rivals`, holds, a cell says nothing about this one.
+    """
     for anchor in _anchors(axes, term, outcomes):
         for index, axis in enumerate(axes):
             if not axis.ordered:
@@ -43,10 +50,20 @@ def edges(axes: Sequence[Axis], term: Term, outcomes: Mapping[Spot, str]) -> Ite
             for end, step in ((0, 1), (len(axis) - 1, -1)):
                 yield from _first_within(axes, term, moved(anchor, index, end), index, step)
             for atom, others in _each_atom(term):
+                yield from (moved(anchor, index, position) for position in _echoes(axis, atom))
                 for inside, step in _changes(axes, atom, anchor, index):
                     for start, way in ((inside, -step), (inside + step, step)):
                         spot = moved(anchor, index, start)
-                        yield from _first_within(axes, others, spot, index, way)
+                        yield from _first_within(axes, others, spot, index, way, rivals)
+
+
+def _echoes(axis: Axis, atom: Atom) -> Iterator[int]:
+    """Values that a rule singles out may be all that has run of a period."""
+    if atom.quantity.text == axis.subject and not atom.is_threshold and not atom.quantity.other:
+        for value in atom.constant if "in" in atom.sign else (atom.constant,):
+            for echo in (value + way * period for period in _PERIODS for way in (1, -1)):
+                if echo in axis.values:
+                    yield axis.values.index(echo)
 
 
 def _each_atom(term: Term) -> Iterator[tuple[Atom, Term]]:
@@ -81,11 +98,17 @@ def _changes(axes: Sequence[Axis], atom: Atom, anchor: Spot, index: int) -> list
 
 
 def _first_within(
-    axes: Sequence[Axis], term: Term, start: Spot, index: int, step: int
+    axes: Sequence[Axis],
+    term: Term,
+    start: Spot,
+    index: int,
+    step: int,
+    rivals: Sequence[Term] = (),
 ) -> Iterator[Spot]:
-    """The first cell from `start` on where the term holds, if there is one nearby."""
+    """The first cell near `start`, in that direction, where the term holds and no rival does."""
     end = len(axes[index]) if step > 0 else -1
     for position in range(start[index], end, step)[:LONGEST_COVERED]:
-        if all_hold(term, spot := moved(start, index, position)):
+        spot = moved(start, index, position)
+        if all_hold(term, spot) and not any(all_hold(rival, spot) for rival in rivals):
             yield spot
             return

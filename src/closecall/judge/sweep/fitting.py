@@ -12,8 +12,9 @@ from closecall.judge.sweep.rules import Atom, Rule, Term, term_cost
 
 # What still counts as simple: about one line of text.
 _MOST_TERMS, _MOST_ATOMS, _MOST_COST = 3, 5, 9.0
-# Half-built terms that are kept at each length, and finished ones that are followed up.
-_BEAM, _BRANCHES = 10, 2
+# Cells that a term is grown from, half-built terms that are kept at each length, and finished ones
+# that are followed up. With these a fit takes a fraction of a second.
+_STARTS, _BEAM, _BRANCHES = 4, 10, 2
 
 Rules = dict[str, Rule | None]
 _Partial = tuple[tuple[Masked, ...], int]
@@ -86,7 +87,10 @@ class _Search:
             return ((),)
         if not terms or budget < 1:
             return None
-        pure = [self._pruned(term) for term in self._pure_terms(left, terms == 1)]
+        pure: list[tuple[Term, int]] = []
+        for needed in [left] if terms == 1 else _spread(left):
+            if not any(mask & needed for _, mask in pure):
+                pure += map(self._pruned, self._pure_terms(left, needed))
         pure.sort(key=lambda pair: (-(pair[1] & left).bit_count(), term_cost(pair[0])))
         # The widest term can be an accident of few cells, so the best value is followed up too.
         thrifty = sorted(pure, key=lambda pair: -(pair[1] & left).bit_count() / term_cost(pair[0]))
@@ -97,9 +101,8 @@ class _Search:
                 best, budget = (term, *rest), cost - 1e-9
         return best
 
-    def _pure_terms(self, left: int, last: bool) -> Iterator[tuple[Masked, ...]]:
-        """Terms without an unwanted cell that hold on the first of `left`; on all, if `last`."""
-        needed = left if last else left & -left
+    def _pure_terms(self, left: int, needed: int) -> Iterator[tuple[Masked, ...]]:
+        """Terms without an unwanted cell that hold on the `needed` ones, and on many of `left`."""
         atoms = [pair for pair in self._atoms if pair[1] & needed == needed]
         beam: list[_Partial] = [((), self._everything)]
         seen, widest = set[int](), 0
@@ -131,6 +134,12 @@ class _Search:
             if not _cells(others) & self._unwanted:
                 kept = others
         return tuple(atom for atom, _ in kept), _cells(kept)
+
+
+def _spread(cells: int) -> list[int]:
+    """A few of them. The search for a small term is easily drawn away by a large one."""
+    bits = [1 << bit for bit in range(cells.bit_length()) if cells >> bit & 1]
+    return bits[:: -(-len(bits) // _STARTS)]
 
 
 def _most_promising(grown: list[tuple[float, tuple[Masked, ...], int]]) -> list[_Partial]:

@@ -93,13 +93,17 @@ def _challenges(
     axes: Sequence[Axis], rules: Rules, outcomes: Mapping[Spot, str], checked: Sequence[Spot]
 ) -> list[Spot]:
     """The cheapest kind that still has a cell to run."""
-    terms = [term for rule in rules.values() if rule for term in rule.terms if term]
+    terms = [
+        (term, [other for other in (*rule.terms, *rule.unless) if other is not term])
+        for rule in filter(None, rules.values())
+        for term in filter(None, rule.terms)
+    ]
 
     def new(spots: Iterable[Spot]) -> list[Spot]:
         return [spot for spot in spots if spot not in outcomes]
 
     return (
-        new(spot for term in terms for spot in halfway(axes, term, outcomes))
+        new(spot for term, _ in terms for spot in halfway(axes, term, outcomes))
         or [spot for spot in new(checked) if len(_foretold(rules, spot)) != 1][:_DISPUTES]
-        or new(spot for term in terms for spot in edges(axes, term, outcomes))
+        or new(spot for term, rivals in terms for spot in edges(axes, term, rivals, outcomes))
     )

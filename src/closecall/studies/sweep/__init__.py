@@ -1,7 +1,6 @@
 """One case, over a grid of conditions."""
 
 import contextlib
-import functools
 import math
 import numbers
 import os
@@ -88,10 +87,10 @@ def _packed(setup: Setup, isolate: bool, has_executor: bool, notes: list[str]) -
     try:
         packed = parcel.make_parcel(setup)
     except Exception as error:
-        problem = f"cannot be sent to a worker ({type(error).__name__}: {error})"
+        problem = f"cannot be sent to a worker ({error})"
         if needs_worker:
             raise Error(
-                f"The case {problem}. Build what it uses inside it, or at the top of a module."
+                f"The case {problem}. Build what it uses inside it, or in an importable module."
             ) from error
         notes.append(f"the case {problem}, so its cells ran in this process, with no time limit")
         return None
@@ -104,10 +103,8 @@ def _packed(setup: Setup, isolate: bool, has_executor: bool, notes: list[str]) -
 
 
 def _travels_whole(case: Any) -> bool:
-    while isinstance(case, functools.partial):
-        case = case.func
-    nested = "<" in getattr(case, "__qualname__", "<")
-    return nested or case.__module__ in ("__main__", *parcel.unimportable_modules())
+    nested = "<" in getattr(parcel.unbound(case), "__qualname__", "<")
+    return nested or parcel.home_of(case) in parcel.unimportable_modules()
 
 
 class _Runner:

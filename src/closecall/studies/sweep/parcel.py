@@ -5,6 +5,7 @@ import functools
 import importlib
 import pickle
 import sys
+import types
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,6 +67,8 @@ class Parcel:
     packed: bytes
     path: tuple[str, ...]
     case_file: str | None
+    # Modules to import first, for the ops that they register.
+    imports: tuple[str, ...]
     flags: Mapping[str, Any]
 
 
@@ -81,8 +84,13 @@ unpacking = False
 
 def make_parcel(setup: Setup) -> Parcel:
     """What a worker can import goes by name, so that its top level runs in that environment."""
+    whole, home = unimportable_modules(), home_of(setup.case)
+    scope = list(vars(sys.modules[home]).values()) if home in whole else []
+    if any(isinstance(value, torch.library.CustomOpDef | torch.library.Library) for value in scope):
+        raise Error(f"{home} defines custom ops, and a worker cannot import it")
+    imports = [value.__name__ for value in scope if type(value) is types.ModuleType] or [home]
     try:
-        with by_value(unimportable_modules()):
+        with by_value(whole):
             packed = pack(setup)
     except Exception:
         # An import hook may still find them.
@@ -96,7 +104,18 @@ def make_parcel(setup: Setup) -> Parcel:
     if any("THREAD" in name.upper() for name in setup.grid.variables):
         del flags["threads"]
     path = tuple(str(Path(entry).absolute()) for entry in sys.path)
-    return Parcel(setup.token, packed, path, case_file.__file__ if case_file else None, flags)
+    file = case_file.__file__ if case_file else None
+    return Parcel(
+        setup.token, packed, path, file, tuple(n for n in imports if n not in whole), flags
+    )
+
+
+def home_of(case: Callable[..., Any]) -> str:
+    return str(getattr(unbound(case), "__module__", ""))
+
+
+def unbound(case: Callable[..., Any]) -> Callable[..., Any]:
+    return unbound(case.func) if isinstance(case, functools.partial) else case
 
 
 def unimportable_modules() -> list[str]:
@@ -105,7 +124,9 @@ def unimportable_modules() -> list[str]:
         return any(Path(entry, *name.split(".")).absolute() == found for entry in sys.path)
 
     own = own_modules().items()
-    return [name for name, file in own if name != CASE_MODULE and not on_path(name, Path(file))]
+    found = [name for name, file in own if name != CASE_MODULE and not on_path(name, Path(file))]
+    # A notebook's has no file.
+    return list({"__main__", *found})
 
 
 @contextlib.contextmanager
@@ -130,6 +151,10 @@ def _unpack(parcel: Parcel) -> None:
     for name, value in parcel.flags.items():
         _FLAGS[name][1](value)
     unpacking = True
+    for name in parcel.imports:
+        # If the case really needs one that fails, unpickling says so.
+        with contextlib.suppress(Exception, SystemExit):
+            importlib.import_module(name)
     try:
         if parcel.case_file:
             load_case_file(Path(parcel.case_file))
