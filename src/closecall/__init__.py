@@ -15,9 +15,13 @@ if TYPE_CHECKING:
     from closecall.studies.many import compare_many
     from closecall.studies.report import Report
     from closecall.studies.runs import compare_runs
+    from closecall.studies.shrink import shrink
     from closecall.studies.stages import compare_stages
     from closecall.studies.stages.round_trips import round_trip
     from closecall.studies.state import compare_state
+    from closecall.studies.sweep import sweep
+    from closecall.studies.sweep.result import Sweep
+    from closecall.studies.sweep.switches import switches
     from closecall.studies.training import compare_training
 
 __all__ = [
@@ -25,6 +29,7 @@ __all__ = [
     "Error",
     "Process",
     "Report",
+    "Sweep",
     "Verdict",
     "assert_same",
     "audit",
@@ -36,6 +41,9 @@ __all__ = [
     "compare_training",
     "exact_rule",
     "round_trip",
+    "shrink",
+    "sweep",
+    "switches",
 ]
 
 # Loaded on first use, because importing torch takes seconds.
@@ -44,6 +52,7 @@ _HOMES = {
     "MXNetSide": "sides.process.mxnet_side",
     "Process": "sides.process.spec",
     "Report": "studies.report",
+    "Sweep": "studies.sweep.result",
     "assert_same": "studies.compare",
     "audit": "studies.audit",
     "compare": "studies.compare",
@@ -54,6 +63,9 @@ _HOMES = {
     "compare_training": "studies.training",
     "exact_rule": "shadow.registry",
     "round_trip": "studies.stages.round_trips",
+    "shrink": "studies.shrink",
+    "sweep": "studies.sweep",
+    "switches": "studies.sweep.switches",
 }
 
 

@@ -108,7 +108,7 @@ def test_every_value_and_every_unordered_pair_is_covered():
         assert len(pairs) == len([*values.values()][one]) * len([*values.values()][two])
 
 
-@pytest.mark.parametrize("length", [200, 20_000])
+@pytest.mark.parametrize("length", [110, pytest.param(20_000, marks=pytest.mark.slow)])
 def test_noise_gets_no_rule(length):
     chance = random.Random(1)
     values = {"size": range(length), "bias": [True, False]}

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import closecall
+from closecall.studies.sweep.case_file import sweep_case_file
 from tests.sweep import cases
 
 SMALL = {"size": range(80, 86), "bias": [True, False]}
@@ -185,6 +186,20 @@ def test_values_stay_text_in_every_format(tmp_path):
 def test_bad_input(axes, options, message):
     with pytest.raises(closecall.Error, match=message):
         closecall.sweep(cases.unruly, axes, **options)
+
+
+@pytest.mark.parametrize(
+    ("text", "scheduler", "message"),
+    [
+        ("AXES = {'n': [1]}", None, "defines no case"),
+        ("def case(): pass", None, "nothing to sweep"),
+        ("def case(): pass", "bogus://", "an address like"),
+    ],
+)
+def test_bad_case_files(tmp_path, text, scheduler, message):
+    (tmp_path / "case.py").write_text(text)
+    with pytest.raises(closecall.Error, match=message):
+        sweep_case_file(tmp_path / "case.py", resume=None, scheduler=scheduler, timeout=None)
 
 
 def test_bad_switches():

@@ -5,6 +5,8 @@ import typer
 from closecall.cli.demo import demo
 from closecall.cli.diff import diff
 from closecall.cli.run import run
+from closecall.cli.shrink import shrink
+from closecall.cli.sweep import sweep
 
 app = typer.Typer(
     help="Is the difference between two computations rounding or a bug, and where does it start?",
@@ -18,6 +20,8 @@ app = typer.Typer(
 app.command()(demo)
 app.command()(run)
 app.command()(diff)
+app.command()(sweep)
+app.command()(shrink)
 
 
 def main() -> None:

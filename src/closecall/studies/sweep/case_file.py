@@ -12,6 +12,7 @@ from closecall.studies.sweep.result import Sweep
 
 # A scheduler that is up answers at once; a cluster that is scaling up may take a while.
 _SECONDS_TO_CONNECT, _SECONDS_FOR_A_WORKER = 10, 600
+_SCHEMES = ("", "tcp", "tls", "ucx", "ws", "wss")
 
 
 def sweep_case_file(
@@ -28,6 +29,9 @@ def sweep_case_file(
 
 @contextlib.contextmanager
 def _cluster(address: str) -> Iterator[Executor]:
+    scheme, _, place = address.rpartition("://")
+    if scheme not in _SCHEMES or not place:
+        raise Error(f"--scheduler is {address!r}. Give an address like tcp://host:8786.")
     try:
         from distributed import Client
     except ImportError as error:

@@ -23,6 +23,7 @@ from closecall.studies.sweep.pool import Lease, leased
 
 # Importing torch takes a few seconds, and on a busy machine many. That is no cell's fault.
 SECONDS_TO_START = 60.0
+_OP_DEFINITIONS = (torch.library.CustomOpDef, torch.library.Library)  # type: ignore[attr-defined]
 # The caller's settings that a worker takes over: how to read each, set it, and its default.
 _FLAGS: dict[str, tuple[Callable[[], Any], Callable[[Any], Any], Any]] = {
     "threads": (torch.get_num_threads, torch.set_num_threads, None),
@@ -86,7 +87,7 @@ def make_parcel(setup: Setup) -> Parcel:
     """What a worker can import goes by name, so that its top level runs in that environment."""
     whole, home = unimportable_modules(), home_of(setup.case)
     scope = list(vars(sys.modules[home]).values()) if home in whole else []
-    if any(isinstance(value, torch.library.CustomOpDef | torch.library.Library) for value in scope):
+    if any(isinstance(value, _OP_DEFINITIONS) for value in scope):
         raise Error(f"{home} defines custom ops, and a worker cannot import it")
     imports = [value.__name__ for value in scope if type(value) is types.ModuleType] or [home]
     try:
