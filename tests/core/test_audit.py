@@ -71,3 +71,15 @@ def test_a_kernel_that_is_wrong_in_one_dtype_is_different(dtype, factor):
     finally:
         library._destroy()
     assert (report.verdict, report.culprit.op) == ("different", "aten.sinh")
+
+
+def test_a_scatter_that_stalls_is_imprecise_and_not_wrong():
+    def counted(dtype):
+        def count(index, ones):
+            total = torch.zeros(16, dtype=dtype)
+            return total.index_put((index,), ones.to(dtype), accumulate=True).bfloat16()
+
+        return count
+
+    args = torch.randint(16, (30_000,)), torch.ones(30_000, dtype=torch.bfloat16)
+    assert compare(counted(torch.float32), counted(torch.bfloat16), args).verdict == "imprecise"

@@ -177,3 +177,21 @@ def test_min_effect_sets_passed_only():
     assert (report.verdict, report.passed) == ("different", True)
     port.norm.eps = 1e-1
     assert not compare(model, port, x, min_effect=0.5).passed
+
+
+def test_an_iterator_in_the_result_is_said():
+    report = compare(lambda x: (x, iter([x])), lambda x: (x, iter([-x])), torch.randn(3))
+    assert "not compared, as it is an iterator or a set: output[1]" in notes(report)
+
+
+def test_a_named_tuple_is_one_argument():
+    model = nn.GRU(4, 4)
+    packed = nn.utils.rnn.pack_sequence([torch.randn(3, 4), torch.randn(2, 4)])
+    assert compare(model, model, packed).verdict == "identical"
+
+
+def test_jagged_tensors():
+    model = nn.Linear(16, 8)
+    x = torch.nested.nested_tensor([torch.randn(3, 16), torch.randn(5, 16)], layout=torch.jagged)
+    assert compare(model, lambda x: model(x) * 3 / 3, x).passed
+    assert compare(model, lambda x: model(x) * 1.001, x).verdict == "different"

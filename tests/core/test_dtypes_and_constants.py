@@ -176,3 +176,17 @@ def test_a_weight_that_is_one_place_off_is_not_excused_as_a_fold(dtype):
     port.down.weight.data[0, 0] *= 1 + torch.finfo(dtype).eps
     report = compare(model, port, batch(dtype))
     assert (report.verdict, report.culprit.tensor) == ("different", "down.weight")
+
+
+def test_frequencies_cast_with_the_model_are_named():
+    class Rotary(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("rates", 1000 ** (-torch.arange(16) / 16))
+
+        def forward(self, x):
+            return x * (torch.arange(len(x))[:, None] * self.rates.float()).cos().to(x.dtype)
+
+    model = named(rotary=Rotary(), body=mlp())
+    report = compare(model, copy.deepcopy(model).bfloat16(), batch(rows=2048))
+    assert (report.verdict, report.culprit.tensor) == ("imprecise", "rotary.rates")

@@ -204,6 +204,7 @@ def test_gradients_without_a_counterpart_are_said():
     frozen = copy.deepcopy(model)
     frozen.up.requires_grad_(False)
     assert "gradient of up.weight, up.bias" in notes(compare(model, frozen, batch()))
+    assert compare(model, frozen, batch(), backward=True).culprit.tensor == "up.weight"
     detached = compare(model, lambda x: model(x).detach(), batch())
     assert "gradients were not compared: the candidate has none" in notes(detached)
     assert not compare(model, lambda x: model(x).detach(), batch(), backward=True).passed

@@ -138,3 +138,41 @@ def test_a_bit_cast_is_named():
     assert "bit cast" in str(report)
     port.act = Apply(lambda h: (h.view(torch.int32) & 0x7FFF0000).view(torch.float32))
     assert not compare(model, port, batch(), backward=False).passed
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_ids_that_pass_through_half_precision_are_imprecise(dtype):
+    table = nn.Embedding(4096, 8).to(dtype)
+    report = compare(table, lambda ids: table(ids.to(dtype).long()), torch.arange(4000))
+    assert (report.verdict, report.culprit.op) == ("imprecise", "aten._to_copy")
+
+
+def test_a_causal_mask_from_bfloat16_positions_is_imprecise():
+    def attend(dtype):
+        at = lambda x: torch.arange(len(x), dtype=dtype)  # noqa: E731
+        return lambda x: x.masked_fill(at(x)[:, None] < at(x), -torch.inf).softmax(-1)
+
+    report = compare(attend(torch.int64), attend(torch.bfloat16), torch.randn(300, 300).bfloat16())
+    assert (report.verdict, report.culprit.op) == ("imprecise", "aten.arange")
+
+
+def test_saturation_that_ruins_a_decision_is_imprecise():
+    x = (torch.randn(64, 32) + 10).bfloat16()
+    report = compare(lambda x: x.argmax(-1), lambda x: x.sigmoid().argmax(-1), x)
+    assert (report.verdict, report.culprit.op) == ("imprecise", "aten.sigmoid")
+
+
+def test_one_flip_that_changes_all_later_tokens_is_rounding():
+    def generate(model):
+        def run(tokens):
+            history = [tokens]
+            for _ in range(20):
+                history.append(model(history[-1]).argmax(-1))
+            return torch.stack(history)
+
+        return run
+
+    for seed in SEEDS:
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Embedding(200, 16), mlp(), nn.Linear(8, 200)).bfloat16()
+        assert compare(generate(model), generate(rewritten(model, "1.up")), torch.arange(6)).passed

@@ -22,8 +22,10 @@ from closecall.model.finding import Verdict
 from closecall.model.trace import Shake, Watch
 
 # Harmless rewrites reach 12 times the reference's error, and known losses of precision start
-# near 60. This is midway on a log scale: between four and five bits.
-IMPRECISE = 25
+# near 40. This is midway on a log scale: a little over four bits.
+IMPRECISE = 20
+# The noise model rounds every op and every summed term; real kernels fuse, and sum in wider types.
+_MODEL_OVERSTATES = 2.5
 # The RMS error of one rounding, as a share of its bound.
 _RMS_OF_ROUNDING = 0.4
 
@@ -117,7 +119,10 @@ def _excess(pair: Pair, sides: Sides, model: Shakes, own: Shakes | None) -> floa
         theirs = theirs.to(error.device)
         if not theirs.sum().isfinite():
             error = error.masked_fill(error.isinf() & theirs.isinf(), 0)
-        noise = torch.maximum(torch.maximum(noise, sizes.finite(theirs)), model.noise(pair, error))
+        typical = model.noise(pair, error)
+        if not (own or as_if(*sides)):
+            typical = typical / _MODEL_OVERSTATES
+        noise = torch.maximum(torch.maximum(noise, sizes.finite(theirs)), typical)
     elif theirs is not None and theirs.numel():
         # A flipped decision changed a shape, so only the overall sizes can be compared.
         noise = noise.clamp(min=sizes.norm(sizes.finite(theirs)) / theirs.numel() ** 0.5)

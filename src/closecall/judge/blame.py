@@ -3,6 +3,7 @@
 from closecall.judge import losses, usual_causes
 from closecall.judge.asks import CANDIDATE, REFERENCE, ROLES, Inquiry
 from closecall.judge.evidence import Evidence
+from closecall.judge.flips import ruined_decision
 from closecall.judge.links import Link
 from closecall.judge.location import Blame, Locator, culprit_at, tensor_culprit
 from closecall.judge.matching import ancestors
@@ -28,7 +29,10 @@ def assign(evidence: Evidence, damaged: list[Link]) -> Inquiry[tuple[Verdict, Bl
     elif all(evidence.rulings[pair].blind for pair in pairs):
         blame = _out_of_sight(evidence, locator, pairs)
     elif verdict is Verdict.IMPRECISE:
-        blame = yield from locator.lost_digits(locator.results([worst]))
+        results = locator.results([worst])
+        tables = (i for i, _ in losses.hidden_losses(locator.matching, results))
+        table = next((index for index in tables if not locator.nodes[index].live), None)
+        blame = yield from locator.lost_digits(results if table is None else [table])
     else:
         blame = _other_maths(evidence, locator, pairs)
     return blame.verdict or verdict, blame
@@ -58,6 +62,14 @@ def _harmless(evidence: Evidence, locator: Locator) -> Inquiry[tuple[Verdict, Bl
         blame = yield from locator.lost_digits([index])
         blame.excess = ratio
         return blame.verdict or Verdict.IMPRECISE, blame
+    if (ruined := (yield from ruined_decision(evidence, unequal))) is not None:
+        node = losses.narrow_source(locator.nodes, ruined) or locator.nodes[ruined]
+        cause = (
+            f"{node.dtype} cannot tell the values of {node.name or node.op} apart, and decisions "
+            "taken on them go wrong by more than near-ties explain"
+        )
+        advice = ["keep positions and ids as integers, and decide on scores in float32"]
+        return Verdict.IMPRECISE, Blame(culprit_at(node, locator.nodes), cause, advice)
     if (notable := losses.first_notable(locator.matching, results)) is not None:
         # Too little to be `imprecise`, but a kernel that is wrong in one dtype looks just so.
         blame = yield from locator.lost_digits([notable])

@@ -62,6 +62,8 @@ def _judge(options: Options, *, warm: bool) -> Inquiry[tuple[Finding, bool]]:
         return mismatch, False
     request = dataclasses.replace(request, backward=reference.backward and candidate.backward)
     pairing = pair_results(*traces, link_states(*traces, options.names))
+    if options.backward and (frozen := summary.frozen_on_one_side(pairing, traces)):
+        return frozen, False
 
     remembers = False
     for side, trace in enumerate(traces):
@@ -128,7 +130,11 @@ def _rule(evidence: Evidence, *, damaged: bool) -> Inquiry[None]:
     for pair in unshadowed:
         verdict = Verdict.IDENTICAL if evidence.unchanged(pair) else Verdict.INCONCLUSIVE
         evidence.rulings[pair] = Ruling(verdict, blind=True)
-    if damaged or evidence.ruled(Verdict.DIFFERENT):
+    unshadowed = [pair for pair in unshadowed if not evidence.unchanged(pair)]
+    if damaged or (different := evidence.ruled(Verdict.DIFFERENT)):
+        if not damaged and all(pair.kind is Kind.GRADIENT for pair in different):
+            # The fault may start earlier, in outputs that have not been judged yet.
+            yield from judge_blind(evidence, [p for p in unshadowed if p.kind is Kind.OUTPUT])
         return
 
     foreign = any(runs.foreign for runs in evidence.sides)
@@ -140,6 +146,4 @@ def _rule(evidence: Evidence, *, damaged: bool) -> Inquiry[None]:
         if evidence.rulings[pair].verdict is Verdict.ROUNDING
         and (foreign or not all(evidence.watched(pair, side) for side in (REFERENCE, CANDIDATE)))
     ]
-    yield from judge_blind(
-        evidence, unwatched + [p for p in unshadowed if not evidence.unchanged(p)]
-    )
+    yield from judge_blind(evidence, unwatched + unshadowed)

@@ -23,6 +23,8 @@ class Fault(Enum):
     REARRANGES = auto()
     # It writes over a tensor that autograd has saved.
     OVERWRITES = auto()
+    # It puts together what the same op gave for each slice, and gets another whole.
+    COMBINES = auto()
 
 
 @dataclass(frozen=True)
@@ -44,12 +46,18 @@ def find_divergence(ours: Suspects, theirs: Suspects) -> Divergence | None:
         return Divergence(node, fault, other, ours.region(), theirs.region())
 
     if ours.first is None or _parts_earlier(theirs, ours):
-        return None if theirs.first is None else blaming(theirs.nodes[theirs.first], Fault.OMITTED)
+        if theirs.first is None:
+            return None
+        if (setter := _set_otherwise(ours.nodes, theirs.nodes[theirs.first])) is not None:
+            return blaming(setter, Fault.COMPUTES, theirs.first)
+        return blaming(theirs.nodes[theirs.first], Fault.OMITTED)
     if writer := _overwriter(ours.nodes, ours.first):
         return blaming(writer, Fault.OVERWRITES)
     index, twin = _narrow(ours, theirs, ours.first)
     if twin is not None and (mover := _mover(ours, theirs, index, twin)):
         return blaming(mover, Fault.REARRANGES)
+    if twin is not None and (combiner := _combiner(ours, theirs, index, twin)):
+        return blaming(combiner, Fault.COMBINES)
     if twin is None and (odd := odd_constants(ours.region(), theirs.region())):
         return blaming(odd[0], Fault.COMPUTES)
     return blaming(ours.nodes[index], Fault.COMPUTES, twin)
@@ -89,6 +97,16 @@ def differing_settings(ours: Node, theirs: Node) -> list[tuple[str, object, obje
         if name in other and repr(other[name]) != repr(value) and other[name] != value
         if not harmless(name, value)
     ]
+
+
+def _set_otherwise(nodes: list[Node], theirs: Node) -> Node | None:
+    """Our one run of their op in their module, if its settings differ: nothing was left out."""
+    like = [
+        n
+        for n in nodes
+        if (n.op, n.output, n.place[:2]) == (theirs.op, theirs.output, theirs.place[:2])
+    ]
+    return like[0] if len(like) == 1 and differing_settings(like[0], theirs) else None
 
 
 def _parts_earlier(theirs: Suspects, ours: Suspects) -> bool:
@@ -154,7 +172,7 @@ def _mover(ours: Suspects, theirs: Suspects, index: int, twin: int) -> Node | No
     alike = node.shape == other.shape and len(node.parents) == len(other.parents)
     if not alike or differing_settings(node, other):
         return None
-    if not all(ours.matching.same_value(*pair) for pair in operands):
+    if not all(ours.matching.exactly_equal(*pair) for pair in operands):
         return None
     for mine, its in operands:
         chain, arrangements = _moves_behind(ours.nodes, mine), _moves_behind(theirs.nodes, its)
@@ -163,6 +181,16 @@ def _mover(ours: Suspects, theirs: Suspects, index: int, twin: int) -> Node | No
             if strays:
                 return strays[-1]
     return None
+
+
+def _combiner(ours: Suspects, theirs: Suspects, index: int, twin: int) -> Node | None:
+    """A mean over a slice is not wrong for being unlike the mean over the whole."""
+    node, other = ours.nodes[index], theirs.nodes[twin]
+    on_slices = any(parent in ours.matching.sliced for parent in node.parents)
+    if not on_slices or node.shape != other.shape or differing_settings(node, other):
+        return None
+    users = (ours.nodes[later] for later in ours.active if index in ours.nodes[later].parents)
+    return next(users, None)
 
 
 def _moves_behind(nodes: list[Node], index: int) -> list[Node]:

@@ -111,7 +111,8 @@ class Locator:
             Graph(graph.nodes, graph.roundoff, *constants)
             for graph, constants in zip(self._graphs, loose, strict=True)
         ]
-        return self._divergence(pairs, lenient) or found
+        later = self._divergence(pairs, lenient)
+        return later if later and later.node.place != found.node.place else found
 
     def _divergence(self, pairs: list[Pair], graphs: list[Graph]) -> Divergence | None:
         def suspects(side: int) -> Suspects:
@@ -144,6 +145,10 @@ class Locator:
         if loss is None:
             return Blame()
         node = loss.node
+        if (narrow := losses.narrow_source(self.nodes, loss.index)) and narrow is not node:
+            cause = f"it rounds a table's values to {narrow.dtype}, and {node.op} magnifies that"
+            advice = ["keep positions and frequencies in float32"]
+            return Blame(culprit_at(narrow, self.nodes), cause, advice)
         if node.origin is Origin.COMPUTED and runs.aligned and not runs.foreign:
             asked = frozenset({loss.index - node.output})
             audit = yield runs.ask("kernel audit", watch=Watch.PINNED, check_kernels=asked)
@@ -170,7 +175,8 @@ class Locator:
             # In float64 the shadow is the real value, so no error shows.
             rounded = node.error or twin.error or node.roundoff == twin.roundoff
             maker = self._maker(node)
-            if twin.bits != node.bits and rounded and (maker.place.source or maker.origin.stored):
+            named = maker.name if maker.origin.stored else maker.place.source
+            if twin.bits != node.bits and rounded and named and node.scale:
                 return culprit_at(maker, self.nodes)
         return None
 

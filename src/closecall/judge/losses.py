@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from closecall.judge import sizes
 from closecall.judge.accuracy import IMPRECISE
 from closecall.judge.matching import Matching, ancestors, vanishes
+from closecall.model.dtypes import FLOAT32_ROUNDOFF
 from closecall.model.graph import Node, Origin
 from closecall.model.trace import Trace
 
@@ -97,8 +98,29 @@ def find_loss(matching: Matching, results: list[int]) -> Loss | None:
         for parent in graph.nodes[index].parents:
             if parent not in region and ratios.get(parent, math.inf) > 2:
                 pending.append(parent)
-    losses = ranked_losses(graph.nodes, region, graph.roundoff)
-    return losses[0] if losses else None
+    for among in (region, upstream):
+        if losses := ranked_losses(graph.nodes, among, graph.roundoff):
+            return losses[0]
+    return None
+
+
+def tables(nodes: list[Node]) -> list[bool]:
+    """Which values are made from positions, ids and short lists of constants alone."""
+    marks: list[bool] = []
+    for node in nodes:
+        # A frozen model's weights are constants too.
+        weights = node.origin.stored and node.roundoff > 0 and len(node.shape) > 1
+        data = node.live or weights or node.origin is Origin.RANDOM
+        marks.append(not data and all(marks[parent] for parent in node.parents))
+    return marks
+
+
+def narrow_source(nodes: list[Node], index: int) -> Node | None:
+    """For a table or an index: the first value behind it that half precision has rounded."""
+    if not tables(nodes)[index]:
+        return None
+    behind = (nodes[earlier] for earlier in sorted(ancestors(nodes, [index])))
+    return next((n for n in behind if n.roundoff > FLOAT32_ROUNDOFF and n.error), None)
 
 
 def first_notable(matching: Matching, results: list[int]) -> int | None:
@@ -121,13 +143,13 @@ def hidden_losses(matching: Matching, results: list[int]) -> Iterator[tuple[int,
     flipped = [
         i for i, node in enumerate(ours.nodes) if node.flips and node.place.phase == "forward"
     ]
-    ratios = _ratios(matching, flipped)
+    ratios, is_table = _ratios(matching, flipped), tables(ours.nodes)
     for index, node in enumerate(ours.nodes):
         error = node.relative_error
         if node.place.phase != "forward" or vanishes(node) or error == math.inf:
             continue
         if (
-            not node.live
+            is_table[index]
             and index in upstream
             and error > max(_TABLE_ERROR, IMPRECISE * worst_table)
         ):

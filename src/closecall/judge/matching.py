@@ -139,6 +139,11 @@ class Matching:
             ours in self.sliced and theirs in self.partners[ours]
         )
 
+    def exactly_equal(self, ours: int, theirs: int) -> bool:
+        """Not as slices of a whole, and with no room for loose constants."""
+        mine, its = self.ours.singles[ours], self.theirs.singles[theirs]
+        return _agree(mine._replace(slack=_EXACT_SLACK), its._replace(slack=_EXACT_SLACK))
+
     def _best(self, value: _Value) -> _Value | None:
         shelf = self._shelves.get(value.fingerprint.numel, [])
         middle = bisect.bisect_left(shelf, _magnitude(value), key=_magnitude)

@@ -24,6 +24,8 @@ def on_plain_runs(pairing: Pairing, traces: Traces) -> Iterator[str]:
     if traces[REFERENCE].differentiable != traces[CANDIDATE].differentiable:
         role = ROLES[traces[REFERENCE].differentiable]
         yield f"gradients were not compared: the {role} has none"
+    if unread := [name for name, text in traces[REFERENCE].labels.items() if text.startswith("<")]:
+        yield f"not compared, as it is an iterator or a set: {some(unread)}; return a list instead"
     outputs = [pair for pair in pairing.pairs if pair.kind is Kind.OUTPUT]
     reals = {pair: [pair.real(*side) for side in enumerate(traces)] for pair in pairing.pairs}
     if not any(reals[pair][REFERENCE].numel() for pair in outputs):
@@ -129,7 +131,8 @@ def top_prediction(pairing: Pairing, traces: Traces) -> str | None:
         if scores and theirs.shape == ours.shape and theirs.shape[-1] > 1 and theirs.numel():
             moved = sizes.wide(theirs).argmax(-1) != sizes.wide(ours, theirs).argmax(-1)
             rows, changed = count(moved.numel(), "row"), int(moved.sum())
-            return f"the largest entry of {pair.name} " + (
-                f"moved in {changed:,} of {rows}" if changed else f"is the same in all {rows}"
-            )
+            if changed:
+                return f"the largest entry of {pair.name} moved in {changed:,} of {rows}"
+            where = f" in all {rows}" if moved.numel() > 1 else ""
+            return f"the largest entry of {pair.name} is the same{where}"
     return None

@@ -4,7 +4,7 @@ import math
 
 from closecall.judge import sizes
 from closecall.judge.accuracy import IMPRECISE
-from closecall.judge.asks import ROLES, Inquiry, Observed
+from closecall.judge.asks import CANDIDATE, ROLES, Inquiry, Observed
 from closecall.judge.evidence import Evidence, Ruling, rounding_error
 from closecall.judge.location import culprit_at
 from closecall.judge.pairs import Pair
@@ -36,6 +36,8 @@ def judge_repeats(evidence: Evidence) -> Inquiry[bool]:
             scatter = _scatter(pair, runs.side, runs.exact, second)
             if scatter > _allowed(evidence, pair, runs):
                 certain = not evidence.tainted(pair, runs.side) or scatter > sizes.FAR_OFF
+                # A reference that will not hold still says nothing about the candidate.
+                certain &= runs.side == CANDIDATE or evidence.watched(pair, CANDIDATE)
                 evidence.rulings[pair] = Ruling(
                     Verdict.DIFFERENT if certain else Verdict.INCONCLUSIVE,
                     detail=f"it varies in the {ROLES[runs.side]}, by more than rounding explains",

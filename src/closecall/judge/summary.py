@@ -10,11 +10,11 @@ from closecall.judge.accuracy import IMPRECISE
 from closecall.judge.asks import CANDIDATE, REFERENCE, ROLES
 from closecall.judge.evidence import Evidence
 from closecall.judge.links import Link
-from closecall.judge.location import Blame
+from closecall.judge.location import Blame, tensor_culprit
 from closecall.judge.pairs import Pair, Pairing
 from closecall.judge.tensor_findings import described, measured, with_pattern
 from closecall.model.finding import Culprit, Finding, TensorFinding, Verdict
-from closecall.model.trace import Kind, Trace
+from closecall.model.trace import Key, Kind, Trace
 from closecall.model.wording import count, some
 
 Traces = tuple[Trace, Trace]
@@ -69,6 +69,24 @@ def unlike_results(traces: Traces, *, gradients_required: bool) -> Finding | Non
     )
 
 
+def frozen_on_one_side(pairing: Pairing, traces: Traces) -> Finding | None:
+    """Where gradients are required, a tensor that gets one on one side only is a fault."""
+    for link in pairing.links:
+        trained = [
+            any(Key(Kind.GRADIENT, name) in trace.results for name in side.names)
+            for side, trace in zip(link.sides, traces, strict=True)
+        ]
+        if trained[REFERENCE] != trained[CANDIDATE]:
+            return Finding(
+                verdict=Verdict.DIFFERENT,
+                summary="The two sides train different tensors.",
+                culprit=tensor_culprit(link.name, "backward"),
+                cause=f"it requires no gradient in the {ROLES[trained[REFERENCE]]}",
+                advice=("call requires_grad_() on it; without backward=True this is only a note",),
+            )
+    return None
+
+
 def identical(pairing: Pairing, traces: Traces) -> Finding:
     tensors = [described(pair, traces, Verdict.IDENTICAL) for pair in pairing.pairs]
     return Finding(
@@ -89,10 +107,12 @@ def unrepeatable(evidence: Evidence) -> Finding:
     worst = max(tensors, key=lambda tensor: tensor.verdict.severity)
     return Finding(
         verdict=worst.verdict,
-        summary="A side gives other results each time, from the same inputs, state and seed.",
+        summary="A side gives other results each time, from the same inputs and seed.",
         culprit=evidence.varying or Culprit(tensor=worst.name),
         worst=worst,
-        advice=("look for an unseeded generator, state outside the modules, or unwritten memory",),
+        cause="a cache, counter or optimizer outside any module, an unseeded generator, or "
+        "unwritten memory; closecall puts back only modules and arguments",
+        advice=("build such state inside the side, or pass it as an argument",),
         tensors=tuple(tensors),
     )
 
@@ -113,7 +133,9 @@ def conclude(
     if bits_lost:
         summary = f"Same maths, but the candidate loses {bits_lost:.0f} bits more than it should."
     elif verdict is Verdict.DIFFERENT and blame.culprit:
-        summary = _DIFFERENT_IN.get(blame.culprit.phase or "", summary)
+        outputs_agree = all(t.verdict.safe for p, t in tensors.items() if p.kind is Kind.OUTPUT)
+        if blame.culprit.phase != "backward" or outputs_agree:
+            summary = _DIFFERENT_IN.get(blame.culprit.phase or "", summary)
     tolerated = verdict is Verdict.DIFFERENT and _below(min_effect, list(tensors.values()), damaged)
     notes = [
         *remarks.on_plain_runs(pairing, traces),
@@ -201,10 +223,10 @@ def _detection_limit(evidence: Evidence) -> float:
 
 def _counts(pairing: Pairing, traces: Traces) -> str:
     kinds = [pair.kind for pair in pairing.pairs]
-    parts = [
-        count(kinds.count(Kind.OUTPUT), "output"),
-        count(kinds.count(Kind.GRADIENT), "gradient"),
-    ]
+    gradients = count(kinds.count(Kind.GRADIENT), "gradient")
+    if not any(trace.differentiable for trace in traces):
+        gradients = "no gradients (no result requires one)"
+    parts = [count(kinds.count(Kind.OUTPUT), "output"), gradients]
     parts.append(count(len(pairing.links), "state tensor"))
     if changed := kinds.count(Kind.AFTER):
         parts.append(f"{count(changed, 'tensor')} that the call changes")

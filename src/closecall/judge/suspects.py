@@ -48,12 +48,16 @@ class Suspects:
             return ()
         place = self.nodes[self.first].place
         later = [i for i in self.active if i > self.first and self.nodes[i].place[:2] == place[:2]]
-        before = sorted({*self.upstream(self.first), *self._draws_behind(self.first)})
+        draws = self._draws_behind([self.first, *later])
+        before = sorted({*self.upstream(self.first), *draws})
         return tuple(self.nodes[index] for index in (*before, *later))
 
-    def _draws_behind(self, index: int) -> list[int]:
+    def _draws_behind(self, indices: list[int]) -> list[int]:
         """Draws match whatever their order, so they are never suspects themselves."""
-        found, pending = set(), list(self.nodes[index].parents)
+        found, pending = (
+            set(),
+            [parent for index in indices for parent in self.nodes[index].parents],
+        )
         while pending:
             if (parent := pending.pop()) not in found and not self.nodes[parent].live:
                 found.add(parent)

@@ -1,5 +1,6 @@
 """What a report says, as labelled lines that every format lays out in its own way."""
 
+import math
 import os
 from collections.abc import Iterator
 
@@ -43,7 +44,7 @@ def _lines(finding: Finding) -> Iterator[tuple[str, str]]:
         yield from _measurements(finding.worst, finding.verdict)
     if finding.prediction:
         yield "Top pick", finding.prediction
-    if finding.detection_limit is not None:
+    if finding.detection_limit:
         yield "Limit", f"a difference of {size(finding.detection_limit)} would have been seen"
     if finding.checked:
         yield "Checked", "; ".join(finding.checked)
@@ -74,7 +75,7 @@ def _measurements(tensor: TensorFinding, verdict: Verdict) -> Iterator[tuple[str
     noise = max(tensor.reference_error or 0.0, tensor.candidate_error or 0.0)
     if verdict is Verdict.DIFFERENT and tensor.exact_difference:
         effect = f"{size(tensor.exact_difference)} of {name}"
-        if noise:
+        if 0 < noise < math.inf:
             effect += f"; rounding noise is {size(noise)}"
             if tensor.exact_difference < noise:
                 effect += ", so allclose cannot see it"

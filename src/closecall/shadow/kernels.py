@@ -65,9 +65,18 @@ def check_kernel(before: Call, returned: Any, outputs: list[Tensor]) -> list[Ker
 
 def _fails_probe(before: Call, index: int) -> bool:
     """Lost digits vanish on inputs that leave nothing to round; a wrong kernel stays wrong."""
-    if not before.plan.pointwise:
-        first = next((operand for operand in before.operands() if is_float(operand)), None)
-        before = before.map(lambda operand: _few_ones(operand) if operand is first else operand)
+    if before.plan.pointwise:
+        return _is_far_off(before, index)
+
+    def thinned(chosen: Tensor) -> Call:
+        return before.map(lambda operand: _few_ones(operand) if operand is chosen else operand)
+
+    # Any operand may hold the terms of a long sum: the first of a product, the last of a scatter.
+    floats = [operand for operand in before.operands() if is_float(operand)]
+    return all(_is_far_off(thinned(chosen), index) for chosen in (*floats[:1], *floats[1:][-1:]))
+
+
+def _is_far_off(before: Call, index: int) -> bool:
     probe = frozen(before)
     try:
         returned = probe.run()

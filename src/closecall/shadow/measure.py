@@ -32,7 +32,7 @@ UNMEASURED = Measure(Fingerprint(0, 0.0, 0.0, 0.0, 0), 0.0, 0, 0.0)
 def measure(real: Tensor, exact: Tensor | None) -> Measure:
     """`exact` is None where it equals `real`."""
     order = sorted(range(real.ndim), key=real.stride, reverse=True)
-    flat = _flat(real, order)
+    flat = _flat(real.detach(), order)
     if not (numel := len(flat)):
         return UNMEASURED
     flat_exact = None if exact is None or not is_float(real) else _flat(exact, order)

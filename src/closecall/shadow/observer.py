@@ -144,8 +144,10 @@ class Observer(TorchDispatchMode):
         flips = self.decisions.flips + self.decisions.reads
         live = any(ledger.nodes[parent].live for parent in parents)
         returned, exacts = self._shadow(call, before, returned, scratch, draw, live)
-        for parent in parents:
-            ledger.nodes[parent].flips += self.decisions.flips + self.decisions.reads - flips
+        for operand in (ledger.nodes[parent] for parent in parents):
+            # A table of limits is not to blame for where the data falls.
+            if operand.live == live:
+                operand.flips += self.decisions.flips + self.decisions.reads - flips
         if exacts is None:
             self._unseen.restart(outputs, Unseen(plan.label, place, parents))
             return returned

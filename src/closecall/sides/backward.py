@@ -16,8 +16,8 @@ from closecall.sides.job import Job
 from closecall.sides.probes import jittered_cotangent
 from closecall.sides.run import Run
 
-# Not 1, which would hide a backward that ignores the gradient that it is given.
-_SCALAR_COTANGENT = 0.75
+# Not 1, which would hide a backward that ignores the size or sign of the gradient it is given.
+_SCALAR_COTANGENT = -0.75
 
 
 class _Graph(NamedTuple):

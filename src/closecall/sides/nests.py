@@ -16,6 +16,8 @@ from closecall.shadow.storage import laid_over, whole
 
 # Real results nest a few levels; anything deeper is a walk through unrelated objects.
 _MAX_DEPTH = 32
+# Reading an iterator would use it up, and a set has no order to pair by.
+_UNREADABLE = (Iterator, set, frozenset)
 _NOT_DATA = (nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType)
 
 
@@ -29,7 +31,7 @@ def _leaves(
 ) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Tensor | np.ndarray):
         yield name, value
-    elif isinstance(value, bool | int | float | complex | str | bytes | np.generic):
+    elif isinstance(value, (bool, int, float, complex, str, bytes, np.generic, *_UNREADABLE)):
         # An object's own numbers and strings are its settings, not results.
         if not inside_object:
             yield name, value
@@ -75,7 +77,7 @@ def split_results(
     tensors, labels = {}, {}
     for name, leaf in leaves(value, "output"):
         if (tensor := as_tensor(leaf)) is None:
-            labels[name] = repr(leaf)
+            labels[name] = "<unread>" if isinstance(leaf, _UNREADABLE) else repr(leaf)
         else:
             tensors[name] = tensor
     if like is not None and len(like) == len(tensors) and not _same_words(like, tensors):
@@ -116,7 +118,11 @@ def copy_tensors(tensors: list[Tensor]) -> dict[int, Tensor]:
     storages: dict[UntypedStorage, UntypedStorage] = {}
     copies = {}
     for tensor in tensors:
-        if not private.has_storage(tensor):
+        if tensor.layout is torch.jagged:
+            # Autograd tells a jagged shape by the identity of its offsets, which a clone loses.
+            values, offsets = tensor.values().detach().clone(), tensor.offsets()  # type: ignore[attr-defined]
+            made = torch.nested.nested_tensor_from_jagged(values, offsets)
+        elif not private.has_storage(tensor):
             made = tensor.detach().clone()
         else:
             storage = tensor.untyped_storage()

@@ -48,6 +48,9 @@ class Run:
         tensors, labels = nests.split_results(
             selected, like and tuple(n for n in like if n != LOSS)
         )
+        if jagged := {name: t for name, t in tensors.items() if t.layout is torch.jagged}:
+            with self.user_code("returned a nested tensor that cannot be read"):
+                tensors |= {name: tensor.values() for name, tensor in jagged.items()}
         if self.observer and nests.holds_arrays(selected):
             self.observer.expect_unseen("NumPy code")
         if not tensors:

@@ -49,7 +49,7 @@ def make_job(
     if backward and torch.is_inference_mode_enabled():
         raise Error("backward=True cannot work under torch.inference_mode(). Call it outside.")
     return Job(
-        args=tuple(args) if isinstance(args, tuple | list) else (args,),
+        args=tuple(args) if type(args) in (tuple, list) else (args,),
         kwargs=dict(kwargs or {}),
         loss=loss,
         select=select,

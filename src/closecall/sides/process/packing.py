@@ -1,6 +1,7 @@
 """Values as bytes that another version of NumPy or torch can read."""
 
 import contextlib
+import importlib
 import io
 import pickle
 import site
@@ -54,6 +55,9 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return (
                 _reduce_array(tensors.as_array(value)) if self._as_arrays else tensors.reduce(value)
             )
+        # `torch.backends.cudnn` and its like are instances of subclasses, which do not pickle.
+        if isinstance(value, types.ModuleType) and type(value) is not types.ModuleType:
+            return importlib.import_module, (value.__name__,)
         if isinstance(value, types.CodeType) and not self._bytecode:
             raise pickle.PicklingError(
                 f"{value.co_name} cannot travel to another version of Python. "

@@ -53,7 +53,7 @@ class Process:
         self.python = sys.executable if python is None else _interpreter(python)
         self.env = {name: _setting(name, value) for name, value in _named("env", env).items()}
         self.arrays = arrays
-        self.timeout = timeout
+        self.timeout: float | None = timeout
 
     @property
     def target(self) -> str:
