@@ -130,8 +130,8 @@ def copy_tensors(tensors: list[Tensor]) -> dict[int, Tensor]:
                 storages[storage] = whole(storage, torch.uint8).clone().untyped_storage()
             made = laid_over(storages[storage], tensor, tensor.dtype)
             made = private.with_lazy_bits_of(tensor, made)
-        # Such as the marks of torch._dynamo.mark_dynamic.
-        vars(made).update({name: copy.copy(value) for name, value in vars(tensor).items()})
+            # Such as the marks of torch._dynamo.mark_dynamic.
+            vars(made).update({name: copy.copy(value) for name, value in vars(tensor).items()})
         copies[id(tensor)] = made.requires_grad_(tensor.requires_grad)
     return copies
 
