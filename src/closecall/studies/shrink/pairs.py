@@ -84,10 +84,11 @@ def likely_pairs(joint: Joint, culprit: Culprit | None) -> Iterator[tuple[Ends, 
         if a.kind == b.kind and a.next_ops & b.next_ops and a.steps + b.steps
     ]
     guesses += [
-        _Guess(not b.at_culprit, 2 * b.steps, ends, ends)
+        # One chunk stands for all that the same code makes.
+        _Guess(not b.at_culprit, 2 * b.steps, ends, (ends.reference, number))
         for b in theirs
         if b.steps
-        for ends in _slices(joint, b.value)
+        for number, ends in enumerate(_slices(joint, b.value))
     ]
     distinct: dict[object, _Guess] = {}
     for guess in sorted(guesses, key=lambda guess: guess[:2]):
@@ -106,9 +107,12 @@ def _slices(joint: Joint, value: int) -> Iterator[Ends]:
     leaves = cone(candidate.tape, value, joint.stops(1))[1]
     sources = (joint.sources[1].get(leaf) for leaf in reversed(leaves))
     offsets = dict.fromkeys(source.part[1] for source in sources if source and source.part)
-    for whole in reference.made_by.get(step.op, ()) if offsets else ():
+    wholes = reference.made_by.get(step.op, [])
+    wholes = [whole for whole in wholes if reference.made(whole).place[:2] == step.place[:2]]
+    same_call = [w for w in wholes if reference.made(w).place.call_path == step.place.call_path]
+    for whole in same_call or wholes:
         axis = cut_axis(reference.values[whole], tensor)
-        if axis is not None and reference.made(whole).place[:2] == step.place[:2]:
+        if axis is not None:
             room = reference.values[whole].shape[axis] - tensor.shape[axis]
             yield from (Ends(whole, value, (axis, at)) for at in offsets if at <= room)
 
