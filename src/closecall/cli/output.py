@@ -37,7 +37,7 @@ def answer(study: Callable[[], Report | Sweep], as_json: bool, output: Path | No
     with errors_as_messages():
         if output:
             formatter_for(output)
-        with _stdout_to_stderr():
+        with stdout_to_stderr():
             report = study()
         if as_json:
             print(json.dumps(report.to_dict(), indent=2))
@@ -83,7 +83,7 @@ def _user_frames(error: BaseException) -> list[str]:
 
 
 @contextlib.contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
+def stdout_to_stderr() -> Iterator[None]:
     """Whatever user code prints, from Python or C, must not end up inside the report."""
     sys.stdout.flush()
     saved = os.dup(1)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from closecall.cli.output import EXIT_INCONCLUSIVE, _stdout_to_stderr, errors_as_messages
+from closecall.cli.output import EXIT_INCONCLUSIVE, stdout_to_stderr, errors_as_messages
 from closecall.render.lines import printable
 
 
@@ -25,7 +25,7 @@ def shrink(
     from closecall.studies.shrink.case_file import shrink_case_file
 
     with errors_as_messages():
-        with _stdout_to_stderr():
+        with stdout_to_stderr():
             reproducer = shrink_case_file(case, output, budget)
         print(reproducer)
         if not reproducer.verified:
