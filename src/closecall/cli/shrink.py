@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from closecall.cli.output import EXIT_INCONCLUSIVE, stdout_to_stderr, errors_as_messages
+from closecall.cli.output import EXIT_INCONCLUSIVE, errors_as_messages, stdout_to_stderr
 from closecall.render.lines import printable
 
 
