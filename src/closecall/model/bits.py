@@ -31,12 +31,16 @@ def as_bits(tensor: Tensor) -> Tensor:
 
 
 def same_bits(first: Tensor, second: Tensor) -> bool:
+    import torch
+
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
     ours, theirs = as_bits(first), as_bits(second).to(first.device)
-    if ours.is_cpu and ours.is_contiguous() and theirs.is_contiguous():
+    plain = (type(t) is torch.Tensor and t.is_contiguous() for t in (ours, theirs))
+    if ours.is_cpu and all(plain):
         # `torch.equal` does not use vector instructions on a CPU.
-        mine, its, step = ours.numpy().ravel(), theirs.numpy().ravel(), 8 * CACHED_ELEMENTS
+        mine, its = (tensor.numpy(force=True).ravel() for tensor in (ours, theirs))
+        step = 8 * CACHED_ELEMENTS
         return all(
             (mine[i : i + step] == its[i : i + step]).all() for i in range(0, len(mine), step)
         )
