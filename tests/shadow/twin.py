@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from closecall.model.bits import same_bits
-from closecall.model.dtypes import roundoff
+from closecall.model.dtypes import is_float, roundoff
 from closecall.model.graph import Origin
 from closecall.model.trace import RunRequest, Shake, Trace, Watch
-from closecall.shadow.call import is_float, wide_dtype
+from closecall.shadow.call import wide_dtype
 from closecall.shadow.private import TorchDispatchMode, has_storage
 from closecall.shadow.storage import laid_over, whole
 from closecall.sides.build import build_side

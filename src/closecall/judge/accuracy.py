@@ -15,9 +15,9 @@ from closecall.judge.evidence import (
     rounding_error,
     until_explained,
 )
-from closecall.judge.pairs import Pair, is_float
+from closecall.judge.pairs import Pair
 from closecall.judge.profiles import excess_bounds
-from closecall.model.dtypes import FLOAT64_ROUNDOFF, roundoff
+from closecall.model.dtypes import FLOAT64_ROUNDOFF, is_float, roundoff
 from closecall.model.finding import Verdict
 from closecall.model.trace import Shake, Watch
 

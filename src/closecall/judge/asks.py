@@ -12,6 +12,8 @@ from closecall.model.trace import RunRequest, Trace, Watch
 REFERENCE, CANDIDATE = 0, 1
 ROLES = ("reference", "candidate")
 
+# The reference's, then the candidate's.
+Traces = tuple[Trace, Trace]
 T = TypeVar("T")
 
 

@@ -10,8 +10,9 @@ from closecall.judge.accuracy import IMPRECISE, as_if, one_rounding
 from closecall.judge.asks import CANDIDATE, REFERENCE, Inquiry
 from closecall.judge.evidence import Evidence, Ruling, Shakes, rounding_error, until_explained
 from closecall.judge.maths import BLIND
-from closecall.judge.pairs import Pair, is_float
+from closecall.judge.pairs import Pair
 from closecall.judge.probes import WITHIN_NOISE, Prober
+from closecall.model.dtypes import is_float
 from closecall.model.finding import Verdict
 from closecall.model.trace import Kind, Shake, Watch
 

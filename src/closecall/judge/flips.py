@@ -5,9 +5,9 @@ from closecall.judge.accuracy import as_if
 from closecall.judge.asks import CANDIDATE, REFERENCE, Inquiry
 from closecall.judge.evidence import Evidence, Shakes, until_explained
 from closecall.judge.losses import tables
-from closecall.judge.pairs import Pair, is_float
+from closecall.judge.pairs import Pair
 from closecall.judge.probes import WITHIN_NOISE
-from closecall.model.dtypes import FLOAT32_ROUNDOFF
+from closecall.model.dtypes import FLOAT32_ROUNDOFF, is_float
 from closecall.model.graph import Node
 from closecall.model.trace import Kind, Shake, Watch
 

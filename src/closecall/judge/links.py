@@ -162,9 +162,9 @@ class _Linker:
         by_size: dict[int, list[str]] = {}
         for other in self._free[CANDIDATE]:
             by_size.setdefault(candidate[other].numel(), []).append(other)
-        peaks = {other: _peak(candidate[other]) for other in self._free[CANDIDATE]}
+        peaks = {other: sizes.peak(candidate[other]) for other in self._free[CANDIDATE]}
         for name in list(self._free[REFERENCE]):
-            peak, matches = _peak(reference[name]), []
+            peak, matches = sizes.peak(reference[name]), []
             for other in by_size.get(reference[name].numel(), ()):
                 if other in self._free[CANDIDATE] and _close(peak, peaks[other]):
                     for layout in _layouts((other,), candidate):
@@ -187,11 +187,14 @@ class _Linker:
 
     def _fused(self, whole: int) -> None:
         wholes, parts = self._tensors[whole], self._tensors[1 - whole]
+        peaks = {
+            name: sizes.peak(parts[name]) for name in self._free[1 - whole] if self._free[whole]
+        }
         for name in list(self._free[whole]):
-            target, peak = wholes[name], _peak(wholes[name])
+            target, peak = wholes[name], sizes.peak(wholes[name])
             alike = [n for n in self._free[1 - whole] if parts[n].ndim == target.ndim > 0]
             for group in _runs(alike, parts, target.numel()):
-                if not _close(peak, max(_peak(parts[part]) for part in group)):
+                if not _close(peak, max(peaks[part] for part in group)):
                     continue
                 for layout in _layouts(group, parts):
                     sides = [Assembly((name,)), layout][:: 1 if whole == REFERENCE else -1]
@@ -220,10 +223,6 @@ def _layouts(names: tuple[str, ...], tensors: Mapping[str, Tensor]) -> Iterator[
             yield Assembly(names, axis)
             if len(shapes[0]) > 1:
                 yield Assembly(names, axis, transposed=True)
-
-
-def _peak(tensor: Tensor) -> float:
-    return float(sizes.finite(sizes.wide(tensor)).abs().max()) if tensor.numel() else 0.0
 
 
 def _close(first: float, second: float) -> bool:

@@ -16,9 +16,9 @@ from closecall.judge.evidence import (
     rounding_error,
     until_explained,
 )
-from closecall.judge.pairs import Pair, is_float
+from closecall.judge.pairs import Pair
 from closecall.judge.profiles import excess_bounds
-from closecall.model.dtypes import FLOAT64_ROUNDOFF
+from closecall.model.dtypes import FLOAT64_ROUNDOFF, is_float
 from closecall.model.finding import Verdict
 from closecall.model.trace import Kind, Shake, Watch
 

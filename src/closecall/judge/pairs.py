@@ -9,6 +9,7 @@ from closecall.judge import sizes
 from closecall.judge.asks import CANDIDATE, REFERENCE, ROLES
 from closecall.judge.links import Assembly, Link, Relation
 from closecall.model.bits import same_bits
+from closecall.model.dtypes import is_float
 from closecall.model.trace import Key, Kind, Result, Trace
 from closecall.model.wording import some
 
@@ -61,10 +62,6 @@ class Pair:
             untouched = trace.inputs.get(name, trace.state.tensors.get(name))
             return None if untouched is None else Result(untouched)
         return result
-
-
-def is_float(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
 
 
 @dataclass

@@ -11,8 +11,8 @@ from closecall.judge.accuracy import IMPRECISE
 from closecall.judge.asks import CANDIDATE, Inquiry, Observed
 from closecall.judge.evidence import Evidence, Ruling
 from closecall.judge.links import Relation
-from closecall.judge.pairs import Pair, is_float
-from closecall.model.dtypes import FLOAT32_ROUNDOFF, roundoff
+from closecall.judge.pairs import Pair
+from closecall.model.dtypes import FLOAT32_ROUNDOFF, is_float, roundoff
 from closecall.model.errors import SideError
 from closecall.model.finding import Verdict
 from closecall.model.graph import Origin

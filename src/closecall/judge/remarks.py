@@ -5,18 +5,17 @@ from collections.abc import Iterator
 
 from closecall.judge import sizes
 from closecall.judge.accuracy import IMPRECISE
-from closecall.judge.asks import CANDIDATE, REFERENCE, ROLES, Observed
+from closecall.judge.asks import CANDIDATE, REFERENCE, ROLES, Observed, Traces
 from closecall.judge.evidence import Evidence
 from closecall.judge.links import Relation
 from closecall.judge.matching import vanishes
-from closecall.judge.pairs import Pair, Pairing, is_float
+from closecall.judge.pairs import Pair, Pairing
 from closecall.judge.state_changes import lost_ties, unlike_modes
+from closecall.model.dtypes import is_float
 from closecall.model.finding import TensorFinding, Verdict
 from closecall.model.graph import Node, Origin
-from closecall.model.trace import Kind, Trace
+from closecall.model.trace import Kind
 from closecall.model.wording import count, dtype_name, size, some
-
-Traces = tuple[Trace, Trace]
 
 
 def on_plain_runs(pairing: Pairing, traces: Traces) -> Iterator[str]:

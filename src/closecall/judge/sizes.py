@@ -51,10 +51,15 @@ def norm(values: Tensor) -> float:
     if (
         size in (0, math.inf)
         and values.numel()
-        and 0 < (peak := float(values.abs().max())) < math.inf
+        and 0 < (largest := float(values.abs().max())) < math.inf
     ):
-        return peak * float(torch.linalg.vector_norm(values / peak))
+        return largest * float(torch.linalg.vector_norm(values / largest))
     return size
+
+
+def peak(tensor: Tensor) -> float:
+    """The largest finite magnitude."""
+    return float(finite(wide(tensor)).abs().max()) if tensor.numel() else 0.0
 
 
 def ratio(size: float, unit: float) -> float:
@@ -71,9 +76,9 @@ def relative(difference: Tensor, values: Tensor) -> float:
 
 def excess(difference: Tensor, noise: Tensor, values: Tensor) -> float:
     """How many times the noise a difference is: overall, or in its worst row, column or element."""
-    if not difference.numel() or (peak := float(difference.max())) == 0:
+    if not difference.numel() or (largest := float(difference.max())) == 0:
         return 0.0
-    if peak == math.inf:
+    if largest == math.inf:
         return math.inf
     noise = finite(noise).to(difference.device)
     return max(

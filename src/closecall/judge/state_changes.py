@@ -9,7 +9,7 @@ from closecall.judge.evidence import Evidence
 from closecall.judge.links import Link, Relation
 from closecall.judge.maths import judge_maths
 from closecall.judge.names import unwrapped_module
-from closecall.judge.pairs import is_float
+from closecall.model.dtypes import is_float
 from closecall.model.finding import Verdict
 from closecall.model.trace import Trace
 

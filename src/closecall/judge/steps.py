@@ -28,10 +28,6 @@ _JUDGED_EVERY = 25
 _PATHS_KEPT = 1024
 
 
-def peak(tensor: Tensor) -> float:
-    return float(sizes.finite(sizes.wide(tensor)).abs().max()) if tensor.numel() else 0.0
-
-
 def largest_gap(first: Tensor, second: Tensor) -> float:
     if first.shape != second.shape:
         return math.inf
@@ -44,7 +40,7 @@ def within_roundings(first: Tensor, second: Tensor) -> bool:
     unit = max(roundoff(first.dtype), roundoff(second.dtype))
     # In half precision, that many roundings would be a tenth of the value.
     allowed = _ROUNDINGS * unit if unit <= FLOAT32_ROUNDOFF else 4 * unit
-    return largest_gap(first, second) <= allowed * peak(first)
+    return largest_gap(first, second) <= allowed * sizes.peak(first)
 
 
 def all_equal(pairs: Pairs) -> bool:
@@ -95,7 +91,7 @@ class Screen:
         self._judged, self._since = self._judged + 1, 0
 
     def _gaps(self, pairs: Pairs) -> Iterable[tuple[Key, float]]:
-        peaks = {key: peak(pair[0]) for key, pair in pairs.items()}
+        peaks = {key: sizes.peak(pair[0]) for key, pair in pairs.items()}
         # A gradient that is zero in theory has no size of its own to be measured by.
         overall = max((p for key, p in peaks.items() if key.kind is Kind.GRADIENT), default=0.0)
         for key, pair in pairs.items():

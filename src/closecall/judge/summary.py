@@ -7,17 +7,15 @@ from collections.abc import Iterator
 
 from closecall.judge import remarks, sizes
 from closecall.judge.accuracy import IMPRECISE
-from closecall.judge.asks import CANDIDATE, REFERENCE, ROLES
+from closecall.judge.asks import CANDIDATE, REFERENCE, ROLES, Traces
 from closecall.judge.evidence import Evidence
 from closecall.judge.links import Link
 from closecall.judge.location import Blame, tensor_culprit
 from closecall.judge.pairs import Pair, Pairing
 from closecall.judge.tensor_findings import described, measured, with_pattern
 from closecall.model.finding import Culprit, Finding, TensorFinding, Verdict
-from closecall.model.trace import Key, Kind, Trace
+from closecall.model.trace import Key, Kind
 from closecall.model.wording import count, some
-
-Traces = tuple[Trace, Trace]
 
 _SUMMARIES = {
     Verdict.IDENTICAL: "Every compared bit is equal.",

@@ -5,19 +5,18 @@ import dataclasses
 from torch import Tensor
 
 from closecall.judge import sizes
-from closecall.judge.asks import CANDIDATE, REFERENCE, ROLES, Observed
+from closecall.judge.asks import CANDIDATE, REFERENCE, ROLES, Observed, Traces
 from closecall.judge.evidence import Evidence, exact_gap, rounding_error
-from closecall.judge.pairs import Pair, is_float
+from closecall.judge.pairs import Pair
 from closecall.judge.profiles import profile
+from closecall.model.dtypes import is_float
 from closecall.model.finding import TensorFinding, Verdict
-from closecall.model.trace import Kind, Trace
+from closecall.model.trace import Kind
 from closecall.model.wording import count, dtype_name
 
 # A gap is local if this share of the elements holds it, and the rest are a million times nearer.
 _LOCAL_SHARE = 0.25
 _LOCAL_CONTRAST = 1e-6
-
-Traces = tuple[Trace, Trace]
 
 
 def described(pair: Pair, traces: Traces, verdict: Verdict) -> TensorFinding:

@@ -1,5 +1,12 @@
 """What the float formats can hold."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
 # Half the spacing at 1: rounding to nearest moves a value by at most this share of itself.
 _ROUNDOFF = {
     "float64": 2.0**-53,
@@ -17,3 +24,7 @@ FLOAT32_ROUNDOFF = _ROUNDOFF["float32"]
 def roundoff(dtype: object) -> float:
     """Zero for integers, and for 8-bit floats, whose rounding is part of the maths."""
     return _ROUNDOFF.get(str(dtype).removeprefix("torch."), 0.0)
+
+
+def is_float(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()

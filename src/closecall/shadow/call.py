@@ -8,13 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from closecall.model.dtypes import roundoff
+from closecall.model.dtypes import is_float, roundoff
 from closecall.shadow import families, private
 from closecall.shadow.private import Op
-
-
-def is_float(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

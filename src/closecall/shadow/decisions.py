@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from closecall.model.dtypes import roundoff
+from closecall.model.dtypes import is_float, roundoff
 from closecall.model.trace import RunRequest, Watch
 from closecall.shadow import families, pins, rules
-from closecall.shadow.call import Call, is_float, widen
+from closecall.shadow.call import Call, widen
 
 # Adding one of these to a float32 leaves no room for a fraction: a way of rounding to integers.
 _MAGIC_NUMBERS = (2.0**23, 1.5 * 2.0**23)

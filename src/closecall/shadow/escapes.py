@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from closecall.model.dtypes import is_float
 from closecall.shadow import private
-from closecall.shadow.call import is_float
 
 _EXITS = {
     "numpy": "a NumPy round trip",

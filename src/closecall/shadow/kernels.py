@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from closecall.model.dtypes import roundoff
+from closecall.model.dtypes import is_float, roundoff
 from closecall.shadow import rules
-from closecall.shadow.call import Call, is_float, widen
+from closecall.shadow.call import Call, widen
 
 # No rounding of a handful of terms costs this share of the result: it is 8 roundoffs of bfloat16.
 _GROSS_ERROR = 1 / 32

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 from torch import Tensor, UntypedStorage
 from torch.utils.weak import WeakIdKeyDictionary
 
-from closecall.model.dtypes import FLOAT32_ROUNDOFF, roundoff
+from closecall.model.dtypes import FLOAT32_ROUNDOFF, is_float, roundoff
 from closecall.model.graph import Node, Origin, Place
 from closecall.model.trace import RunRequest
 from closecall.model.wording import dtype_name
 from closecall.shadow import private
-from closecall.shadow.call import is_float, widen
+from closecall.shadow.call import widen
 from closecall.shadow.measure import UNMEASURED, hash_values, measure
 from closecall.shadow.noise import Shaker, nudged
 from closecall.shadow.storage import Cell, component, covers_storage, distinct, geometry, whole

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from closecall.model.bits import block_length
+from closecall.model.dtypes import is_float
 from closecall.model.graph import Fingerprint
-from closecall.shadow.call import is_float, widen
+from closecall.shadow.call import widen
 
 # Additive masks start at float16's lowest number. Summed in, they would drown every other value.
 _MASK_LEVEL = -6e4

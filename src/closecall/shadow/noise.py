@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from closecall.model.dtypes import FLOAT32_ROUNDOFF, FLOAT64_ROUNDOFF, roundoff
+from closecall.model.dtypes import FLOAT32_ROUNDOFF, FLOAT64_ROUNDOFF, is_float, roundoff
 from closecall.model.trace import Shake
 from closecall.model.wording import dtype_name
 from closecall.shadow import families
-from closecall.shadow.call import Call, is_float
+from closecall.shadow.call import Call
 
 # Far above float64's own rounding, which settles exact ties at random, and far below float32's.
 NUDGE = 1e-11

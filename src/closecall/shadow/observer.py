@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from closecall.model.dtypes import is_float
 from closecall.model.errors import Error
 from closecall.model.graph import Origin, Place
 from closecall.model.trace import Result, RunRequest
 from closecall.shadow import families, kernels, private
-from closecall.shadow.call import Call, is_float, tensors_in, widen
+from closecall.shadow.call import Call, tensors_in, widen
 from closecall.shadow.decisions import Decisions, needs_operands_kept
 from closecall.shadow.draws import Draw, draws
 from closecall.shadow.escapes import noticing_escapes, uncompiled

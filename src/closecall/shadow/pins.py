@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from closecall.model.dtypes import roundoff
+from closecall.model.dtypes import is_float, roundoff
 from closecall.shadow import families, rules
-from closecall.shadow.call import Call, is_float, widen
+from closecall.shadow.call import Call, widen
 from closecall.shadow.noise import NUDGE, moved_by_value
 
 # Less than the nudge that is meant to settle the ties that this finds.

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from closecall.model.bits import as_bits
+from closecall.model.dtypes import is_float
 from closecall.shadow import private
-from closecall.shadow.call import is_float, shadow_device, wide_dtype, widen
+from closecall.shadow.call import shadow_device, wide_dtype, widen
 
 Geometry = tuple[torch.Size, tuple[int, ...], int, torch.dtype]
 

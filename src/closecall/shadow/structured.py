@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from closecall.model.dtypes import is_float
 from closecall.model.graph import Origin
 from closecall.shadow import decisions, families, private, rules
-from closecall.shadow.call import Call, is_float, tensors_in
+from closecall.shadow.call import Call, tensors_in
 from closecall.shadow.ledger import Ledger, Unseen
 from closecall.shadow.places import Places
 from closecall.shadow.unseen import UnseenCode

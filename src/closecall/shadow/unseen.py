@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from closecall.model.dtypes import is_float
 from closecall.shadow import private
-from closecall.shadow.call import Call, is_float, tensors_in, widen
+from closecall.shadow.call import Call, tensors_in, widen
 from closecall.shadow.ledger import Ledger, Unseen
 from closecall.shadow.places import Places
 from closecall.shadow.storage import component

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from closecall.files.checkpoints.nests import from_numpy
 from closecall.model.bits import as_bits
-from closecall.model.dtypes import FLOAT64_ROUNDOFF, roundoff
+from closecall.model.dtypes import FLOAT64_ROUNDOFF, is_float, roundoff
 from closecall.model.graph import Origin, Place
 from closecall.model.wording import dtype_name
 from closecall.shadow import private
-from closecall.shadow.call import is_float, widen
+from closecall.shadow.call import widen
 from closecall.shadow.ledger import Unseen
 from closecall.shadow.observer import Observer
 

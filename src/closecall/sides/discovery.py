@@ -70,16 +70,16 @@ def _variables(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
     yield from zip(parameters, reversed(function.__defaults__ or ()), strict=False)
     yield from (function.__kwdefaults__ or {}).items()
     if not function.__globals__.get("__name__", "").startswith("torch."):
-        for name in _names_in(code):
+        for name in names_in(code):
             if name in function.__globals__:
                 yield name, function.__globals__[name]
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
+def names_in(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
+            yield from names_in(constant)
 
 
 def _from_torch(kind: type) -> bool:

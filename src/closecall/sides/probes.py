@@ -10,6 +10,7 @@ from closecall.model.trace import Probe
 from closecall.shadow import private
 from closecall.shadow.call import widen
 from closecall.shadow.noise import moved_by_value
+from closecall.shadow.storage import distinct
 
 # A few last places of a half-precision value. Wider types get a floor that also redraws the
 # rounding of any half-precision step hidden inside.
@@ -44,11 +45,9 @@ def jittered_cotangent(cotangent: Tensor, probe: Probe | None) -> Tensor:
 
 
 def _floats(tensors: Iterable[Tensor]) -> list[Tensor]:
-    distinct = {id(tensor): tensor for tensor in tensors}.values()
+    unique = {id(tensor): tensor for tensor in tensors}.values()
     return [
-        t
-        for t in distinct
-        if private.has_storage(t) and t.is_floating_point() and roundoff(t.dtype)
+        t for t in unique if private.has_storage(t) and t.is_floating_point() and roundoff(t.dtype)
     ]
 
 
@@ -67,7 +66,6 @@ def _small_integers(values: Tensor) -> Tensor:
 
 
 def _rewrite(tensor: Tensor, values: Tensor) -> None:
-    # An expanded tensor cannot be written to; its first slices hold all of its values.
-    distinct = tuple(slice(None) if step else slice(1) for step in tensor.stride())
-    target, new = tensor.detach()[distinct], values[distinct].to(tensor.device, tensor.dtype)
+    part = distinct(tensor)
+    target, new = tensor.detach()[part], values[part].to(tensor.device, tensor.dtype)
     target.copy_(new.where(new.isfinite(), target))

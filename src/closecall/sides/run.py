@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from closecall.model.dtypes import roundoff
+from closecall.model.dtypes import is_float, roundoff
 from closecall.model.errors import Error, SideError
 from closecall.model.graph import Origin
 from closecall.model.trace import Probe, Result, Trace
 from closecall.model.wording import dtype_name
-from closecall.shadow.call import is_float, widen
+from closecall.shadow.call import widen
 from closecall.shadow.observer import Observer
 from closecall.sides import nests
 from closecall.sides.job import Job

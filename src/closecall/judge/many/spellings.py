@@ -10,9 +10,9 @@ from closecall.judge.comparison import Options
 from closecall.judge.links import link_states
 from closecall.judge.many.ops import Step, steps_of
 from closecall.judge.names import Names
-from closecall.judge.pairs import is_float, pair_results
+from closecall.judge.pairs import pair_results
 from closecall.judge.relay import digest, names_that_fit, relay
-from closecall.model.dtypes import FLOAT64_ROUNDOFF
+from closecall.model.dtypes import FLOAT64_ROUNDOFF, is_float
 from closecall.model.errors import SideError
 from closecall.model.finding import Finding, Verdict
 from closecall.model.trace import Kind, RunRequest, Trace, Watch

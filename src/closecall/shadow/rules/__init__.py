@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from closecall.shadow.call import Call, is_float, tensors_in
+from closecall.model.dtypes import is_float
+from closecall.shadow.call import Call, tensors_in
 from closecall.shadow.registry import user_rule
 from closecall.shadow.rules import attention, defaults, dense, norms, recurrent, user
 from closecall.shadow.rules.table import RULES, InLayoutOf

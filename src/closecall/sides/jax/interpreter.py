@@ -9,9 +9,10 @@ import torch
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 from torch import Tensor
 
+from closecall.model.dtypes import is_float
 from closecall.model.finding import Phase
 from closecall.model.graph import Place
-from closecall.shadow.call import is_float, widen
+from closecall.shadow.call import widen
 from closecall.sides.bridge import Recorder, Value, to_tensor
 from closecall.sides.jax import primitives
 from closecall.sides.jax.trees import dtype_of, holds_numbers

@@ -15,7 +15,7 @@ from closecall.model.errors import Error
 from closecall.model.trace import RunRequest
 from closecall.sides import nests
 from closecall.sides.ambient import seeded_and_restored
-from closecall.sides.discovery import Holdings, find_roots
+from closecall.sides.discovery import Holdings, find_roots, names_in
 from closecall.sides.jax import with_tensors
 from closecall.sides.jax.trees import arrays_in, take_out, to_jax
 from closecall.sides.job import Job
@@ -111,7 +111,7 @@ def _reach(value: Any) -> Iterator[Any]:
 def _named_by(function: types.FunctionType) -> Iterator[Any]:
     if str(function.__module__).partition(".")[0] in ("torch", "numpy", "closecall"):
         return
-    names = set(_names_in(function.__code__))
+    names = set(names_in(function.__code__))
     found = [function.__globals__[name] for name in names & function.__globals__.keys()]
     found += [sys.modules[name] for name in names & sys.modules.keys() if "jax" in name]
     found += [function.__defaults__, function.__kwdefaults__]
@@ -124,10 +124,3 @@ def _named_by(function: types.FunctionType) -> Iterator[Any]:
         yield value
         if isinstance(value, types.ModuleType | type):
             yield from (vars(value)[name] for name in names & vars(value).keys())
-
-
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from closecall.model.dtypes import roundoff
-from closecall.shadow.call import is_float, widen
+from closecall.model.dtypes import is_float, roundoff
+from closecall.shadow.call import widen
 from closecall.sides.onnx import rules
 from closecall.sides.onnx.graph import Model, Step
 from closecall.sides.onnx.sessions import Kernels, Operand

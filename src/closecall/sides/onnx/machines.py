@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from closecall.shadow.call import is_float, widen
+from closecall.model.dtypes import is_float
+from closecall.shadow.call import widen
 from closecall.sides.bridge import Recorder, Value
 from closecall.sides.onnx import rules
 from closecall.sides.onnx.audit import SOUND_KERNEL, Audit, Auditor, fits, flat, mapped, roundings

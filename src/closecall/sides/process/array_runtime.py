@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from closecall.model.dtypes import is_float
 from closecall.model.errors import Error
 from closecall.model.graph import Place
-from closecall.shadow.call import is_float
 from closecall.sides.bridge import Recorder, Value, to_tensor
 from closecall.sides.process.array_records import Abilities, Slot, Step
 from closecall.sides.process.packing import Array

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from torch import nn
 
+from closecall.judge.matching import ancestors
 from closecall.model.finding import Culprit
 from closecall.model.graph import Node, Origin
-from closecall.model.trace import Key, Kind, Trace
+from closecall.model.trace import Key, Kind
 from closecall.shadow.escapes import uncompiled
 from closecall.sides.compiled_private import hooks_of
 from closecall.studies.diagnosis.compiled_places import bare
@@ -51,7 +52,11 @@ def between_right_and_wrong(symptom: Symptom) -> Culprit | None:
 
     def upstream(key: Key) -> set[int]:
         result = source.results.get(key)
-        return set() if result is None or result.node is None else _ancestors(source, result.node)
+        return (
+            set()
+            if result is None or result.node is None
+            else ancestors(source.nodes, [result.node])
+        )
 
     suspects = set.intersection(*(upstream(k) for k in symptom.wrong if k.kind is symptom.kind))
     for key in source.results.keys() - symptom.wrong.keys():
@@ -72,11 +77,3 @@ def between_right_and_wrong(symptom: Symptom) -> Culprit | None:
 
 def _does_work(node: Node) -> bool:
     return not (node.origin.stored or node.origin is Origin.VIEW)
-
-
-def _ancestors(trace: Trace, last: int) -> set[int]:
-    found = {last}
-    for index in range(last, -1, -1):
-        if index in found:
-            found.update(trace.nodes[index].parents)
-    return found

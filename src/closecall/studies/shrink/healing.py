@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from closecall.model.dtypes import is_float
 from closecall.shadow import families
-from closecall.shadow.call import is_float, plan_for
+from closecall.shadow.call import plan_for
 from closecall.shadow.tape import Step
 from closecall.studies.shrink import gaps
 from closecall.studies.shrink.bench import arithmetic

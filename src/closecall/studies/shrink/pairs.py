@@ -4,8 +4,9 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from closecall.model.dtypes import is_float
 from closecall.model.finding import Culprit
-from closecall.shadow.call import is_float, plan_for
+from closecall.shadow.call import plan_for
 from closecall.shadow.tape import Step, Tape
 from closecall.sides.taping import source_name
 from closecall.studies.shrink import gaps

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from closecall.model.dtypes import is_float
 from closecall.shadow import families
-from closecall.shadow.call import Call, is_float, plan_for, tensors_in, wide_dtype, widen
+from closecall.shadow.call import Call, plan_for, tensors_in, wide_dtype, widen
 from closecall.shadow.draws import draws
 from closecall.shadow.tape import Ref, Step, Tape
 

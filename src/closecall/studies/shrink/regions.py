@@ -6,8 +6,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from closecall.model.dtypes import is_float
 from closecall.model.finding import Culprit
-from closecall.shadow.call import is_float, plan_for
+from closecall.shadow.call import plan_for
 from closecall.shadow.tape import Tape
 from closecall.studies.shrink.pairs import is_at
 from closecall.studies.shrink.piece import Piece, Runner, input_name

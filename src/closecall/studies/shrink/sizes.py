@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from closecall.shadow.call import is_float, plan_for
+from closecall.model.dtypes import is_float
+from closecall.shadow.call import plan_for
 from closecall.shadow.custom_ops import definition
 from closecall.shadow.tape import Step
 from closecall.studies.shrink import gaps

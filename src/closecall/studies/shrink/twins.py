@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from closecall.shadow.call import is_float, plan_for, widen
+from closecall.model.dtypes import is_float
+from closecall.shadow.call import plan_for, widen
 from closecall.shadow.tape import Step, Tape
 from closecall.studies.shrink import gaps
 from closecall.studies.shrink.program import cone, is_dense, replay

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from closecall.judge.pairs import is_float
+from closecall.model.dtypes import is_float
 from closecall.model.errors import Error, SideError
 from closecall.sides import nests
 from closecall.sides.snapshot import Snapshot

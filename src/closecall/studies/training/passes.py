@@ -8,7 +8,7 @@ from closecall.judge.accuracy import IMPRECISE
 from closecall.judge.asks import ROLES
 from closecall.judge.comparison import Options, judge_pair
 from closecall.judge.location import tensor_culprit
-from closecall.judge.steps import Pairs, largest_gap, peak, within_roundings
+from closecall.judge.steps import Pairs, largest_gap, within_roundings
 from closecall.model.finding import Culprit, Finding, Phase, Verdict
 from closecall.model.trace import Key, Kind, RunRequest, Trace
 from closecall.model.wording import size
@@ -94,7 +94,7 @@ def _unrepeated(model: Model, done: Pass, step: Step) -> Finding | None:
         gap = largest_gap(again[key].real, first)
         if key in third and gap > IMPRECISE * largest_gap(again[key].real, third[key].real):
             phase = _PHASES[key.kind]
-            share = size(sizes.ratio(gap, peak(again[key].real)))
+            share = size(sizes.ratio(gap, sizes.peak(again[key].real)))
             return Finding(
                 verdict=Verdict.DIFFERENT,
                 summary="A side's result depends on the calls before it.",

@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from closecall.judge import sizes
-from closecall.judge.steps import largest_gap, peak, within_roundings
+from closecall.judge.sizes import peak
+from closecall.judge.steps import largest_gap, within_roundings
 from closecall.model.bits import same_bits
 
 Tensors = dict[str, Tensor]
