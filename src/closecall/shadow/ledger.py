@@ -48,6 +48,10 @@ class Ledger:
         self._cells: weakref.WeakKeyDictionary[UntypedStorage, Cell] = weakref.WeakKeyDictionary()
         self._foreign = WeakIdKeyDictionary()
         self._named: dict[UntypedStorage, list[Named]] = {}
+        self.name(named)
+
+    def name(self, named: Iterable[Named]) -> None:
+        """A name counts only if it is given before an op first reads its tensor."""
         for entry in named:
             if private.has_numbers(entry.tensor):
                 entry = entry._replace(tensor=private.numbers_of(entry.tensor))

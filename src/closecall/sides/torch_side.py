@@ -28,6 +28,8 @@ from closecall.sides.snapshot import Snapshot
 
 
 class TorchSide:
+    observer_class: type[Observer] = Observer
+
     def __init__(
         self,
         role: str,
@@ -139,7 +141,7 @@ class TorchSide:
             origin = Origin.PARAMETER if name in self._state.parameters else Origin.CONSTANT
             named.append(Named(name, origin, tensor))
         modules = {id(module): name for name, module in reversed(self._holdings.modules())}
-        return Observer(request, named, modules)
+        return self.observer_class(request, named, modules)
 
     def _state_before(self) -> State:
         values = {n: nests.dense(self._snapshot.before(t)) for n, t in self._state.tensors.items()}
