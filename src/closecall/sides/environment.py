@@ -1,0 +1,113 @@
+"""What about this process can change a computed number. Nothing here identifies a user or host."""
+
+import contextlib
+import importlib.metadata
+import os
+import platform
+import sys
+from collections.abc import Callable
+
+import torch
+
+_ALWAYS = ("closecall", "numpy")
+# Listed only if the program has imported them.
+_LIBRARIES = (
+    "accelerate",
+    "bitsandbytes",
+    "deepspeed",
+    "diffusers",
+    "flash_attn",
+    "jax",
+    "jaxlib",
+    "onnx",
+    "onnxruntime",
+    "peft",
+    "scipy",
+    "timm",
+    "torchao",
+    "torchaudio",
+    "torchvision",
+    "transformers",
+    "triton",
+    "xformers",
+)
+# Each by its full name: a prefix would also match tokens and paths.
+_VARIABLES = (
+    "ATEN_CPU_CAPABILITY",
+    "CUBLAS_WORKSPACE_CONFIG",
+    "DNNL_DEFAULT_FPMATH_MODE",
+    "DNNL_MAX_CPU_ISA",
+    "MKL_CBWR",
+    "MKL_ENABLE_INSTRUCTIONS",
+    "MKL_NUM_THREADS",
+    "NCCL_ALGO",
+    "NCCL_PROTO",
+    "NVIDIA_TF32_OVERRIDE",
+    "OMP_NUM_THREADS",
+    "ONEDNN_DEFAULT_FPMATH_MODE",
+    "ONEDNN_MAX_CPU_ISA",
+    "OPENBLAS_CORETYPE",
+    "OPENBLAS_NUM_THREADS",
+    "PYTORCH_MPS_FAST_MATH",
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
+    "XLA_FLAGS",
+)
+_SETTINGS: dict[str, Callable[[], object]] = {
+    "CPU capability": torch.backends.cpu.get_cpu_capability,
+    "threads": torch.get_num_threads,
+    "default dtype": torch.get_default_dtype,
+    "deterministic algorithms": torch.are_deterministic_algorithms_enabled,
+    "float32 matmul precision": torch.get_float32_matmul_precision,
+    "mkldnn": lambda: torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled,
+}
+_CUDA_SETTINGS: dict[str, Callable[[], object]] = {
+    "CUDA": lambda: torch.version.cuda or torch.version.hip,
+    "cuDNN": torch.backends.cudnn.version,
+    "cudnn.allow_tf32": lambda: torch.backends.cudnn.allow_tf32,
+    "cudnn.benchmark": lambda: torch.backends.cudnn.benchmark,
+    "cudnn.deterministic": lambda: torch.backends.cudnn.deterministic,
+    "bfloat16 reduced precision reduction": lambda: (
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction
+    ),
+    "float16 reduced precision reduction": lambda: (
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction
+    ),
+}
+
+
+def describe_environment() -> dict[str, str]:
+    """Versions, hardware, flags and environment variables. It starts no accelerator."""
+    found = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    for name in (*_ALWAYS, *(name for name in _LIBRARIES if name in sys.modules)):
+        found[name] = _version(name)
+    found["platform"] = f"{platform.system()} {platform.machine()}"
+    found["devices"] = ", ".join(_devices())
+    for name, read in (_SETTINGS | (_CUDA_SETTINGS if torch.cuda.is_initialized() else {})).items():
+        # The TF32 getters raise once a program has mixed the old and the new API.
+        with contextlib.suppress(RuntimeError):
+            found[name] = str(read()).removeprefix("torch.")
+    return found | {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+
+
+def _version(name: str) -> str:
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        return importlib.metadata.version(name)
+    return str(getattr(sys.modules.get(name), "__version__", "unknown"))
+
+
+def _devices() -> list[str]:
+    names = [_processor()]
+    for backend in (torch.cuda, torch.xpu):
+        if backend.is_initialized():
+            names += (backend.get_device_name(index) for index in range(backend.device_count()))
+    if torch.backends.mps.is_available():
+        names.append("mps")
+    return list(dict.fromkeys(names))
+
+
+def _processor() -> str:
+    with contextlib.suppress(OSError), open("/proc/cpuinfo", encoding="utf-8") as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or "cpu"
