@@ -22,3 +22,12 @@ def write_atomically(path: Path, content: bytes) -> None:
         raise Error(
             f"Cannot write {path}: {error.strerror}. Choose a folder that you can write to."
         ) from error
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise Error(
+            f"Cannot create {folder}: {error.strerror}. Choose a place that you can write to."
+        ) from error

@@ -65,11 +65,24 @@ def assert_same(
     """`compare`, raising `AssertionError` with the report if the verdict is worse than `allow`.
 
     `allow` is "identical", "rounding" or "imprecise". An inconclusive report never passes.
+    The exception holds the `Report` as `report`.
     """
     __tracebackhide__ = True
+    check_allow(allow)
+    return require(compare(reference, candidate, args, kwargs, **options), allow)
+
+
+def check_allow(allow: object) -> None:
     if not isinstance(allow, str) or allow not in _ALLOWED:
         raise Error(f"allow is {allow!r}. Choose from: {', '.join(_ALLOWED)}.")
-    report = compare(reference, candidate, args, kwargs, **options)
+
+
+def require(report: Report, allow: str, *remarks: str) -> Report:
+    __tracebackhide__ = True
     if report.verdict in _ALLOWED[allow] or (report.passed and allow != "identical"):
         return report
-    raise AssertionError(str(report))
+    if report.passed:
+        remarks = (f"This fails because allow={allow!r}.", *remarks)
+    failure = AssertionError("\n".join((str(report), *remarks)))
+    vars(failure)["report"] = report
+    raise failure

@@ -1,0 +1,46 @@
+"""The pytest plugin. pytest loads it in every run, so nothing here may import torch."""
+
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from closecall.pytest_plugin.failures import attach_reports
+from closecall.pytest_plugin.summary import Summary
+
+_REPORT_FOLDER = pytest.StashKey[Path | None]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("closecall")
+    group.addoption(
+        "--closecall-report",
+        metavar="DIR",
+        help="save the report of each failed comparison in DIR, as HTML",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.stash[_REPORT_FOLDER] = _report_folder(config)
+    config.pluginmanager.register(Summary(), "closecall-summary")
+
+
+# The old style of wrapper, because the new one would stop pytest 7 from starting.
+@pytest.hookimpl(hookwrapper=True, tryfirst=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, Any, None]:
+    outcome = (yield).get_result()
+    if outcome.failed and call.excinfo:
+        attach_reports(outcome, call.excinfo.value, item, item.config.stash[_REPORT_FOLDER])
+
+
+def _report_folder(config: pytest.Config) -> Path | None:
+    if (given := config.getoption("closecall_report")) is None:
+        return None
+    # Absolute, because a test may change the working directory.
+    folder = config.invocation_params.dir / Path(given).expanduser()
+    if folder.exists() and not folder.is_dir():
+        raise pytest.UsageError(f"--closecall-report: {folder} is a file. Give a folder.")
+    return folder
