@@ -69,6 +69,8 @@ class Node:
     bits: int = 0
     # RMS of real minus exact; infinite where only one of them is finite.
     error: float = 0.0
+    # Float64: a few evenly spaced real elements in memory order, then their exact values.
+    sample: bytes = b""
     # The op's other arguments, by name.
     settings: tuple[tuple[str, object], ...] = ()
     output: int = 0

@@ -167,7 +167,7 @@ class Ledger:
                 Node(
                     *(op, Origin.VIEW, place, (parent,), tuple(view.shape), view.stride()),
                     *(base.dtype, base.roundoff, base.fingerprint),
-                    *(base.ordering, base.bits, base.error),
+                    *(base.ordering, base.bits, base.error, base.sample),
                     from_input=base.from_input,
                     live=base.live,
                 )

@@ -18,6 +18,8 @@ _MASK_LEVEL = -6e4
 _HUGE = 1e30
 # A permutation moves most elements, so a sample of them shows it.
 _ORDER_SAMPLES = 1021
+# Enough to draw the size of a difference on a log scale. A prime does not keep step with rows.
+_KEPT_SAMPLES = 61
 
 
 class Measure(NamedTuple):
@@ -25,6 +27,7 @@ class Measure(NamedTuple):
     ordering: float
     bits: int
     error: float
+    sample: bytes = b""
 
 
 UNMEASURED = Measure(Fingerprint(0, 0.0, 0.0, 0.0, 0), 0.0, 0, 0.0)
@@ -51,6 +54,10 @@ def measure(real: Tensor, exact: Tensor | None) -> Measure:
         float(sample.dot(_order_weights(sample.device)[: len(sample)])),
         hash_values(flat),
         math.sqrt(squared_error / max(numel - extremes, 1)),
+        b"".join(
+            widen(values[:: numel // _KEPT_SAMPLES + 1]).double().numpy(force=True).tobytes()
+            for values in (flat, flat if flat_exact is None else flat_exact)
+        ),
     )
 
 
