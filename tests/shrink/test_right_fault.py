@@ -1,6 +1,7 @@
 """Values that differ for no harm, or that were never meant to be equal, are not the fault."""
 
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ import torch
 from torch import nn
 
 import closecall
+from closecall.model.graph import Place
+from closecall.studies.shrink.pairs import is_at
 
 pytestmark = pytest.mark.usefixtures("in_this_process")
 
@@ -92,3 +95,12 @@ def test_a_kernel_that_trusts_its_sizes_is_given_no_others(execute):
         lambda x: lstm(x)[0], lambda x: lstm(x.flip(0))[0], torch.randn(4, 5, 8)
     )
     assert_mended_by(execute, reproducer, ("aten.flip(x, [0])", "x"))
+
+
+@pytest.mark.parametrize("wrapper", ["module", "_orig_mod", "_checkpoint_wrapped_module"])
+def test_a_wrapper_does_not_hide_the_culprits_steps(wrapper):
+    def step(module):
+        return SimpleNamespace(place=Place("forward", f"{wrapper}.{module}", None, None))
+
+    assert is_at(step("h.3.norm"), closecall.Culprit(module="h.3"))
+    assert not is_at(step("h.30"), closecall.Culprit(module="h.3"))

@@ -16,6 +16,8 @@ Array = np.ndarray[Any, Any]
 BLOCK = 2**16
 # Tests that keep a number per row, or a whole row, give up beyond this many: 32 MB in float64.
 LONGEST_AXIS = 2**22
+# An odd multiplier that spreads bits well: 2**64 divided by the golden ratio.
+MIXER = np.uint64(0x9E3779B97F4A7C15)
 # Sparse tensors are compared as dense ones, which at this size take 1 GB in float32.
 _LARGEST_SPARSE = 2**28
 
@@ -68,7 +70,8 @@ def doubles(piece: Tensor, via: torch.dtype | None = None) -> Array:
     return piece.cpu().to(via or piece.dtype).to(torch.float64).numpy()
 
 
-def roundoff(dtype: torch.dtype) -> float:
+def cast_roundoff(dtype: torch.dtype) -> float:
+    """Unlike `roundoff` it counts 8-bit floats: in a checkpoint they are a cast like any other."""
     return torch.finfo(dtype).eps / 2 if dtype.is_floating_point else 0.0
 
 
@@ -77,7 +80,7 @@ def shared_dtype(first: torch.dtype, second: torch.dtype) -> torch.dtype:
     if first == second:
         return first
     if first.is_floating_point and second.is_floating_point:
-        return max(first, second, key=lambda dtype: (roundoff(dtype), str(dtype)))
+        return max(first, second, key=lambda dtype: (cast_roundoff(dtype), str(dtype)))
     return torch.float64 if first.is_floating_point or second.is_floating_point else torch.int64
 
 

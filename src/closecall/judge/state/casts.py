@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from closecall.judge.state.blocks import Array, doubles, equal_values, pieces, roundoff
+from closecall.judge.state.blocks import Array, cast_roundoff, doubles, equal_values, pieces
 from closecall.judge.state.story import Story
 from closecall.model.finding import Verdict
 from closecall.model.wording import count, dtype_name
@@ -46,7 +46,7 @@ def cast_story(reference: Tensor, candidate: Tensor) -> Story | None:
             return Story(f"{cast}, which cannot hold its values")
         return None
     if old != new:
-        coarser = max(old, new, key=roundoff)
+        coarser = max(old, new, key=cast_roundoff)
         routes: dict[str, Test] = {cast: _rounded_through(new), f"{cast} by truncation": _truncated}
         if coarser == new or _has_digits_of_its_own(reference, candidate):
             kind = f"stored in {dtype_name(new)}, and rounded to {dtype_name(old)} in the reference"
@@ -59,17 +59,17 @@ def cast_story(reference: Tensor, candidate: Tensor) -> Story | None:
                 return _measured(kind, reference, candidate, coarser, Verdict.ROUNDING)
     for via in _WAYPOINTS:
         if via not in (old, new) and holds(_rounded_through(via)):
-            hidden = roundoff(via) > max(roundoff(old), roundoff(new))
+            hidden = cast_roundoff(via) > max(cast_roundoff(old), cast_roundoff(new))
             if hidden and _changes(reference, candidate) < _CHANGES_FOR_A_WAYPOINT:
                 continue
             kind = f"rounded to {dtype_name(via)}, but stored as {dtype_name(new)}"
             verdict = Verdict.IMPRECISE if hidden else Verdict.ROUNDING
             kind = kind if hidden else f"{cast} by way of {dtype_name(via)}"
-            return _measured(kind, reference, candidate, max(via, new, key=roundoff), verdict)
+            return _measured(kind, reference, candidate, max(via, new, key=cast_roundoff), verdict)
     for via in (torch.bfloat16, torch.float16):
         rounded = _rounded_through(via)
         if (
-            roundoff(via) > roundoff(old)
+            cast_roundoff(via) > cast_roundoff(old)
             and holds(lambda one, other: rounded(other, one))  # noqa: B023
             and _changes(reference, candidate) >= _CHANGES_FOR_A_WAYPOINT
         ):
@@ -148,7 +148,7 @@ def _measured(
 ) -> Story:
     energy = error = 0.0
     overflowed = flushed = 0
-    largest = torch.finfo(dtype).max * (1 + roundoff(dtype))
+    largest = torch.finfo(dtype).max * (1 + cast_roundoff(dtype))
     for one, other in _pieces(reference, candidate):
         old, new = doubles(one), doubles(other)
         if not (fits := np.isfinite(new) & (np.abs(old) <= largest)).all():
@@ -163,13 +163,14 @@ def _measured(
         rest = f" in {count(overflowed, 'element')}"
         return Story(f"{kind}, and overflowed", rest, Verdict.IMPRECISE, wider)
     rest = f"; {count(flushed, 'element')} became zero" if flushed else ""
-    if (difference or 0.0) > _CAST_ROUNDOFFS * roundoff(dtype):
+    if (difference or 0.0) > _CAST_ROUNDOFFS * cast_roundoff(dtype):
         # The reference's own underflow is no fault of the candidate, but it hides any change.
         lossy = Verdict.INCONCLUSIVE if dtype == reference.dtype else Verdict.IMPRECISE
         return Story(f"{kind}, and underflowed", rest, lossy, wider, difference)
     if verdict.safe:
-        return Story(kind, rest, verdict, difference=difference, limit=2 * roundoff(dtype))
-    lost = math.log2(roundoff(dtype) / max(roundoff(reference.dtype), roundoff(candidate.dtype)))
+        return Story(kind, rest, verdict, difference=difference, limit=2 * cast_roundoff(dtype))
+    stored = max(cast_roundoff(reference.dtype), cast_roundoff(candidate.dtype))
+    lost = math.log2(cast_roundoff(dtype) / stored)
     advice = f"Look for a cast to {dtype_name(dtype)} on the way."
     return Story(
         kind, f", which loses {lost:.0f} bits{rest}", verdict, advice, difference, bits_lost=lost

@@ -6,7 +6,7 @@ from itertools import permutations
 import numpy as np
 from torch import Tensor
 
-from closecall.judge.state.blocks import Array, bits, is_constant, same_values
+from closecall.judge.state.blocks import MIXER, Array, bits, is_constant, same_values
 from closecall.judge.state.pair import Pair
 from closecall.judge.state.story import Story, axis_name
 from closecall.model.wording import some
@@ -15,8 +15,6 @@ from closecall.model.wording import some
 _MOST_AXES = 5
 # Moving elements changes their float64 sum of squares only by the order of summation.
 _SUM_SLACK = 1e-9
-# An odd multiplier that spreads bits well: 2**64 divided by the golden ratio.
-_MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 _CHECK_LAYOUT = "Check which layout each side expects: nn.Linear stores [out, in]."
 
@@ -95,7 +93,7 @@ def permuted(pair: Pair) -> Story | None:
 def _mixed(values: Array) -> Array:
     mixed: Array = np.ascontiguousarray(values).view(np.uint64)
     for _ in range(2):
-        mixed = (mixed ^ (mixed >> np.uint64(32))) * _MIXER
+        mixed = (mixed ^ (mixed >> np.uint64(32))) * MIXER
     mixed ^= mixed >> np.uint64(32)
     return mixed
 

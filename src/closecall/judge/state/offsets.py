@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from closecall.judge.state.blocks import BLOCK, Array
+from closecall.judge.state.blocks import BLOCK, MIXER, Array
 from closecall.judge.state.memory import extent, storages
 from closecall.judge.state.story import Story
 from closecall.model.wording import count, some
@@ -23,7 +23,6 @@ _SIGHTINGS = 4
 # A run must be too long and too varied to occur by chance, even among bfloat16 values.
 _SHORTEST_RUN, _FEWEST_DISTINCT_BYTES = 16, 8
 _FILTER_BITS = 22
-_MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 _ADVICE = "Check how the loader or the copy treats storage offsets and strides."
 
@@ -117,13 +116,13 @@ def _scan(memories: list[Tensor], words: list[int], stride: int) -> Iterator[tup
     """Word, storage and byte position of each sighting."""
     drop = np.uint64(64 - _FILTER_BITS)
     wanted = np.zeros(2**_FILTER_BITS, bool)
-    wanted[(np.array(words, np.uint64) * _MIXER) >> drop] = True
+    wanted[(np.array(words, np.uint64) * MIXER) >> drop] = True
     remaining = dict.fromkeys(words, _SIGHTINGS)
     for storage, memory in enumerate(memories):
         for start in range(0, len(memory), BLOCK * _WORD * stride):
             data = _array(memory[start : start + BLOCK * _WORD * stride])
             scanned = data[: len(data) // _WORD * _WORD].view(np.uint64)[::stride]
-            hits = np.flatnonzero(wanted[(scanned * _MIXER) >> drop])
+            hits = np.flatnonzero(wanted[(scanned * MIXER) >> drop])
             # One sighting of a word per block keeps repetitive data from flooding this loop.
             found, first = np.unique(scanned[hits], return_index=True)
             for word, at in zip(found.tolist(), hits[first].tolist(), strict=True):

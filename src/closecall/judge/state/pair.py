@@ -11,10 +11,10 @@ from closecall.judge.state.blocks import (
     BLOCK,
     LONGEST_AXIS,
     Array,
+    cast_roundoff,
     doubles,
     equal_values,
     pieces,
-    roundoff,
     shared_dtype,
 )
 
@@ -59,7 +59,7 @@ class Pair:
 
     def __post_init__(self) -> None:
         self.dtype = shared_dtype(self.reference.dtype, self.candidate.dtype)
-        self.roundoff = roundoff(self.dtype)
+        self.roundoff = cast_roundoff(self.dtype)
         self.numel = self.reference.numel()
         for old, new in self.blocks():
             changed = ~equal_values(old, new)

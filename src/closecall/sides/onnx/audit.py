@@ -11,6 +11,7 @@ from closecall.model.dtypes import is_float, roundoff
 from closecall.shadow.call import widen
 from closecall.sides.onnx import rules
 from closecall.sides.onnx.graph import Model, Step
+from closecall.sides.onnx.rules import mapped
 from closecall.sides.onnx.sessions import Kernels, Operand
 
 # ONNX Runtime's polynomial kernels and blocked sums stay under this many roundings.
@@ -72,12 +73,6 @@ class Auditor:
             return error
         moved = self.in_float64(step, operands, reals, rounded_again)
         return roundings(reals, exacts, moved if moved and fits(reals, moved) else None)
-
-
-def mapped(change: Callable[[Any], Any], item: Any) -> Any:
-    if isinstance(item, list):
-        return list(map(change, item))
-    return None if item is None else change(item)
 
 
 def flat(items: Sequence[Any]) -> Iterator[Any]:

@@ -15,9 +15,9 @@ from torch import Tensor
 from closecall.files.checkpoints.contents import Unreadable
 from closecall.model.errors import Error
 from closecall.model.graph import Place
+from closecall.model.stack_traces import user_frames
 from closecall.sides.bridge import to_tensor
 
-_TRACEBACK_LINE = re.compile(r'File "(.+)", line (\d+), in (.+)')
 # The model may have been exported on another machine, so torch's folder here says nothing.
 _IN_TORCH = re.compile(r"-packages[/\\]torch[/\\]")
 
@@ -170,8 +170,7 @@ def _metadata(proto: Any) -> dict[str, str]:
 
 def _place(node: onnx.NodeProto) -> Place:
     metadata, path = _metadata(node), hash(tuple(node.output))
-    frames = _TRACEBACK_LINE.findall(metadata.get("pkg.torch.onnx.stack_trace", ""))
-    frames = [frame for frame in frames if not _IN_TORCH.search(frame[0])] or frames
+    frames = user_frames(metadata.get("pkg.torch.onnx.stack_trace"), _IN_TORCH.search)
     module = _module(metadata.get("pkg.torch.onnx.name_scopes"), node.name)
     if not frames:
         return Place("forward", module, node.name or next(iter(node.output), None), None, path)

@@ -11,8 +11,9 @@ from closecall.model.dtypes import is_float
 from closecall.shadow.call import widen
 from closecall.sides.bridge import Recorder, Value
 from closecall.sides.onnx import rules
-from closecall.sides.onnx.audit import SOUND_KERNEL, Audit, Auditor, fits, flat, mapped, roundings
+from closecall.sides.onnx.audit import SOUND_KERNEL, Audit, Auditor, fits, flat, roundings
 from closecall.sides.onnx.graph import Step
+from closecall.sides.onnx.rules import mapped
 from closecall.sides.onnx.walk import Item, plain
 
 

@@ -83,14 +83,16 @@ def evaluate(
     return [result for name, result in zip(step.proto.output, results, strict=False) if name]
 
 
+def mapped(change: Callable[[Any], Any], item: Any) -> Any:
+    """An operand may be a sequence, or left out."""
+    if isinstance(item, list):
+        return list(map(change, item))
+    return None if item is None else change(item)
+
+
 def _by_reference(
     step: Step, opsets: dict[str, int], attributes: Attributes, operands: Sequence[Any]
 ) -> tuple[Any, ...]:
-    def convert(change: Callable[[Any], Any], value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(change, value))
-        return None if value is None else change(value)
-
     graph = onnx.helper.make_graph([step.proto], "node", [], [])
     op = ReferenceEvaluator(graph, opsets=opsets).rt_nodes_[0]
     for name, value in attributes.items():
@@ -98,8 +100,8 @@ def _by_reference(
             # It would hold them as float32, and pull the arithmetic on them down to that.
             setattr(op, name, value)
     with np.errstate(all="ignore"):
-        results = op.run(*(convert(to_numpy, operand) for operand in operands))
-    return tuple(convert(to_tensor, result) for result in results)
+        results = op.run(*(mapped(to_numpy, operand) for operand in operands))
+    return tuple(mapped(to_tensor, result) for result in results)
 
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:

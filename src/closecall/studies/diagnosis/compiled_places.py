@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-import re
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,14 +13,14 @@ from torch import Tensor, fx
 from closecall.judge.names import unwrapped
 from closecall.model.bits import same_bits
 from closecall.model.finding import Culprit, Phase
+from closecall.model.stack_traces import user_frames
 from closecall.model.trace import Watch
 from closecall.model.wording import NAMES_SHOWN
 from closecall.shadow.measure import hash_values
 from closecall.sides.compiled_graphs import Graph, Plan, Recompiler, Step
 from closecall.studies.diagnosis.compiled_symptom import Bench
 
-_TORCH = str(Path(torch.__file__).parent)
-_TRACEBACK_LINE = re.compile(r'File "(.+)", line (\d+), in (.+)')
+_TORCH = str(Path(torch.__file__).parent) + os.sep
 
 
 def narrow(steps: Sequence[Step], shows: Callable[[Sequence[Step]], bool]) -> Sequence[Step]:
@@ -110,5 +110,4 @@ def culprit_of(steps: Sequence[Step], names: Mapping[int, str], phase: Phase) ->
 
 
 def _user_lines(step: Step) -> list[tuple[str, str, str]]:
-    lines = _TRACEBACK_LINE.findall(step.nodes[0].meta.get("stack_trace") or "")
-    return [line for line in lines if not line[0].startswith(_TORCH)] or lines
+    return user_frames(step.nodes[0].meta.get("stack_trace"), lambda file: file.startswith(_TORCH))

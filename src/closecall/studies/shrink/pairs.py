@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from closecall.judge.names import unwrapped_module
 from closecall.model.dtypes import is_float
 from closecall.model.finding import Culprit
 from closecall.shadow.call import plan_for
 from closecall.shadow.tape import Step, Tape
-from closecall.sides.taping import source_name
 from closecall.studies.shrink import gaps
 from closecall.studies.shrink.bench import ABOVE_NOISE
 from closecall.studies.shrink.healing import only_moves
@@ -25,7 +25,8 @@ def is_at(step: Step, culprit: Culprit | None) -> bool:
     if culprit is None or not (culprit.module or culprit.function):
         return True
     if culprit.module:
-        return f"{step.place.module}.".startswith(f"{source_name(culprit.module)}.")
+        module, wanted = map(unwrapped_module, (step.place.module or "", culprit.module))
+        return f"{module}.".startswith(f"{wanted}.")
     return step.place.function == culprit.function
 
 
