@@ -22,9 +22,8 @@ def attach_reports(
     reports = [cause.report for cause in _causes(error) if _is_report(vars(cause).get("report"))]
     if not reports:
         # `assert report.passed` shows only a few characters of the report.
-        held = _failed_in_locals(error)
-        outcome.sections += [(f"closecall: {name}", str(held[name])) for name in held]
-        reports = list(held.values())
+        reports = _failed_in_locals(error)
+        outcome.sections += [("closecall report", str(report)) for report in reports]
     if folder is None:
         return
     for report in reports:
@@ -51,12 +50,12 @@ def _causes(error: BaseException) -> Iterator[Any]:
             pending.append(cause.__cause__ if cause.__suppress_context__ else cause.__context__)
 
 
-def _failed_in_locals(error: BaseException) -> dict[str, Any]:
+def _failed_in_locals(error: BaseException) -> list[Any]:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     if not frames or not isinstance(error, AssertionError):
-        return {}
-    held = frames[-1].f_locals
-    return {name: value for name, value in held.items() if _is_report(value) and not value.passed}
+        return []
+    held = {id(value): value for value in frames[-1].f_locals.values() if _is_report(value)}
+    return [report for report in held.values() if not report.passed]
 
 
 def _is_report(value: object) -> bool:
