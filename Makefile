@@ -1,11 +1,19 @@
 PYTHON ?= python3
 VENV ?= .venv
+DEVICE ?= cpu
+# A package index to take torch from, such as that of its CPU builds.
+TORCH_INDEX ?=
 BIN := $(VENV)/bin
 
-.PHONY: demo mxnet test test-all test-oldest lint
+.PHONY: demo scenarios mxnet test test-all test-oldest lint
 
 demo: $(VENV)/.installed
 	$(BIN)/closecall demo
+
+# Where MXNet cannot be installed, only the one question that needs it goes unanswered.
+scenarios: $(VENV)/.installed
+	-@$(MAKE) --silent mxnet
+	$(BIN)/python examples/scenarios.py --device $(DEVICE)
 
 test: $(VENV)/.installed
 	$(BIN)/pytest -q -n 2 -m "not slow"
@@ -26,6 +34,9 @@ lint: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
+ifneq ($(TORCH_INDEX),)
+	$(BIN)/pip install --quiet --constraint constraints.txt --index-url $(TORCH_INDEX) --no-deps torch
+endif
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
 

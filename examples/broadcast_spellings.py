@@ -14,10 +14,12 @@ import torch
 import closecall
 
 
-def case(size=100, dtype="float32", seed=0, device="cpu"):
+def case(size=100, dtype="float32", seed=0, device="cpu", drawn_as=None):
+    """float32 data in float64 leaves so many digits spare that no order of the sum rounds."""
     torch.manual_seed(seed)
-    a = torch.randn(size, size, 1, 1, dtype=getattr(torch, dtype)).to(device)
-    x = torch.randn(1, size, 1, 1, dtype=a.dtype).to(device).requires_grad_()
+    drawn, used = getattr(torch, drawn_as or dtype), getattr(torch, dtype)
+    a = torch.randn(size, size, 1, 1, dtype=drawn).to(device, used)
+    x = torch.randn(1, size, 1, 1, dtype=drawn).to(device, used).requires_grad_()
     return {
         "study": "many",
         "sides": {

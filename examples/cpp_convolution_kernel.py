@@ -7,6 +7,8 @@ The kernel runs on the CPU. Tensors on another device are copied there and back.
 """
 
 import functools
+import os
+import sysconfig
 
 import torch
 from torch import nn
@@ -71,6 +73,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
 @functools.cache
 def extension():
     """The first build takes about half a minute; PyTorch keeps it for later runs."""
+    # pip puts ninja beside the interpreter, which is on the path only in an activated environment.
+    os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")
     return load_inline("direct_convolution", SOURCE, no_implicit_headers=True, extra_cflags=["-O2"])
 
 

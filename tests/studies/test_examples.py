@@ -1,3 +1,4 @@
+import importlib
 from pathlib import Path
 
 import pytest
@@ -64,6 +65,11 @@ def test_the_spellings_differ_by_the_order_of_one_sum(dtype):
     assert ("nearest to exact" in str(report)) == (dtype == "float32")
 
 
+def test_float32_data_leaves_float64_nothing_to_round():
+    report = answer("broadcast_spellings.py", dtype="float64", drawn_as="float32")
+    assert report.verdict == "identical"
+
+
 def test_few_terms_leave_no_choice_of_order():
     assert answer("broadcast_spellings.py", size=2).verdict == "identical"
 
@@ -79,3 +85,24 @@ def test_the_faulty_loader_spoils_the_seven_views_at_an_offset():
 
 def test_the_real_loader_is_clean():
     assert answer("rnn_save_and_load.py", faulty=False).verdict == "identical"
+
+
+@pytest.fixture
+def scenarios(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    return importlib.import_module("scenarios")
+
+
+def test_the_one_command_prints_short_answers(scenarios, capsys):
+    assert scenarios.main(["d"]) == 0
+    printed = capsys.readouterr().out
+    assert "Which stage does it?\nDIFFERENT  Stage 'load' breaks the model." in printed
+    assert "Is loading to the CPU first clean?\nIDENTICAL" in printed
+    assert "Checked" not in printed
+
+
+@pytest.mark.parametrize("arguments", [["F"], ["--device", "abacus"]])
+def test_the_one_command_refuses_bad_arguments(scenarios, arguments, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        scenarios.main(arguments)
+    assert arguments[-1] in capsys.readouterr().err.splitlines()[-1]

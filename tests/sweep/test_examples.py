@@ -1,7 +1,5 @@
 """The founding scenarios, swept."""
 
-import os
-import sysconfig
 from pathlib import Path
 
 import pytest
@@ -38,9 +36,7 @@ def test_the_plain_convolution_depends_on_threads_from_83():
     assert result.conditions["rounding"] == "size >= 83 and threads == 2"
 
 
-def test_the_stale_kernel_fails_only_without_a_bias(monkeypatch):
-    # The environment's ninja is on the path only if the environment was activated.
-    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
+def test_the_stale_kernel_fails_only_without_a_bias():
     file = example("cpp_convolution")
     result = closecall.sweep(file.case, file.AXES | {"steps": [3]}, isolate=False)
     assert result.conditions["different"] == "stale and not bias"
