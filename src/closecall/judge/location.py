@@ -52,6 +52,7 @@ def culprit_at(node: Node, nodes: list[Node]) -> Culprit:
         op=node.op,
         function=place.function,
         source=place.source,
+        rank=place.rank,
     )
 
 

@@ -38,6 +38,8 @@ class Place(NamedTuple):
     call_path: int = 0
     # In backward, such as "ExpandBackward0".
     autograd_node: str | None = None
+    # Set once the traces of several ranks have been merged.
+    rank: int | None = None
 
 
 class Fingerprint(NamedTuple):

@@ -8,6 +8,7 @@ from enum import Enum, StrEnum, auto
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from closecall.model.graph import Node
+from closecall.model.pieces import Piece
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -127,6 +128,10 @@ class Trace:
     # Whether the call left something in a module's plain attributes.
     remembers: bool = False
     notes: list[str] = field(default_factory=list)
+    # For one rank: what its state tensors, by name, and its results are pieces of.
+    pieces: Mapping[str | Key, Piece] = field(default_factory=dict)
+    # For a distributed side: each rank's own results and state.
+    ranks: tuple[Trace, ...] = ()
     # The rest is known only to an observed run.
     nodes: list[Node] = field(default_factory=list)
     # The nodes that the backward pass started from.

@@ -12,7 +12,7 @@ from typing import Any, Literal
 from closecall.model.errors import Error
 
 # Ten times a cold compile of a model, so that only a hang reaches it.
-_TIMEOUT = 600.0
+TIMEOUT = 600.0
 
 
 class Process:
@@ -40,7 +40,7 @@ class Process:
         python: str | os.PathLike[str] | None = None,
         env: Mapping[str, str | int | os.PathLike[str] | None] | None = None,
         arrays: Literal["torch", "numpy"] = "torch",
-        timeout: float | None = _TIMEOUT,
+        timeout: float | None = TIMEOUT,
     ) -> None:
         if arrays not in ("torch", "numpy"):
             raise Error(f'arrays is {arrays!r}. Choose "torch" or "numpy".')

@@ -1,0 +1,1 @@
+"""Shadows on torch.distributed: through its collectives, and inside its DTensors."""

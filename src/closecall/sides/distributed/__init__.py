@@ -1,0 +1,1 @@
+"""A side on torch.distributed. `import closecall` must not load torch, so this stays empty."""
