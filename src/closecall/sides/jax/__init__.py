@@ -1,15 +1,15 @@
 """A JAX function. Nothing imports jax here unless the user's program already has."""
 
-import dataclasses
 import sys
 from typing import Any
 
 from torch import nn
 
 from closecall.model.trace import Side
-from closecall.sides import nests
-from closecall.sides.bridge import to_tensor
+from closecall.sides.jax.arguments import with_tensors
 from closecall.sides.job import Job
+
+__all__ = ["jax_side", "with_tensors"]
 
 
 def jax_side(role: str, side: Any, job: Job) -> Side | None:
@@ -20,19 +20,3 @@ def jax_side(role: str, side: Any, job: Job) -> Side | None:
     from closecall.sides.jax.side import JaxSide
 
     return JaxSide(role, side, job) if is_jax(role, side, job) else None
-
-
-def with_tensors(job: Job, *, numpy_too: bool = False) -> Job:
-    """JAX arrays as tensors. JAX differentiates by any float, so those require gradients."""
-    if sys.modules.get("jax") is None:
-        return job
-    from closecall.sides.jax.trees import arrays_in
-
-    tensors = {}
-    for array in arrays_in((job.args, dict(job.kwargs)), numpy_too=numpy_too):
-        tensor = tensors[id(array)] = to_tensor(array)
-        tensor.requires_grad_(job.needs_grad and tensor.is_floating_point())
-    if not tensors:
-        return job
-    args, kwargs = nests.rebuilt((job.args, dict(job.kwargs)), tensors)
-    return dataclasses.replace(job, args=args, kwargs=kwargs)

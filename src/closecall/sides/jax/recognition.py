@@ -16,7 +16,7 @@ from closecall.model.trace import RunRequest
 from closecall.sides import nests
 from closecall.sides.ambient import seeded_and_restored
 from closecall.sides.discovery import Holdings, find_roots, names_in
-from closecall.sides.jax import with_tensors
+from closecall.sides.jax.arguments import with_tensors
 from closecall.sides.jax.trees import arrays_in, take_out, to_jax
 from closecall.sides.job import Job
 from closecall.sides.snapshot import Snapshot

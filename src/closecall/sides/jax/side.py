@@ -15,7 +15,7 @@ from closecall.model.graph import Place
 from closecall.model.trace import RunRequest, Trace
 from closecall.model.wording import dtype_name
 from closecall.sides.bridge import Recorder, Value, call_runtime, to_tensor
-from closecall.sides.jax import with_tensors
+from closecall.sides.jax.arguments import with_tensors
 from closecall.sides.jax.interpreter import Interpreter
 from closecall.sides.jax.trees import Frame, is_array, is_inexact, stand_in, take_out, to_jax
 from closecall.sides.job import Job

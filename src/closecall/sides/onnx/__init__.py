@@ -1,35 +1,12 @@
 """An ONNX file on ONNX Runtime. Importing this package imports neither."""
 
 import os
-from dataclasses import dataclass
-from enum import IntEnum
 from pathlib import Path
 
 from closecall.model.errors import Error
 from closecall.model.trace import Side
 from closecall.sides.job import Job
-
-
-class Level(IntEnum):
-    """How far ONNX Runtime may rewrite the graph."""
-
-    NONE = 0
-    BASIC = 1
-    EXTENDED = 2
-    ALL = 3
-
-
-@dataclass(frozen=True)
-class OnnxFile:
-    """A path, and how to run it. Only a diagnosis departs from the defaults."""
-
-    path: Path
-    level: Level = Level.ALL
-    passes_off: tuple[str, ...] = ()
-    # Run each node in a session of its own.
-    stepwise: bool = False
-    # In a stepwise run: nodes, by `Step.key`, that are computed in float64 instead.
-    repaired: frozenset[str] = frozenset()
+from closecall.sides.onnx.file import OnnxFile
 
 
 def as_onnx_file(side: object) -> OnnxFile | None:

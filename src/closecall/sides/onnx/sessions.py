@@ -12,7 +12,7 @@ from torch import Tensor
 
 from closecall.model.wording import dtype_name
 from closecall.sides.bridge import to_numpy, to_tensor
-from closecall.sides.onnx import Level
+from closecall.sides.onnx.file import Level
 from closecall.sides.onnx.graph import Model, Step
 
 # A tensor, a sequence of them, or an optional input that is left out.

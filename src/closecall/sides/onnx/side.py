@@ -12,8 +12,9 @@ from closecall.model.errors import Error, SideError
 from closecall.model.trace import RunRequest, Trace
 from closecall.sides.bridge import Recorder, Value, call_runtime
 from closecall.sides.job import Job
-from closecall.sides.onnx import OnnxFile, feeds, sessions
+from closecall.sides.onnx import feeds, sessions
 from closecall.sides.onnx.audit import Auditor
+from closecall.sides.onnx.file import OnnxFile
 from closecall.sides.onnx.graph import read_model
 from closecall.sides.onnx.machines import Shadowed, Stepwise
 from closecall.sides.onnx.walk import plain, walk

@@ -5,6 +5,7 @@ import pickle
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, UntypedStorage, nn
 
 from closecall.model.errors import Error
@@ -12,10 +13,9 @@ from closecall.model.wording import dtype_name
 from closecall.shadow import private
 from closecall.shadow.storage import whole
 from closecall.sides.nests import copy_tensors
-from closecall.sides.process.packing import Array
 
 
-def as_array(tensor: Tensor) -> Array:
+def as_array(tensor: Tensor) -> NDArray[Any]:
     """Of a copy, because `numpy()` leaves a storage unable to be resized for good."""
     try:
         return copy_tensors([tensor])[id(tensor)].numpy(force=True)

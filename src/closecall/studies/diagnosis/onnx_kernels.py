@@ -4,8 +4,8 @@ import math
 
 from closecall.model.finding import Finding
 from closecall.model.wording import some
-from closecall.sides.onnx import Level
 from closecall.sides.onnx.audit import SOUND_KERNEL, Audit
+from closecall.sides.onnx.file import Level
 from closecall.sides.onnx.graph import Step
 from closecall.sides.onnx.machines import Stepwise
 from closecall.sides.onnx.walk import plain, walk

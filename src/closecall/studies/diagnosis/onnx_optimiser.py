@@ -10,8 +10,8 @@ from torch import Tensor
 
 from closecall.model.dtypes import FLOAT32_ROUNDOFF, roundoff
 from closecall.model.finding import Finding
-from closecall.sides.onnx import Level
 from closecall.sides.onnx.audit import SOUND_KERNEL, distance, magnitude
+from closecall.sides.onnx.file import Level
 from closecall.sides.onnx.graph import Step
 from closecall.sides.onnx.sessions import open_session, run_session
 from closecall.studies.diagnosis.onnx_suspect import Suspect

@@ -12,7 +12,7 @@ from closecall.model.errors import Error
 from closecall.model.finding import Culprit, Finding, Verdict
 from closecall.model.wording import some
 from closecall.sides.jax import with_tensors
-from closecall.sides.onnx import OnnxFile
+from closecall.sides.onnx.file import OnnxFile
 from closecall.sides.onnx.graph import Step
 from closecall.sides.onnx.side import OnnxRuntime
 from closecall.studies.trial import Trial
