@@ -4,8 +4,10 @@ DEVICE ?= cpu
 # A package index to take torch from, such as that of its CPU builds.
 TORCH_INDEX ?=
 BIN := $(VENV)/bin
+# A few tests take minutes. With worksteal, the other worker takes over what waits behind them.
+PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
 
-.PHONY: demo scenarios mxnet test test-all test-oldest lint
+.PHONY: demo scenarios mxnet test test-slow test-all test-oldest lint
 
 demo: $(VENV)/.installed
 	$(BIN)/closecall demo
@@ -16,10 +18,13 @@ scenarios: $(VENV)/.installed
 	$(BIN)/python examples/scenarios.py --device $(DEVICE)
 
 test: $(VENV)/.installed
-	$(BIN)/pytest -q -n 2 -m "not slow"
+	$(PYTEST) -m "not slow"
+
+test-slow: $(VENV)/.installed
+	$(PYTEST) -m slow --durations 15
 
 test-all: $(VENV)/.installed
-	$(BIN)/pytest -q -n 2
+	$(PYTEST)
 
 # The oldest PyTorch that closecall supports.
 test-oldest:

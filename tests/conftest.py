@@ -11,6 +11,7 @@ settings.load_profile("seeded")
 
 # The test workers already fill the cores, and these models are too small to gain from threads.
 torch.set_num_threads(1)
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # for the processes that they start
 
 
 @pytest.fixture(autouse=True)

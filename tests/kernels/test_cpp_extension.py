@@ -1,8 +1,6 @@
 """A real C++ extension that writes through raw pointers."""
 
 import copy
-import os
-import sysconfig
 from pathlib import Path
 
 import pytest
@@ -17,10 +15,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "cpp_convolution_call.py"
 
 @pytest.fixture(scope="module")
 def case():
-    with pytest.MonkeyPatch.context() as patch:
-        # The environment's ninja is on the path only if the environment was activated.
-        patch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
-        yield load_case_file(EXAMPLE).case
+    return load_case_file(EXAMPLE).case
 
 
 def swapped(arguments):
