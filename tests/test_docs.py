@@ -1,34 +1,132 @@
-"""The manual's code runs, and its links lead somewhere."""
+"""The manual's code runs and prints what is shown, and its links lead somewhere.
 
+The blocks of a page run in order, in one namespace and one empty folder:
+
+- `python` is run, and a `text` block right after it is what it prints. If its first line is
+  `# NAME.py`, it is written to that file instead; if `# src/...`, it must be a quote from there.
+- `console` holds commands after `$ `, each followed by what it prints.
+- Any other kind, such as `sh`, is not run.
+
+In output, `...` stands for any text. Spacing, measured sizes and source positions may vary.
+"""
+
+import doctest
+import os
 import re
+import subprocess
+import sysconfig
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MXNET = ".venv-mxnet"
+FENCE = re.compile(r"^```(\w*)\n(.*?)^```$(?:\s*^```text\n(.*?)^```$)?", re.DOTALL | re.MULTILINE)
+VARYING = re.compile(r"\S+\.(py|md|yaml):\d+|(?<![\w.])(\d\.\de-?\d+|\d+\.\d+)(?!\w|\.\d)")
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+class Block(NamedTuple):
+    language: str
+    code: str
+    output: str | None
+    line: int
 
 
-def test_the_guide_runs():
-    namespace = {}
-    for block in blocks(ROOT / "docs" / "compare.md", "python"):
-        exec(block, namespace)
-    assert namespace["report"].verdict == "imprecise"
+def blocks(page):
+    text = page.read_text()
+    return [
+        Block(*found.groups(), text.count("\n", 0, found.start(2)))
+        for found in FENCE.finditer(text)
+    ]
 
 
-def test_the_readme_shows_what_its_code_prints(capsys):
-    exec(blocks(ROOT / "README.md", "python")[0], {})
-    printed, shown = capsys.readouterr().out, blocks(ROOT / "README.md", "text")[0]
-    for line in shown.splitlines():
-        if line.startswith(("DIFFERENT", "  Starts in", "  Cause", "  Checked")):
-            assert line in printed
+def shows(shown, printed):
+    want, got = (VARYING.sub("#", text) for text in (shown, printed))
+    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    return doctest.OutputChecker().check_output(want, got, flags)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def run_python(page, block, namespace, capsys):
+    heading, _, rest = block.code.partition("\n")
+    if heading.startswith("# src/"):
+        assert rest in (ROOT / heading[2:]).read_text()
+    elif re.fullmatch(r"# \w+\.py", heading):
+        Path(heading[2:]).write_text(block.code)
+    else:
+        exec(compile("\n" * block.line + block.code, page, "exec"), namespace)
+        printed = capsys.readouterr().out
+        assert block.output is None or shows(block.output, printed), printed
+
+
+def run_console(block):
+    for entry in re.split(r"^\$ ", block.code, flags=re.MULTILINE)[1:]:
+        command, _, shown = entry.partition("\n")
+        done = subprocess.run(command, shell=True, capture_output=True, text=True, timeout=600)
+        everything = done.stdout + done.stderr
+        if shown.strip():
+            assert shows(shown, done.stdout) or shows(shown, everything), everything
+        else:
+            assert done.returncode == 0, everything
+
+
+def pages_with_code():
+    for page in PAGES:
+        if any(block.language in ("python", "console") for block in blocks(page)):
+            quick = page.name in ("README.md", "compare.md")
+            yield pytest.param(page, id=page.name, marks=() if quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize("page", list(pages_with_code()))
+def test_the_code_runs_and_prints_what_is_shown(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    for name in ("examples", MXNET):
+        Path(name).symlink_to(ROOT / name)
+    namespace = {"__name__": "__main__"}
+    try:
+        for block in blocks(page):
+            if block.language == "python":
+                if MXNET in block.code and not (ROOT / MXNET).exists():
+                    pytest.skip("the rest of the page needs MXNet: run `make mxnet`")
+                run_python(page, block, namespace, capsys)
+            elif block.language == "console":
+                run_console(block)
+    finally:
+        if "torch.compile" in page.read_text():
+            torch.compiler.reset()
+
+
+def test_output_may_vary_only_in_what_is_measured():
+    shown = "DIFFERENT in h.3.ln at port.py:4\n  eps is 1e-05, by 4.2e-6\n  ...\n"
+    printed = "DIFFERENT in h.3.ln at a/b.py:71 eps is 1e-05, by 0.013\n  Checked all\n"
+    assert shows(shown, printed)
+    for old, new in (("DIFFERENT", "ROUNDING"), ("h.3", "h.2"), ("1e-05", "1e-06")):
+        assert not shows(shown, printed.replace(old, new))
+
+
+def prose(page):
+    return FENCE.sub("", page.read_text())
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+        yield (page.parent / path).resolve() if path else page, anchor
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for target, anchor in links(page):
+        assert target.exists(), target
+        assert not anchor or anchor in anchors(target), (target, anchor)
+    named = re.findall(r"\b(?:examples|benchmarks|tests)/[\w/]+\.py", page.read_text())
+    assert [path for path in named if not (ROOT / path).exists()] == []

@@ -1,7 +1,10 @@
 """The package's structure, and that it runs outside the checkout."""
 
 import ast
+import functools
+import graphlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,29 +16,45 @@ import closecall
 
 ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "src" / "closecall"
-MAY_IMPORT = {
-    "model": set(),
-    "shadow": {"model"},
-    "files": {"model"},
-    "judge": {"model"},
-    "render": {"model"},
-    "sides": {"model", "shadow", "files"},
-    "studies": {"model", "shadow", "files", "judge", "render", "sides"},
-    "cli": {"model", "render", "studies"},
+PACKAGES = sorted(path.parent.name for path in SOURCE.glob("*/__init__.py"))
+FRONTS = {"cli", "pytest_plugin"}
+MODULES = {
+    ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in SOURCE.rglob("*.py")
 }
 
 
-def imported_packages(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        names += [node.module or ""] if isinstance(node, ast.ImportFrom) else []
-        yield from (name.split(".")[1] for name in names if name.startswith("closecall."))
+@functools.cache
+def imports(module):
+    """Our modules that it imports, also inside functions and for types."""
+    found = set()
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
+        if isinstance(node, ast.Import):
+            found.update(alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{module} has a relative import"
+            inner = (f"{node.module}.{alias.name}" for alias in node.names)
+            found.update(name if name in MODULES else node.module for name in inner)
+    return found & MODULES.keys()
 
 
-@pytest.mark.parametrize("package", MAY_IMPORT)
+def may_import(package):
+    """As the table in the architecture page has it."""
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    (allowed,) = re.findall(rf"^\| `{package}` \|.*\|(.*)\|$", page, re.MULTILINE)
+    return {package, *re.findall(r"`(\w+)`", allowed), *["public"] * (package in FRONTS)}
+
+
+@pytest.mark.parametrize("package", PACKAGES)
 def test_imports_go_one_way(package):
-    for path in (SOURCE / package).rglob("*.py"):
-        assert set(imported_packages(path)) <= {package, *MAY_IMPORT[package]}, path
+    for module in MODULES:
+        if f"{module}.".startswith(f"closecall.{package}."):
+            used = {f"{name}.public".split(".")[1] for name in imports(module)}
+            assert used <= may_import(package), module
+
+
+def test_no_modules_import_each_other():
+    graphlib.TopologicalSorter({module: imports(module) for module in MODULES}).prepare()
 
 
 def test_every_public_name_loads():
