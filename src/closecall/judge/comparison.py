@@ -12,6 +12,7 @@ from closecall.judge.links import Relation, link_states
 from closecall.judge.maths import judge_maths
 from closecall.judge.names import Names
 from closecall.judge.pairs import Pairing, pair_results
+from closecall.judge.pictures import illustrated
 from closecall.judge.repeats import judge_repeats
 from closecall.judge.state_changes import damaged_links, finer_values
 from closecall.model.bits import same_bits
@@ -102,7 +103,8 @@ def _judge(options: Options, *, warm: bool) -> Inquiry[tuple[Finding, bool]]:
     damaged = yield from damaged_links(evidence)
     yield from _rule(evidence, damaged=bool(damaged))
     verdict, found = yield from blame.assign(evidence, damaged)
-    return summary.conclude(evidence, verdict, found, damaged, options.min_effect), remembers
+    finding = summary.conclude(evidence, verdict, found, damaged, options.min_effect)
+    return illustrated(finding, evidence), remembers
 
 
 def _results(trace: Trace, backward: bool = True) -> set[Key]:

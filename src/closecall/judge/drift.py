@@ -29,7 +29,7 @@ class Drift:
         weights: Mapping[str, Tensor],
         free_losses: Sequence[float],
         free_weights: Sequence[Mapping[str, Tensor]],
-    ) -> None:
+    ) -> tuple[int, float, float, float, float]:
         """The reference's step, then the free candidate's and the control's."""
         steps, _, _, *sums = self._rows[-1] if self._rows else (0, 0.0, 0.0, 0.0, 0.0)
         if self._rows and str(steps).rstrip("0") not in ("1", "3"):
@@ -37,6 +37,7 @@ class Drift:
         drift, control = (_apart(weights, other) for other in free_weights)
         gaps = [total + _gap(loss, own) for total, own in zip(sums, free_losses, strict=True)]
         self._rows = [*self._rows, (steps + 1, drift, control, gaps[0], gaps[1])][-_ROWS:]
+        return self._rows[-1]
 
     def tables(self) -> Iterator[Table]:
         if any(any(row[1:]) for row in self._rows):

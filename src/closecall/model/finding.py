@@ -1,9 +1,11 @@
 """What a study concludes. A finding holds numbers and text, never tensors."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal
+
+from closecall.model.pictures import Environments, Pictures
 
 Phase = Literal["state", "forward", "backward", "update"]
 
@@ -92,6 +94,9 @@ class Finding:
     out_of_sight: bool = False
     # Set when `min_effect` lets other maths pass.
     tolerated: bool = False
+    pictures: Pictures = field(default_factory=Pictures, compare=False, repr=False)
+    # Set by a study whose runs are read from files. Otherwise `Report` describes this process.
+    environments: Environments = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def passed(self) -> bool:

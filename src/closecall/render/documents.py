@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 from closecall.model.finding import Finding
+from closecall.model.pictures import Pictures
 from closecall.render.terminal import plain
 
 # Raised only when a field changes its meaning or goes; new fields keep it.
@@ -14,8 +15,8 @@ SCHEMA = 1
 
 
 def as_data(finding: Finding) -> dict[str, Any]:
-    fields = dataclasses.asdict(finding)
-    del fields["tolerated"], fields["out_of_sight"]
+    fields = dataclasses.asdict(dataclasses.replace(finding, pictures=Pictures(), environments={}))
+    del fields["tolerated"], fields["out_of_sight"], fields["pictures"], fields["environments"]
     head = {"schema": SCHEMA, "verdict": None, "passed": finding.passed, "culprit": None}
     data: dict[str, Any] = _strict(head | fields)
     return data

@@ -20,6 +20,8 @@ _TORCH = str(Path(torch.__file__).parent) + os.sep
 _SHADOW = str(Path(__file__).parent) + os.sep
 _SIDES = str(Path(__file__).parents[1] / "sides") + os.sep
 _TRACEBACK_LINE = re.compile(r'File "(.+)", line (\d+), in (.+)')
+# The files whose code has led to an op in this process. A report quotes no others.
+FILES_RUN: set[str] = set()
 
 
 class _Code(Enum):
@@ -35,6 +37,7 @@ class _Code(Enum):
 
 @functools.lru_cache(maxsize=4096)
 def _classify(file: str, name: str) -> _Code:
+    FILES_RUN.add(file)
     if file.startswith(_SIDES) or name == "_engine_run_backward":
         return _Code.BOUNDARY
     if file.startswith(_SHADOW) or file.endswith("contextlib.py"):

@@ -1,0 +1,92 @@
+"""The measurements that a report draws. They are taken after the verdict, and never change it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import TypeVar
+
+from closecall.judge.asks import CANDIDATE, REFERENCE
+from closecall.judge.evidence import Evidence
+from closecall.judge.pictures.counterparts import Counterparts
+from closecall.judge.pictures.curve import Plotter
+from closecall.judge.pictures.error_map import error_map
+from closecall.judge.pictures.gaps import Run
+from closecall.model.finding import Finding, Verdict
+from closecall.model.pictures import Curve, ErrorMap, Pictures, Point
+from closecall.model.trace import Key, Kind, Trace
+
+T = TypeVar("T")
+Along = tuple[Curve | None, tuple[Point, ...]]
+
+
+def illustrated(finding: Finding, evidence: Evidence) -> Finding:
+    """The finding of a comparison, with its pictures."""
+    return _with(finding, lambda: _along(finding, evidence), lambda: _map(finding, evidence))
+
+
+def illustrated_audit(finding: Finding, trace: Trace) -> Finding:
+    def along() -> Along:
+        results = {
+            result.node: tensor
+            for tensor in finding.tensors
+            if (result := trace.results[Key(Kind(tensor.kind), tensor.name)]).node is not None
+        }
+        run = Run(trace.nodes, trace.nodes, [False] * len(trace.nodes))
+        return Plotter(finding, run, results).draw(replayed=False)
+
+    def worst() -> ErrorMap | None:
+        if (tensor := finding.worst) is None:
+            return None
+        result = trace.results[Key(Kind(tensor.kind), tensor.name)]
+        if result.exact is None:
+            return None
+        return error_map(tensor, "error against exact arithmetic", result.exact, result.real)
+
+    return _with(finding, along, worst)
+
+
+def _with(
+    finding: Finding, along: Callable[[], Along], worst: Callable[[], ErrorMap | None]
+) -> Finding:
+    failures = []
+
+    def attempt(what: str, measure: Callable[[], T]) -> T | None:
+        try:
+            return measure()
+        except Exception as error:  # A verdict that was reached is worth more than its picture.
+            failures.append(f"{what} could not be measured ({type(error).__name__}: {error})")
+            return None
+
+    curve, modules = attempt("The curve along the model", along) or (None, ())
+    drawn = attempt("The map of the worst tensor", worst)
+    pictures = Pictures(curve=curve, modules=modules, error_map=drawn, failures=tuple(failures))
+    return dataclasses.replace(finding, pictures=pictures)
+
+
+def _along(finding: Finding, evidence: Evidence) -> Along:
+    theirs, ours = (
+        Run(runs.nodes, runs.pinned.nodes if runs.aligned else runs.nodes, runs.tainted)
+        for runs in evidence.sides
+    )
+    measured = {(tensor.kind, tensor.name): tensor for tensor in finding.tensors}
+    results, ends = {}, []
+    for pair in evidence.pairing.pairs:
+        its, mine = (pair.nodes(runs.side, runs.exact) for runs in evidence.sides)
+        results |= dict.fromkeys(mine, measured[pair.kind, pair.name])
+        if len(mine) == len(its) == 1:
+            ends.append((mine[0], its[0]))
+    renamed = {link.name: link.sides[CANDIDATE].names[0] for link in evidence.pairing.links}
+    plotter = Plotter(finding, ours, results, Counterparts(ours, theirs, ends), renamed)
+    return plotter.draw(replayed=any(runs.sealed for runs in evidence.sides))
+
+
+def _map(finding: Finding, evidence: Evidence) -> ErrorMap | None:
+    if (worst := finding.worst) is None:
+        return None
+    pair = next(p for p in evidence.pairing.pairs if (p.kind, p.name) == (worst.kind, worst.name))
+    reals = [pair.real(side, evidence.plain[side]) for side in (REFERENCE, CANDIDATE)]
+    dtypes = reals[REFERENCE].dtype, reals[CANDIDATE].dtype
+    # Other maths shows best without the rounding noise, which may be larger.
+    if worst.verdict is Verdict.DIFFERENT and worst.exact_difference:
+        theirs, ours = (pair.exact(runs.side, runs.exact) for runs in evidence.sides)
+        return error_map(worst, "difference in exact arithmetic", theirs, ours, dtypes)
+    return error_map(worst, "observed difference", reals[REFERENCE], reals[CANDIDATE], dtypes)

@@ -1,0 +1,135 @@
+"""For a value of the candidate, the reference's value that stands for the same thing.
+
+`Matching` pairs equal values, so it ends at a fault. A picture must go on beyond it.
+"""
+
+import bisect
+import math
+from collections.abc import Iterable
+from functools import cached_property
+from typing import NamedTuple
+
+from closecall.judge.pictures.gaps import RELATED, SAME, Run, least_gap, same_layout, sampled_gap
+from closecall.model.graph import Node, Origin
+
+# How many values to try on each side of the one that is nearest in magnitude.
+_NEIGHBOURS = 3
+
+
+class Counterpart(NamedTuple):
+    node: int
+    # The exact difference.
+    gap: float
+    # Whether the samples show the same elements. If not, `gap` is a lower bound.
+    sampled: bool
+
+
+def base(nodes: list[Node], index: int) -> int:
+    while nodes[index].origin is Origin.VIEW and nodes[index].parents:
+        index = nodes[index].parents[0]
+    return index
+
+
+class _Shelves:
+    """One side's float values, by their number of elements and then by magnitude."""
+
+    def __init__(self, nodes: list[Node]) -> None:
+        self._shelves: dict[int, list[tuple[float, int]]] = {}
+        for index, node in enumerate(nodes):
+            if node.roundoff and node.origin is not Origin.VIEW:
+                sums = node.fingerprint
+                self._shelves.setdefault(sums.numel, []).append((sums.magnitude, index))
+        for shelf in self._shelves.values():
+            shelf.sort()
+
+    def near(self, node: Node) -> list[int]:
+        shelf = self._shelves.get(node.fingerprint.numel, [])
+        middle = bisect.bisect_left(shelf, (node.fingerprint.magnitude, 0))
+        return [index for _, index in shelf[max(middle - _NEIGHBOURS, 0) : middle + _NEIGHBOURS]]
+
+
+class Counterparts:
+    def __init__(self, ours: Run, theirs: Run, results: Iterable[tuple[int, int]]) -> None:
+        """`results` has our node and theirs for each result."""
+        self.theirs = theirs
+        self._mine, self._its = ours.nodes, theirs.nodes
+        self._twins = _twins(self._mine, self._its, results)
+
+    @cached_property
+    def _their_shelves(self) -> _Shelves:
+        return _Shelves(self._its)
+
+    @cached_property
+    def _our_shelves(self) -> _Shelves:
+        return _Shelves(self._mine)
+
+    def find(self, index: int, within: float) -> Counterpart | None:
+        """None for a value that only we compute, or whose counterpart is beyond `within`."""
+        node, twin = self._mine[index], None
+        if (other := self._twins.get(index)) is not None:
+            twin = self._measured(node, other, certain=True)
+            alike = node.op == self._its[other].op and twin.gap <= min(within, RELATED)
+            if alike or twin.gap <= SAME:
+                return twin
+        found = self._equal(node) or self._nearest(node, within)
+        if twin and twin.gap <= within:
+            # A value that is merely in another order is no better a counterpart than the twin.
+            return found if found and found.sampled and found.gap < twin.gap else twin
+        return found
+
+    def _measured(self, node: Node, index: int, *, certain: bool = False) -> Counterpart:
+        other = self._its[index]
+        least, gap = least_gap(node, other), sampled_gap(node, other, exact=True)
+        if gap is not None and (gap < RELATED or (certain and same_layout(node, other))):
+            return Counterpart(index, max(gap, least), sampled=True)
+        return Counterpart(index, least, sampled=False)
+
+    def _equal(self, node: Node) -> Counterpart | None:
+        def likeness(index: int) -> tuple[bool, ...]:
+            other = self._its[index]
+            return other.bits == node.bits, other.dtype == node.dtype, other.op == node.op
+
+        near = self._their_shelves.near(node) if node.fingerprint.energy else []
+        equal = [index for index in near if least_gap(node, self._its[index]) <= SAME]
+        return self._measured(node, max(equal, key=likeness)) if equal else None
+
+    def _nearest(self, node: Node, within: float) -> Counterpart | None:
+        options = (self._measured(node, index) for index in self._their_shelves.near(node))
+        best = min((o for o in options if o.sampled), key=lambda o: o.gap, default=None)
+        if best is None or best.gap > min(within, RELATED):
+            return None
+        # A step that they do not take, such as x + 0.04 * x**3, is near a value that we have too.
+        other = self._its[best.node]
+        rivals = (self._mine[index] for index in self._our_shelves.near(other))
+        gaps = (sampled_gap(rival, other, exact=True) for rival in rivals)
+        nearest = min((gap for gap in gaps if gap is not None), default=math.inf)
+        return best if nearest >= best.gap / 2 else None
+
+
+def _twins(
+    ours: list[Node], theirs: list[Node], results: Iterable[tuple[int, int]]
+) -> dict[int, int]:
+    """From the results backwards: where both sides run the same op, its operands correspond."""
+    twins: dict[int, int] = {}
+    pending = [(base(ours, mine), base(theirs, its)) for mine, its in results]
+    while pending:
+        mine, its = pending.pop()
+        node, other = ours[mine], theirs[its]
+        if mine in twins or node.fingerprint.numel != other.fingerprint.numel:
+            continue
+        twins[mine] = its
+        if node.op == other.op and len(node.parents) == len(other.parents):
+            left = [base(ours, parent) for parent in node.parents]
+            right = [base(theirs, parent) for parent in other.parents]
+            if len(left) == 2 and _swapped([ours[i] for i in left], [theirs[i] for i in right]):
+                right.reverse()
+            pending += zip(left, right, strict=True)
+    return twins
+
+
+def _swapped(ours: list[Node], theirs: list[Node]) -> bool:
+    """As in `a + b` against `b + a`."""
+    (a, b), (c, d) = ours, theirs
+    if a.op != b.op:
+        return (a.op == d.op) + (b.op == c.op) > (a.op == c.op) + (b.op == d.op)
+    return least_gap(a, d) + least_gap(b, c) < (least_gap(a, c) + least_gap(b, d)) / 4

@@ -1,0 +1,71 @@
+"""How far apart two values are, from what their nodes kept of them."""
+
+import math
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from closecall.judge.sizes import SENTINEL, ratio
+from closecall.model.dtypes import FLOAT64_ROUNDOFF
+from closecall.model.graph import Node
+
+# Unrelated values are the root of 2 apart. Samples nearer than this show the same elements.
+RELATED = 0.5
+# Float64's own rounding, with room for a deep model to amplify it.
+SAME = 1e-11
+
+
+class Run(NamedTuple):
+    # With exact values, and with the real values that the plain run's decisions give.
+    nodes: list[Node]
+    reals: list[Node]
+    # Whether code without a shadow lies upstream, so that the exact value is not exact.
+    tainted: list[bool]
+
+    def error(self, index: int) -> float | None:
+        node = self.nodes[index]
+        if self.tainted[index] or (node.roundoff <= FLOAT64_ROUNDOFF and not node.error):
+            return None
+        return node.relative_error
+
+
+def least_gap(ours: Node, theirs: Node) -> float:
+    """A lower bound for the exact difference in any layout, by Cauchy and Schwarz."""
+    a, b = ours.fingerprint, theirs.fingerprint
+    norm = math.sqrt(b.energy)
+    sums = max(abs(a.total - b.total), abs(a.magnitude - b.magnitude)) / math.sqrt(b.numel or 1)
+    return ratio(max(abs(math.sqrt(a.energy) - norm), sums), norm)
+
+
+def sampled_gap(ours: Node, theirs: Node, *, exact: bool) -> float | None:
+    """None where there are no samples, or they hold nothing but zeros and masks."""
+    if not ours.sample or len(ours.sample) != len(theirs.sample):
+        return None
+    half = len(ours.sample) // 2
+    part = slice(half, None) if exact else slice(half)
+    mine: Sequence[float] = array("d", ours.sample[part]).tolist()
+    its: Sequence[float] = array("d", theirs.sample[part]).tolist()
+    if ours.fingerprint.extremes or theirs.fingerprint.extremes:
+        kept = [pair for pair in zip(mine, its, strict=True) if not _both_extreme(*pair)]
+        mine, its = [a for a, _ in kept], [b for _, b in kept]
+    gap, norm = math.dist(mine, its), math.hypot(*its)
+    if not math.isfinite(gap):
+        return math.inf
+    if norm:
+        return gap / norm
+    # The other side's sample is all zeros, so the unit is the size of its whole value.
+    return ratio(gap / math.sqrt(len(its)), theirs.scale) if gap else None
+
+
+def _both_extreme(first: float, second: float) -> bool:
+    """Masks mean the same at any depth."""
+    if math.isnan(first) or math.isnan(second):
+        return math.isnan(first) and math.isnan(second)
+    return max(first, second) <= -SENTINEL or first == second == math.inf
+
+
+def same_layout(ours: Node, theirs: Node) -> bool:
+    def steps(node: Node) -> list[tuple[int, int]]:
+        return [pair for pair in zip(node.shape, node.strides, strict=False) if pair[0] > 1]
+
+    return steps(ours) == steps(theirs)
