@@ -11,6 +11,7 @@ from closecall.judge.asks import Ask, Inquiry
 from closecall.judge.location import culprit_at
 from closecall.judge.losses import Loss
 from closecall.judge.matching import VANISHING, ancestors
+from closecall.judge.pictures import illustrated_audit
 from closecall.model.bits import same_bits
 from closecall.model.dtypes import FLOAT64_ROUNDOFF
 from closecall.model.finding import Finding, Table, TensorFinding, Verdict
@@ -29,6 +30,10 @@ def audit_side(*, backward: bool) -> Inquiry[Finding]:
     plain = yield Ask(0, request, "plain run")
     request = dataclasses.replace(request, watch=Watch.PINNED)
     trace = yield Ask(0, request, "float64 shadow")
+    return illustrated_audit((yield from _judged(plain, trace, request)), trace)
+
+
+def _judged(plain: Trace, trace: Trace, request: RunRequest) -> Inquiry[Finding]:
     tensors = {key: _measured(key, trace) for key in trace.results}
     ranked = losses.ranked_losses(trace.nodes, _upstream(trace, tensors), trace.roundoff)
     ranked = [loss for loss in ranked if loss.bits > _ORDINARY_BITS][:_PLACES_RANKED]

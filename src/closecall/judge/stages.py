@@ -157,7 +157,7 @@ def _on_passing(outcomes: list[Outcome]) -> list[str]:
 
 def _table(outcomes: list[Outcome], skipped: list[str]) -> Table:
     def word(finding: Finding | None) -> str:
-        return finding.verdict.value if finding else "-"
+        return finding.verdict if finding else "-"
 
     def remark(index: int, outcome: Outcome) -> str | None:
         finding = outcome.check.finding

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from closecall.model.finding import Culprit, Finding, TensorFinding, Verdict
 from closecall.model.wording import size
@@ -15,6 +15,8 @@ _KINDS = {"gradient": "the gradient of {}", "after": "{} after the call"}
 
 def printable(text: str) -> str:
     """Names and paths are the user's: control characters in them must not reach a terminal."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
@@ -24,11 +26,29 @@ def cell(value: str | int | float | None) -> str:
     return size(value) if isinstance(value, float) else printable(str(value))
 
 
+def clipped(name: str, length: int) -> str:
+    """The end of a path says more than its start."""
+    return name if len(name) <= length else f"…{name[1 - length :]}"
+
+
+def tensor_title(name: str, kind: str) -> str:
+    return _KINDS.get(kind, "{}").format(name)
+
+
+def source_line(culprit: Culprit) -> str:
+    source = culprit.source and _shorten(culprit.source)
+    return " at ".join(filter(None, (culprit.function, source)))
+
+
 def labelled_lines(finding: Finding) -> list[tuple[str, str]]:
+    return labelled_once(_lines(finding))
+
+
+def labelled_once(labelled: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
     """Label and text; the label is empty where a line continues the one above."""
     lines: list[tuple[str, str]] = []
     previous = None
-    for label, text in _lines(finding):
+    for label, text in labelled:
         lines.append((label if label != previous else "", printable(text)))
         previous = label
     return lines
@@ -37,7 +57,7 @@ def labelled_lines(finding: Finding) -> list[tuple[str, str]]:
 def _lines(finding: Finding) -> Iterator[tuple[str, str]]:
     if finding.culprit:
         label = "Bits part" if finding.verdict is Verdict.ROUNDING else "Starts in"
-        yield from ((label, text) for text in _place(finding.culprit) if text)
+        yield from ((label, text) for text in place(finding.culprit) if text)
     if finding.cause:
         yield "Cause", finding.cause
     if finding.worst:
@@ -52,7 +72,7 @@ def _lines(finding: Finding) -> Iterator[tuple[str, str]]:
     yield from (("Try", step) for step in finding.advice)
 
 
-def _place(culprit: Culprit) -> tuple[str, str]:
+def place(culprit: Culprit) -> tuple[str, str]:
     counters = (("stage", culprit.stage), ("step", culprit.step), ("rank", culprit.rank))
     parts = [f"{word} {value}" for word, value in counters if value is not None]
     name = culprit.tensor or culprit.module
@@ -61,8 +81,7 @@ def _place(culprit: Culprit) -> tuple[str, str]:
         parts[-1] = parts[-1] or f"the {culprit.phase} pass"
     if culprit.op:
         parts.append(culprit.op)
-    source = culprit.source and _shorten(culprit.source)
-    return ", ".join(parts), " at ".join(filter(None, (culprit.function, source)))
+    return ", ".join(parts), source_line(culprit)
 
 
 def _shorten(source: str) -> str:
@@ -71,7 +90,7 @@ def _shorten(source: str) -> str:
 
 
 def _measurements(tensor: TensorFinding, verdict: Verdict) -> Iterator[tuple[str, str]]:
-    name = _KINDS.get(tensor.kind, "{}").format(tensor.name)
+    name = tensor_title(tensor.name, tensor.kind)
     noise = max(tensor.reference_error or 0.0, tensor.candidate_error or 0.0)
     if verdict is Verdict.DIFFERENT and tensor.exact_difference:
         effect = f"{size(tensor.exact_difference)} of {name}"

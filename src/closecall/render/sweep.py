@@ -1,7 +1,5 @@
 """A sweep as text: its conditions, then its grid with one mark for each outcome."""
 
-import html
-import re
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +12,7 @@ from closecall.render.lines import printable
 # With the names of the rows, the grid fits one screen.
 COLUMNS, ROWS = 70, 16
 _WIDTH, _LABEL_WIDTH = 100, 16
-_MARKS = {
+MARKS = {
     "identical": ("=", "green"),
     "rounding": ("~", "green"),
     "inconclusive": ("?", "yellow"),
@@ -48,14 +46,14 @@ class Sheet:
 def styled(sheet: Sheet, width: int = _WIDTH) -> Text:
     room = max(min(width, _WIDTH) - _LABEL_WIDTH, _LABEL_WIDTH)
     text, previous = Text(), None
-    text.append(sheet.verdict.upper(), style=f"bold {_MARKS[sheet.verdict][1]}")
+    text.append(sheet.verdict.upper(), style=f"bold {MARKS[sheet.verdict][1]}")
     text.append(f"  {sheet.summary}", style="bold")
     for label, line in sheet.lines:
         shown, previous = "" if label == previous else label, label
-        text.append("\n" + f"  {shown}".ljust(_LABEL_WIDTH), style=_MARKS.get(label, _NOT_RUN)[1])
+        text.append("\n" + f"  {shown}".ljust(_LABEL_WIDTH), style=MARKS.get(label, _NOT_RUN)[1])
         pieces = [printable(line)]
         # A condition stays on one line, so that it can be copied.
-        if label not in _MARKS:
+        if label not in MARKS:
             pieces = textwrap.wrap(pieces[0], room, break_long_words=False, break_on_hyphens=False)
         text.append(("\n" + " " * _LABEL_WIDTH).join(pieces))
     return text + _drawn(sheet.picture) if sheet.picture else text
@@ -73,30 +71,12 @@ def _drawn(picture: Picture) -> Text:
     for name, row in zip(names[1:], picture.rows.values(), strict=True):
         text.append(f"\n  {name:<{indent}}")
         for label in row:
-            mark, colour = _MARKS[label] if label else _NOT_RUN
+            mark, colour = MARKS[label] if label else _NOT_RUN
             text.append(mark.ljust(pitch), style=colour)
         text.rstrip()
     seen = {label for row in picture.rows.values() for label in row}
-    legend = [f"{mark} {label}" for label, (mark, _) in _MARKS.items() if label in seen]
+    legend = [f"{mark} {label}" for label, (mark, _) in MARKS.items() if label in seen]
     legend += [f"{_NOT_RUN[0]} not run"] * (None in seen)
     legend += ["(a mark is the worst of its cells)"] * picture.merged
     text.append("\n  " + "   ".join(legend), style="dim")
     return text
-
-
-def as_markdown(sheet: Sheet) -> str:
-    text = styled(sheet).plain
-    # A fence longer than any run of backticks inside keeps the user's values from closing it.
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"## closecall sweep: {sheet.verdict}\n\n{fence}text\n{text}\n{fence}\n"
-
-
-def as_html_fragment(sheet: Sheet) -> str:
-    return f"<pre>{html.escape(styled(sheet).plain)}</pre>"
-
-
-def as_html(sheet: Sheet) -> str:
-    return (
-        '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'
-        f"<title>closecall sweep: {sheet.verdict}</title>\n{as_html_fragment(sheet)}\n</html>\n"
-    )

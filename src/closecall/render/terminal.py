@@ -30,7 +30,7 @@ def styled(finding: Finding, width: int = _WIDTH) -> Text:
         text.append(("\n" + " " * _LABEL_WIDTH).join(pieces))
     for table in finding.tables:
         text.append(f"\n\n  {printable(table.title)}", style="bold")
-        header, *rows = _aligned(table)
+        header, *rows = aligned(table)
         text.append(f"\n  {header}", style="dim")
         text.append("".join(f"\n  {row}" for row in rows))
     return text
@@ -40,9 +40,9 @@ def plain(finding: Finding) -> str:
     return styled(finding).plain
 
 
-def _aligned(table: Table) -> list[str]:
-    rows = [[cell(value) for value in row] for row in (table.columns, *table.rows)]
-    shown, hidden = rows[: TABLE_ROWS_SHOWN + 1], len(table.rows) - TABLE_ROWS_SHOWN
+def aligned(table: Table, most: int = TABLE_ROWS_SHOWN) -> list[str]:
+    shown = [[cell(value) for value in row] for row in (table.columns, *table.rows[:most])]
+    hidden = len(table.rows) - most
     widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in shown]
     return [*lines, f"... and {hidden:,} more"] if hidden > 0 else lines

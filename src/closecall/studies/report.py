@@ -11,12 +11,13 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from closecall.files.atomic import write_atomically
 from closecall.model.errors import Error
 from closecall.model.finding import Culprit, Finding, TensorFinding, Verdict
-from closecall.render import documents, terminal
+from closecall.render import documents, markdown, page, terminal
+from closecall.studies.surroundings import with_surroundings
 
 _FORMATS: dict[str, Callable[[Finding], str]] = {
     ".json": lambda finding: json.dumps(documents.as_data(finding), indent=2) + "\n",
-    ".md": documents.as_markdown,
-    ".html": documents.as_html,
+    ".md": markdown.as_markdown,
+    ".html": page.report_page,
 }
 
 
@@ -30,7 +31,7 @@ class Report:
     """The answer of a study. Print it, or read `verdict`, `passed` and `culprit`."""
 
     def __init__(self, finding: Finding) -> None:
-        self._finding = finding
+        self._finding = with_surroundings(finding)
 
     @property
     def verdict(self) -> Verdict:
@@ -79,7 +80,7 @@ class Report:
         yield terminal.styled(self._finding, options.max_width)
 
     def _repr_html_(self) -> str:
-        return documents.as_html_fragment(self._finding)
+        return page.framed(page.report_page(self._finding), str(self))
 
     def __bool__(self) -> NoReturn:
         raise TypeError("A Report has no truth value. Use report.passed or report.verdict.")

@@ -8,8 +8,9 @@ from closecall.judge.sweep.axes import Spot, grid_size
 from closecall.judge.sweep.outcomes import LABELS, Outcome, worst_label
 from closecall.judge.sweep.rules import listing
 from closecall.judge.sweep.search import Survey
-from closecall.model.finding import Verdict
+from closecall.model.finding import Table, Verdict
 from closecall.model.wording import count
+from closecall.render.lines import place
 from closecall.render.sweep import COLUMNS, ROWS, Picture, Sheet
 from closecall.studies.sweep.grid import Grid
 
@@ -39,7 +40,22 @@ class Account:
         if len(self._counts) == 1:
             summary += f" All alike: {self.example[1].label}."
         lines = [*self._lines(), *(("Note", note) for note in self.notes)]
-        return Sheet(verdict, summary, tuple(lines), self._picture())
+        picture = self.picture() if len(self.conditions) > 1 else None
+        return Sheet(verdict, summary, tuple(lines), picture)
+
+    def table(self) -> Table:
+        """Every cell that ran, the worst first."""
+        ranked = sorted(self._outcomes.items(), key=lambda pair: -LABELS.index(pair[1].label))
+        rows = tuple(
+            (
+                self._where(spot),
+                outcome.label,
+                outcome.culprit and place(outcome.culprit)[0],
+                outcome.summary.partition("\n")[0],
+            )
+            for spot, outcome in ranked
+        )
+        return Table(title="Cells", columns=("point", "verdict", "place", "summary"), rows=rows)
 
     def _points(self, label: str) -> list[Spot]:
         return sorted(point for point, seen in self._survey.outcomes.items() if seen == label)
@@ -108,10 +124,10 @@ class Account:
             f"{count(self._survey.foretold, 'point')} that ran, but can miss a fault in a few cells"
         )
 
-    def _picture(self) -> Picture | None:
+    def picture(self) -> Picture | None:
         """The longest axis runs across. Others that matter make the rows, while there is room."""
         axes = self._axes
-        if len(self.conditions) < 2:
+        if all(len(axis) < 2 for axis in axes):
             return None
         across, *others = sorted(
             (index for index, axis in enumerate(axes) if len(axis) > 1),

@@ -16,9 +16,11 @@ from closecall.judge.sweep.axes import Spot, grid_size
 from closecall.judge.sweep.outcomes import NO_VERDICT, Outcome
 from closecall.judge.sweep.search import Survey
 from closecall.model.finding import Culprit, Verdict, worst_verdict
+from closecall.render import markdown, page
 from closecall.render import sweep as render
 from closecall.render.documents import SCHEMA
 from closecall.studies.report import formatter_for
+from closecall.studies.surroundings import this_process
 from closecall.studies.sweep.account import Account
 from closecall.studies.sweep.grid import Grid
 
@@ -43,6 +45,7 @@ class Sweep:
     ) -> None:
         self._grid, self._outcomes = grid, dict(sorted(outcomes.items()))
         self._account = Account(grid, self._outcomes, survey, notes)
+        self._environments = this_process()
 
     @property
     def cells(self) -> list[Cell]:
@@ -109,9 +112,11 @@ class Sweep:
         formatter_for(target)
         if target.suffix.lower() == ".json":
             text = json.dumps(self.to_dict(), indent=2) + "\n"
+        elif target.suffix.lower() == ".md":
+            title = f"closecall sweep: {self.verdict}"
+            text = markdown.document(title, str(self), self._environments)
         else:
-            write = render.as_markdown if target.suffix.lower() == ".md" else render.as_html
-            text = write(self._sheet())
+            text = self._page()
         write_atomically(target, text.encode())
 
     def _as_data(self, spot: Spot) -> dict[str, Any]:
@@ -124,6 +129,12 @@ class Sweep:
     def _sheet(self) -> render.Sheet:
         return self._account.sheet(self.verdict)
 
+    def _page(self) -> str:
+        account = self._account
+        return page.sweep_page(
+            self._sheet(), account.picture(), account.table(), self._environments
+        )
+
     def __str__(self) -> str:
         return render.styled(self._sheet()).plain
 
@@ -133,7 +144,7 @@ class Sweep:
         yield render.styled(self._sheet(), options.max_width)
 
     def _repr_html_(self) -> str:
-        return render.as_html_fragment(self._sheet())
+        return page.framed(self._page(), str(self))
 
     def __bool__(self) -> NoReturn:
         raise TypeError("A Sweep has no truth value. Use sweep.passed or sweep.verdict.")

@@ -22,6 +22,7 @@ def conclude(log: Log, shortfall: str | None) -> Finding:
         checked=tuple(filter(None, checked)),
         notes=notes,
         tables=(*finding.tables, *log.drift.tables()),
+        pictures=dataclasses.replace(finding.pictures, drift=tuple(log.course)),
     )
 
 

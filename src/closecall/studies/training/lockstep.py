@@ -9,6 +9,7 @@ from closecall.judge.steps import Pairs, Screen, all_equal
 from closecall.model.bits import same_bits
 from closecall.model.errors import Error
 from closecall.model.finding import Culprit, Finding, Verdict
+from closecall.model.pictures import DriftPoint
 from closecall.model.trace import Key, Kind
 from closecall.model.wording import some
 from closecall.studies.training.free import FreeRun
@@ -157,7 +158,7 @@ class Lockstep:
         lead = {name: move.after[REFERENCE] for name, move in moves.items()}
         parameters = self._models[REFERENCE].parameters
         weights = tether.back(self._free.moment.values, parameters), self._control.moment.values
-        self._log.drift.add(loss, lead, losses, weights)
+        self._log.follow(DriftPoint(*self._log.drift.add(loss, lead, losses, weights)))
 
 
 def _diverged(name: str) -> Finding:

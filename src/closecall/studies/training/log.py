@@ -9,6 +9,10 @@ from enum import StrEnum
 from closecall.judge.bias import Bias
 from closecall.judge.drift import Drift
 from closecall.model.finding import Culprit, Finding, Verdict
+from closecall.model.pictures import DriftPoint
+
+# More steps than this would be closer together than a screen can show.
+_MOST_DRAWN = 256
 
 
 class Check(StrEnum):
@@ -32,6 +36,8 @@ class Log:
     parted: bool = False
     idle_steps: int = 0
     drift: Drift = field(default_factory=Drift)
+    # The drift at evenly spaced steps, and at the latest.
+    course: list[DriftPoint] = field(default_factory=list)
     bias: Bias = field(default_factory=Bias)
     interrupted: bool = False
 
@@ -41,6 +47,10 @@ class Log:
         if self.decisive is None or _rank(finding) > _rank(self.decisive):
             culprit = dataclasses.replace(finding.culprit or Culprit(), step=self.steps)
             self.decisive = dataclasses.replace(finding, culprit=culprit)
+
+    def follow(self, point: DriftPoint) -> None:
+        spacing = 1 << (point.steps // _MOST_DRAWN).bit_length()
+        self.course = [*(old for old in self.course if (old.steps - 1) % spacing == 0), point]
 
     @property
     def failed(self) -> bool:

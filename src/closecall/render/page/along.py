@@ -1,0 +1,188 @@
+"""The main picture: differences and rounding noise along the model, or across its tensors."""
+
+import itertools
+import math
+import os
+from collections.abc import Iterator, Sequence
+
+from closecall.model.finding import Culprit, Finding, Verdict
+from closecall.model.pictures import Curve, Point
+from closecall.model.wording import count
+from closecall.render.lines import cell, clipped, tensor_title
+from closecall.render.page import chart
+from closecall.render.page.chart import Chart, Label, Scale, Series
+
+# Beyond this many tensors, neighbours share a point.
+_MOST_TENSORS = 300
+# With fewer, the table says it as well.
+_FEWEST_TENSORS = 3
+_LONGEST_LABEL = 28
+_UNITS = "Each size is an RMS over the value's own."
+
+
+def along_the_model(finding: Finding) -> Chart | None:
+    if (curve := finding.pictures.curve) is None:
+        return None
+    points, culprit = curve.points, finding.culprit
+    xs, series = chart.spread(len(points)), _series(points, finding.verdict)
+    starts = [i for i, point in enumerate(points) if not i or points[i - 1].is_result]
+    scale, edges = Scale(series), chart.edges(xs)
+    if not (lines := scale.lines(xs, series, set(starts))):
+        return None
+    blocks = list(_blocks(points))
+    labels = [
+        Label((edges[start] + edges[stop]) / 2, clipped(name, _LONGEST_LABEL))
+        for name, start, stop in sorted(blocks, key=lambda block: block[1] - block[2])
+    ]
+    marked = _marked(curve, culprit)
+    updating = culprit is not None and culprit.phase == "update"
+    return Chart(
+        title="Along the update" if updating else "Along the model",
+        caption=" ".join(_caption(curve, finding)),
+        lines=lines,
+        ticks=scale.ticks(),
+        labels=chart.fitting(labels),
+        readings=chart.readings(xs, list(map(_reading, points))),
+        headings=[Label(edges[i], "update" if updating else points[i].phase) for i in starts],
+        stripes=[(edges[a], round(edges[b] - edges[a], 2)) for _, a, b in blocks[1::2]],
+        marker=None if marked is None else Label(xs[marked], _marker(finding)),
+    )
+
+
+def across_the_tensors(finding: Finding) -> Chart | None:
+    """For a study that has seen no values inside the model."""
+    points = [
+        Point(
+            *("", None, tensor_title(t.name, t.kind)),
+            0.0 if t.verdict is Verdict.IDENTICAL else t.difference,
+            *(t.exact_difference, t.reference_error, t.candidate_error),
+        )
+        for t in finding.tensors
+    ]
+    if len(points) < _FEWEST_TENSORS or not any(p.difference or p.candidate_error for p in points):
+        return None
+    step, names = math.ceil(len(points) / _MOST_TENSORS), [t.name for t in finding.tensors]
+    points = [
+        max(points[start : start + step], key=lambda point: point.difference or 0.0)
+        for start in range(0, len(points), step)
+    ]
+    xs, series = chart.spread(len(points)), _series(points, finding.verdict)
+    scale, blamed = Scale(series), finding.culprit and finding.culprit.tensor
+    caption = f"Each point is a tensor, measured in every element. {_UNITS}"
+    if step > 1:
+        caption += f" Of each {step:,} neighbours, the one that differs most is drawn."
+    return Chart(
+        title="Across the tensors",
+        caption=caption,
+        lines=scale.lines(xs, series, range(len(xs)) if len(series) == 1 else ()),
+        ticks=scale.ticks(),
+        labels=chart.fitting(
+            [Label(x, clipped(p.name, _LONGEST_LABEL)) for x, p in zip(xs, points, strict=True)]
+        ),
+        readings=chart.readings(xs, list(map(_reading, points))),
+        marker=Label(xs[names.index(blamed) // step], _marker(finding))
+        if blamed and blamed in names
+        else None,
+    )
+
+
+def noise(point: Point) -> float | None:
+    errors = (point.reference_error, point.candidate_error)
+    return max((error for error in errors if error is not None), default=None)
+
+
+def _series(points: Sequence[Point], verdict: Verdict) -> list[Series]:
+    theirs, ours = ([p.reference_error for p in points], [p.candidate_error for p in points])
+    bounds = {index for index, point in enumerate(points) if point.at_least}
+    series = [
+        Series("observed", "observed difference", [p.difference for p in points]),
+        Series("exact", "exact difference", [p.exact_difference for p in points], bounds),
+    ]
+    if all(value is None for one in series for value in one.values):
+        series = [Series("own", "error against exact arithmetic", ours)]
+    elif verdict is Verdict.IMPRECISE:
+        # The candidate's error is the fault here, so it must not pass for noise.
+        band = Series("band", "the reference's rounding noise", theirs)
+        series = [band, Series("own", "the candidate's error", ours), *series]
+    else:
+        series.insert(0, Series("band", "rounding noise", list(map(noise, points))))
+    return [one for one in series if any(value is not None for value in one.values)]
+
+
+def _marked(curve: Curve, culprit: Culprit | None) -> int | None:
+    if culprit is None:
+        return None
+    op, module = curve.marked_as
+    if op == culprit.op and (module == culprit.module or culprit.phase == "update"):
+        return curve.marked
+    inside = [
+        index
+        for index, point in enumerate(curve.points)
+        if point.phase == culprit.phase and f"{point.module}.".startswith(f"{culprit.module}.")
+    ]
+    same_op = [index for index in inside if curve.points[index].name == culprit.op]
+    return next(iter(same_op or (inside if culprit.module else ())), None)
+
+
+def _marker(finding: Finding) -> str:
+    culprit = finding.culprit or Culprit()
+    name = clipped(culprit.tensor or culprit.module or culprit.op or "here", _LONGEST_LABEL)
+    return f"bits part in {name}" if finding.verdict is Verdict.ROUNDING else f"starts in {name}"
+
+
+def _blocks(points: Sequence[Point]) -> Iterator[tuple[str, int, int]]:
+    """Runs of points in one numbered block, or else one module or op, with their start and stop."""
+    paths = [point.module.split(".") for point in points if point.module]
+    numbered = [path[:-1] for path in map(_up_to_number, paths) if path[-1].isdecimal()]
+    shared = os.path.commonprefix([path[:-1] for path in numbered or paths])
+
+    def name(point: Point) -> tuple[str, str]:
+        if point.is_result or not paths:
+            return point.phase, point.name.removeprefix("aten.")
+        path = _up_to_number((point.module or "").split("."))
+        return point.phase, ".".join(path[len(shared) :] if path[: len(shared)] == shared else path)
+
+    start = 0
+    for (_, text), members in itertools.groupby(points, name):
+        stop = start + len(list(members))
+        yield text, start, stop
+        start = stop
+
+
+def _up_to_number(path: list[str]) -> list[str]:
+    return path[: next((i + 1 for i, part in enumerate(path) if part.isdecimal()), len(path))]
+
+
+def _reading(point: Point) -> str:
+    place = ", ".join(filter(None, (point.module, point.name)))
+    sizes = (
+        ("observed", point.difference),
+        ("exact at least" if point.at_least else "exact", point.exact_difference),
+        ("reference error", point.reference_error),
+        ("candidate error", point.candidate_error),
+    )
+    told = ", ".join(f"{word} {cell(value)}" for word, value in sizes if value is not None)
+    return f"{place}{f' ({point.phase})' if point.phase else ''}: {told or 'not measured'}"
+
+
+def _caption(curve: Curve, finding: Finding) -> Iterator[str]:
+    inner = [point for point in curve.points if not point.is_result]
+    shown = count(curve.length, "value")
+    if len(curve.points) < curve.length:
+        shown = f"{len(curve.points):,} of the {shown}"
+    yield f"{shown} on the longest chain of ops, each pass ending in a result. {_UNITS}"
+    yield "Errors and noise are real against float64 values, over every element."
+    if any(p.exact_difference is not None and not p.at_least for p in inner):
+        yield "The exact difference is what remains when both sides run in float64."
+    if any(p.difference is not None for p in inner):
+        yield "Inside the model, differences come from a sample of each value; at results, from all."
+    if any(p.at_least for p in inner):
+        yield "A ring is a lower bound, from sums over the values."
+    compared = any(tensor.difference is not None for tensor in finding.tensors)
+    if compared and any(p.difference is None for p in inner):
+        yield "Where there is no dot, the sides have no value in common, or no sample shows one."
+    if curve.replayed:
+        yield (
+            "Only the results are those of the compiled code or the other runtime as it really "
+            "runs; the values before them come from its program, run op by op."
+        )

@@ -1,0 +1,158 @@
+"""Sizes on a log scale. Across it all is in percent, so that text keeps its size at any width."""
+
+import itertools
+import math
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+# In pixels: the plot, and the lanes for what a log scale cannot hold.
+TOP, BOTTOM, _LANE = 44, 300, 24
+_MOST_TICKS = 7
+# A line bridges no more unmeasured points than this.
+_LONGEST_BRIDGE = 8
+# The plot's width on a desktop and on a phone, in characters of its labels.
+_WIDE, _NARROW = 120, 38
+
+
+class Series(NamedTuple):
+    # Its CSS class. "band" is filled.
+    style: str
+    label: str
+    values: Sequence[float | None]
+    # Points that are only lower bounds.
+    bounds: Container[int] = ()
+
+
+class Line(NamedTuple):
+    style: str
+    label: str
+    path: str
+    # x, y and CSS class.
+    dots: list[tuple[float, float, str]]
+
+
+class Label(NamedTuple):
+    x: float
+    text: str
+
+    def span(self, width: int) -> tuple[float, float]:
+        reach = 100 * (len(self.text) + 2) / width
+        start = self.x - reach * {"start": 0, "middle": 0.5, "end": 1}[self.anchor]
+        return start, start + reach
+
+    @property
+    def anchor(self) -> str:
+        half = 50 * len(self.text) / _NARROW
+        return "start" if self.x < half else "end" if self.x > 100 - half else "middle"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chart:
+    title: str
+    caption: str
+    lines: list[Line]
+    # y, text and CSS class.
+    ticks: list[tuple[float, str, str]]
+    # Below the plot, with the CSS class that says at which widths there is room for each.
+    labels: list[tuple[Label, str]]
+    # Start, width and words for each point.
+    readings: list[tuple[float, float, str]]
+    headings: Sequence[Label] = ()
+    # Start and width.
+    stripes: Sequence[tuple[float, float]] = ()
+    marker: Label | None = None
+    top: int = TOP
+    bottom: int = BOTTOM
+
+
+class Scale:
+    def __init__(self, series: Sequence[Series]) -> None:
+        values = [value for one in series for value in one.values if value is not None]
+        powers = [math.log10(value) for value in values if 0 < value < math.inf]
+        self._zeros = 0 in values
+        self._broken = not all(map(math.isfinite, values))
+        self._empty = not powers
+        self._low = math.floor(min(powers, default=0) - 0.1)
+        self._high = math.ceil(max(powers, default=0) + 0.1)
+        self._top = TOP + _LANE * self._broken
+        self._bottom = BOTTOM - _LANE * self._zeros
+
+    def y(self, value: float) -> float:
+        if value == 0 or not math.isfinite(value):
+            return BOTTOM if value == 0 else TOP
+        return self._at(math.log10(value))
+
+    def _at(self, power: float) -> float:
+        share = (power - self._low) / (self._high - self._low)
+        return round(self._bottom - share * (self._bottom - self._top), 1)
+
+    def ticks(self) -> list[tuple[float, str, str]]:
+        step = math.ceil((self._high - self._low) / _MOST_TICKS)
+        powers = () if self._empty else range(self._high, self._low - 1, -step)
+        ticks = [(self._at(power), f"1e{power}" if power else "1", "rule") for power in powers]
+        ticks += [(BOTTOM, "0", "lane")] * self._zeros
+        return ticks + [(TOP, "NaN, ∞", "lane")] * self._broken
+
+    def lines(
+        self, xs: Sequence[float], series: Sequence[Series], cuts: Container[int] = ()
+    ) -> list[Line]:
+        """No line leads into a point of `cuts`."""
+        lines = []
+        for one in series:
+            path, dots = [], []
+            for run in _runs(one.values, cuts):
+                spots = [(xs[index], self.y(value)) for index, value in run]
+                if one.style == "band":
+                    # Wide enough to be seen, even under a single point.
+                    (left, first), (right, last) = spots[0], spots[-1]
+                    spots = [(left - 0.4, BOTTOM), (left - 0.4, first), *spots]
+                    spots += [(right + 0.4, last), (right + 0.4, BOTTOM)]
+                else:
+                    kinds = ("bound" if i in one.bounds and v else "dot" for i, v in run)
+                    dots += [(*spot, kind) for spot, kind in zip(spots, kinds, strict=True)]
+                path.append("M" + "L".join(f"{x:.2f} {y:g}" for x, y in spots))
+            if path:
+                lines.append(Line(one.style, one.label, "".join(path), dots))
+        return lines
+
+
+def _runs(
+    values: Sequence[float | None], cuts: Container[int]
+) -> Iterator[list[tuple[int, float]]]:
+    run: list[tuple[int, float]] = []
+    for index, value in enumerate(values):
+        if run and (index in cuts or index - run[-1][0] > _LONGEST_BRIDGE + 1):
+            yield run
+            run = []
+        if value is not None:
+            run.append((index, value))
+    if run:
+        yield run
+
+
+def spread(count: int) -> list[float]:
+    return [round(100 * (index + 0.5) / count, 2) for index in range(count)]
+
+
+def edges(xs: Sequence[float]) -> list[float]:
+    """Where one point's share of the width ends and the next one's begins."""
+    return [0.0, *(round((a + b) / 2, 2) for a, b in itertools.pairwise(xs)), 100.0]
+
+
+def readings(xs: Sequence[float], texts: Sequence[str]) -> list[tuple[float, float, str]]:
+    spans = itertools.pairwise(edges(xs))
+    return [(a, round(b - a, 2), text) for (a, b), text in zip(spans, texts, strict=True)]
+
+
+def fitting(labels: Sequence[Label]) -> list[tuple[Label, str]]:
+    """For each width, the labels that do not overlap. Earlier ones have the first claim."""
+    fitted = []
+    for style, width in (("wide", _WIDE), ("narrow", _NARROW)):
+        taken: list[tuple[float, float]] = []
+        for label in labels:
+            start, end = label.span(width)
+            if all(end <= left or start >= right for left, right in taken):
+                taken.append((start, end))
+                fitted.append((label, style))
+    return fitted
