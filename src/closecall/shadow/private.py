@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import re
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -164,6 +165,11 @@ def sequence_number(node: Any) -> int:
 
 def running_backward_node() -> Any:
     return torch._C._current_autograd_node()
+
+
+def keywords_of_module_call() -> dict[str, Any]:
+    """Call this from a global forward pre-hook, which is handed positional arguments only."""
+    return dict(sys._getframe(2).f_locals.get("kwargs") or {})
 
 
 def with_lazy_bits_of(real: Tensor, view: Tensor) -> Tensor:
