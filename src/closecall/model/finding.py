@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal
 
-from closecall.model.pictures import Environments, Pictures
+from closecall.model.pictures import Environments, Pictures, Point
 
 Phase = Literal["state", "forward", "backward", "update"]
 
@@ -61,6 +61,17 @@ class TensorFinding:
     reference_error: float | None = None
     candidate_error: float | None = None
     detail: str | None = None
+
+    def as_point(self, phase: str) -> Point:
+        errors = [self.reference_error, self.candidate_error]
+        unexplained = self.verdict in (Verdict.DIFFERENT, Verdict.INCONCLUSIVE)
+        if unexplained and self.difference is not None and self.exact_difference is None:
+            # With no exact difference to tell them apart, an error may hold the fault as well.
+            least = min((error for error in errors if error is not None), default=None)
+            errors = [error if error == least else None for error in errors]
+        difference = 0.0 if self.verdict is Verdict.IDENTICAL else self.difference
+        sizes = difference, self.exact_difference, errors[0], errors[1]
+        return Point(phase, None, self.name, *sizes, is_result=True)
 
 
 @dataclass(frozen=True, kw_only=True)

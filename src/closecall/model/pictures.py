@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+Measure = Literal["observed difference", "exact difference", "error"]
 
 
 class Point(NamedTuple):
@@ -16,10 +18,16 @@ class Point(NamedTuple):
     exact_difference: float | None = None
     reference_error: float | None = None
     candidate_error: float | None = None
-    # The exact difference comes from sums over the values, and may be far larger than this.
-    at_least: bool = False
+    # The difference comes from sums over the values, and may be far larger than is said here.
+    difference_at_least: bool = False
+    exact_at_least: bool = False
     # A result of the plain runs, measured in every element.
     is_result: bool = False
+
+    @property
+    def noise(self) -> float | None:
+        errors = (self.reference_error, self.candidate_error)
+        return max((error for error in errors if error is not None), default=None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,8 +61,7 @@ class ErrorMap:
     name: str
     kind: str
     shape: tuple[int, ...]
-    # What was subtracted, in words.
-    measure: str
+    measure: Measure
     # One for each axis that is longer than 1.
     profiles: tuple[Profile, ...]
     # The two of those axes that `cells` has as rows and columns, if there are two.

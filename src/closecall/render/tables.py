@@ -24,7 +24,7 @@ def tensor_table(tensors: Iterable[TensorFinding]) -> Table:
     ]
     kept = [i for i in range(len(_TENSOR_COLUMNS)) if any(row[i] is not None for row in rows)]
     return Table(
-        title="Tensors",
+        title="All tensors",
         columns=tuple(_TENSOR_COLUMNS[i] for i in kept),
         rows=tuple(tuple(row[i] for i in kept) for row in rows),
     )

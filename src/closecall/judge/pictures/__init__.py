@@ -1,8 +1,10 @@
 """The measurements that a report draws. They are taken after the verdict, and never change it."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeVar
+
+from torch import Tensor
 
 from closecall.judge.asks import CANDIDATE, REFERENCE
 from closecall.judge.evidence import Evidence
@@ -30,8 +32,9 @@ def illustrated_audit(finding: Finding, trace: Trace) -> Finding:
             for tensor in finding.tensors
             if (result := trace.results[Key(Kind(tensor.kind), tensor.name)]).node is not None
         }
-        run = Run(trace.nodes, trace.nodes, [False] * len(trace.nodes))
-        return Plotter(finding, run, results).draw(replayed=False)
+        run = Run(trace.nodes, trace.nodes, [False] * len(trace.nodes), set(trace.cotangents))
+        plotter = Plotter(finding, run, results)
+        return plotter.curve(replayed=False), plotter.modules()
 
     def worst() -> ErrorMap | None:
         if (tensor := finding.worst) is None:
@@ -39,9 +42,24 @@ def illustrated_audit(finding: Finding, trace: Trace) -> Finding:
         result = trace.results[Key(Kind(tensor.kind), tensor.name)]
         if result.exact is None:
             return None
-        return error_map(tensor, "error against exact arithmetic", result.exact, result.real)
+        return error_map(tensor, "error", result.exact, result.real)
 
     return _with(finding, along, worst)
+
+
+def illustrated_state(
+    finding: Finding, reference: Mapping[str, Tensor], candidate: Mapping[str, Tensor]
+) -> Finding:
+    """Both sides go by the reference's names. A mere cast is not worth reading a tensor again."""
+
+    def damage() -> ErrorMap | None:
+        name = finding.culprit and finding.culprit.tensor
+        if finding.verdict.safe or not name or name not in reference or name not in candidate:
+            return None
+        tensor = next(tensor for tensor in finding.tensors if tensor.name == name)
+        return error_map(tensor, "observed difference", reference[name], candidate[name])
+
+    return _with(finding, lambda: (None, ()), damage)
 
 
 def _with(
@@ -64,7 +82,12 @@ def _with(
 
 def _along(finding: Finding, evidence: Evidence) -> Along:
     theirs, ours = (
-        Run(runs.nodes, runs.pinned.nodes if runs.aligned else runs.nodes, runs.tainted)
+        Run(
+            runs.nodes,
+            runs.pinned.nodes if runs.aligned else runs.nodes,
+            runs.tainted,
+            set(runs.exact.cotangents),
+        )
         for runs in evidence.sides
     )
     measured = {(tensor.kind, tensor.name): tensor for tensor in finding.tensors}
@@ -76,7 +99,7 @@ def _along(finding: Finding, evidence: Evidence) -> Along:
             ends.append((mine[0], its[0]))
     renamed = {link.name: link.sides[CANDIDATE].names[0] for link in evidence.pairing.links}
     plotter = Plotter(finding, ours, results, Counterparts(ours, theirs, ends), renamed)
-    return plotter.draw(replayed=any(runs.sealed for runs in evidence.sides))
+    return plotter.curve(replayed=any(runs.sealed for runs in evidence.sides)), plotter.modules()
 
 
 def _map(finding: Finding, evidence: Evidence) -> ErrorMap | None:
@@ -88,5 +111,5 @@ def _map(finding: Finding, evidence: Evidence) -> ErrorMap | None:
     # Other maths shows best without the rounding noise, which may be larger.
     if worst.verdict is Verdict.DIFFERENT and worst.exact_difference:
         theirs, ours = (pair.exact(runs.side, runs.exact) for runs in evidence.sides)
-        return error_map(worst, "difference in exact arithmetic", theirs, ours, dtypes)
+        return error_map(worst, "exact difference", theirs, ours, dtypes)
     return error_map(worst, "observed difference", reals[REFERENCE], reals[CANDIDATE], dtypes)

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
 
-from closecall.judge.pictures.gaps import RELATED, SAME, Run, least_gap, same_layout, sampled_gap
+from closecall.judge.pictures.gaps import RELATED, SAME, Gap, Run, exact_gap, least_gap, sampled_gap
 from closecall.model.graph import Node, Origin
 
 # How many values to try on each side of the one that is nearest in magnitude.
@@ -18,10 +18,7 @@ _NEIGHBOURS = 3
 
 class Counterpart(NamedTuple):
     node: int
-    # The exact difference.
-    gap: float
-    # Whether the samples show the same elements. If not, `gap` is a lower bound.
-    sampled: bool
+    exact: Gap
 
 
 def base(nodes: list[Node], index: int) -> int:
@@ -67,22 +64,19 @@ class Counterparts:
         """None for a value that only we compute, or whose counterpart is beyond `within`."""
         node, twin = self._mine[index], None
         if (other := self._twins.get(index)) is not None:
-            twin = self._measured(node, other, certain=True)
-            alike = node.op == self._its[other].op and twin.gap <= min(within, RELATED)
-            if alike or twin.gap <= SAME:
+            twin = self._measured(node, other, twins=True)
+            alike = node.op == self._its[other].op and twin.exact.size <= min(within, RELATED)
+            if alike or twin.exact.size <= SAME:
                 return twin
         found = self._equal(node) or self._nearest(node, within)
-        if twin and twin.gap <= within:
+        if twin and twin.exact.size <= within:
             # A value that is merely in another order is no better a counterpart than the twin.
-            return found if found and found.sampled and found.gap < twin.gap else twin
+            nearer = found and found.exact.aligned and found.exact.size < twin.exact.size
+            return found if nearer else twin
         return found
 
-    def _measured(self, node: Node, index: int, *, certain: bool = False) -> Counterpart:
-        other = self._its[index]
-        least, gap = least_gap(node, other), sampled_gap(node, other, exact=True)
-        if gap is not None and (gap < RELATED or (certain and same_layout(node, other))):
-            return Counterpart(index, max(gap, least), sampled=True)
-        return Counterpart(index, least, sampled=False)
+    def _measured(self, node: Node, index: int, *, twins: bool = False) -> Counterpart:
+        return Counterpart(index, exact_gap(node, self._its[index], twins=twins))
 
     def _equal(self, node: Node) -> Counterpart | None:
         def likeness(index: int) -> tuple[bool, ...]:
@@ -95,15 +89,17 @@ class Counterparts:
 
     def _nearest(self, node: Node, within: float) -> Counterpart | None:
         options = (self._measured(node, index) for index in self._their_shelves.near(node))
-        best = min((o for o in options if o.sampled), key=lambda o: o.gap, default=None)
-        if best is None or best.gap > min(within, RELATED):
+        best = min(
+            (o for o in options if o.exact.aligned), key=lambda o: o.exact.size, default=None
+        )
+        if best is None or best.exact.size > min(within, RELATED):
             return None
         # A step that they do not take, such as x + 0.04 * x**3, is near a value that we have too.
         other = self._its[best.node]
         rivals = (self._mine[index] for index in self._our_shelves.near(other))
         gaps = (sampled_gap(rival, other, exact=True) for rival in rivals)
         nearest = min((gap for gap in gaps if gap is not None), default=math.inf)
-        return best if nearest >= best.gap / 2 else None
+        return best if nearest >= best.exact.size / 2 else None
 
 
 def _twins(

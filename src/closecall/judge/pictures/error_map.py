@@ -11,7 +11,7 @@ from torch import Tensor
 from closecall.judge import sizes
 from closecall.model.bits import block_length
 from closecall.model.finding import TensorFinding
-from closecall.model.pictures import ErrorMap, Profile
+from closecall.model.pictures import ErrorMap, Measure, Profile
 
 # As many cells as can be told apart in a report.
 _ROWS, _COLUMNS = 32, 96
@@ -24,7 +24,7 @@ Block = tuple[tuple[int, ...], Tensor, Tensor]
 
 def error_map(
     tensor: TensorFinding,
-    measure: str,
+    measure: Measure,
     first: Tensor,
     second: Tensor,
     dtypes: tuple[torch.dtype, torch.dtype] | None = None,
@@ -91,14 +91,14 @@ def _gap(block: Block, dtypes: tuple[torch.dtype, torch.dtype] | None) -> Array:
     gap = sizes.distance(first, second)
     if gap.ndim > first.ndim:
         gap = gap.amax(-1)
-    elif dtypes and dtypes[0] != dtypes[1] and all(dtype.is_floating_point for dtype in dtypes):
+    floats = [dtype for dtype in dtypes or () if dtype.is_floating_point]
+    if len(set(floats)) == 2 and gap.max() >= sizes.SENTINEL:
         # "The lowest number there is" means the same in every dtype.
-        if gap.max() >= sizes.SENTINEL:
-            theirs, ours = (
-                (values <= torch.finfo(dtype).min).to(gap.device)
-                for values, dtype in zip((first, second), dtypes, strict=True)
-            )
-            gap.masked_fill_(theirs & ours, 0)
+        theirs, ours = (
+            (values <= torch.finfo(dtype).min).to(gap.device)
+            for values, dtype in zip((first, second), floats, strict=True)
+        )
+        gap.masked_fill_(theirs & ours, 0)
     return gap.numpy(force=True)
 
 

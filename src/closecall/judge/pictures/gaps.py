@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from closecall.judge.sizes import SENTINEL, ratio
@@ -13,6 +13,15 @@ from closecall.model.graph import Node
 RELATED = 0.5
 # Float64's own rounding, with room for a deep model to amplify it.
 SAME = 1e-11
+# A sample that shows this many times less than the sums prove has missed the elements that differ.
+_MISSED = 2
+
+
+class Gap(NamedTuple):
+    size: float
+    at_least: bool
+    # Whether the two samples show the same elements.
+    aligned: bool = False
 
 
 class Run(NamedTuple):
@@ -21,10 +30,14 @@ class Run(NamedTuple):
     reals: list[Node]
     # Whether code without a shadow lies upstream, so that the exact value is not exact.
     tainted: list[bool]
+    cotangents: Container[int]
 
     def error(self, index: int) -> float | None:
         node = self.nodes[index]
-        if self.tainted[index] or (node.roundoff <= FLOAT64_ROUNDOFF and not node.error):
+        unrounded = (
+            node.origin.stored or node.roundoff <= FLOAT64_ROUNDOFF or index in self.cotangents
+        )
+        if self.tainted[index] or (unrounded and not node.error):
             return None
         return node.relative_error
 
@@ -35,6 +48,30 @@ def least_gap(ours: Node, theirs: Node) -> float:
     norm = math.sqrt(b.energy)
     sums = max(abs(a.total - b.total), abs(a.magnitude - b.magnitude)) / math.sqrt(b.numel or 1)
     return ratio(max(abs(math.sqrt(a.energy) - norm), sums), norm)
+
+
+def exact_gap(ours: Node, theirs: Node, *, twins: bool) -> Gap:
+    """`twins` are known to stand for the same thing, however far apart they are."""
+    least, sampled = least_gap(ours, theirs), sampled_gap(ours, theirs, exact=True)
+    if sampled is None or not (sampled < RELATED or (twins and _same_layout(ours, theirs))):
+        return Gap(least, at_least=True)
+    return Gap(max(sampled, least), least > max(_MISSED * sampled, SAME), aligned=True)
+
+
+def observed_gap(ours: Node, theirs: Node, exact: Gap) -> Gap | None:
+    """None where neither the samples, the errors nor the hashes tell anything."""
+    errors = ours.relative_error, theirs.relative_error
+    if math.inf in errors:
+        return None if errors[0] == errors[1] else Gap(math.inf, at_least=False)
+    sampled = sampled_gap(ours, theirs, exact=False) if exact.aligned else None
+    # By the triangle inequality. Below the noise, a bound says nothing.
+    least = exact.size - sum(errors) if exact.size > SAME else abs(errors[0] - errors[1])
+    if least > max(_MISSED * (sampled or 0.0), min(errors), SAME):
+        return Gap(least, at_least=True)
+    if sampled:
+        return Gap(sampled, at_least=False)
+    # A sample can miss the few elements that differ. The hash cannot.
+    return Gap(0.0, at_least=False) if ours.bits and ours.bits == theirs.bits else None
 
 
 def sampled_gap(ours: Node, theirs: Node, *, exact: bool) -> float | None:
@@ -64,7 +101,7 @@ def _both_extreme(first: float, second: float) -> bool:
     return max(first, second) <= -SENTINEL or first == second == math.inf
 
 
-def same_layout(ours: Node, theirs: Node) -> bool:
+def _same_layout(ours: Node, theirs: Node) -> bool:
     def steps(node: Node) -> list[tuple[int, int]]:
         return [pair for pair in zip(node.shape, node.strides, strict=False) if pair[0] > 1]
 

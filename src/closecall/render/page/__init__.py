@@ -12,7 +12,7 @@ from markupsafe import Markup
 from closecall.model.finding import Finding, Table, Verdict
 from closecall.model.pictures import Environments
 from closecall.render import lines, sweep
-from closecall.render.page.along import across_the_tensors, along_the_model, noise
+from closecall.render.page.along import across_the_tensors, along_the_model
 from closecall.render.page.drift import drift_charts
 from closecall.render.page.heat import heat
 from closecall.render.page.tree import module_tree
@@ -21,7 +21,8 @@ from closecall.render.tables import environment_table, tensor_table
 
 def report_page(finding: Finding) -> str:
     pictures, culprit = finding.pictures, finding.culprit
-    main = along_the_model(finding) or across_the_tensors(finding)
+    main = list(filter(None, [along_the_model(finding) or across_the_tensors(finding)]))
+    drift = drift_charts(finding)
     return _page(
         "report.html",
         finding.environments,
@@ -29,7 +30,8 @@ def report_page(finding: Finding) -> str:
         summary=finding.summary,
         facts=lines.labelled_lines(finding),
         finding=finding,
-        charts=[*drift_charts(finding), *filter(None, [main])],
+        # A fault shows in its step; the drift before it is harmless.
+        charts=main + drift if pictures.curve and not finding.passed else drift + main,
         heat=pictures.error_map and heat(pictures.error_map),
         source=culprit and lines.source_line(culprit),
         tree=module_tree(finding),
@@ -83,7 +85,7 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.filters |= {"cell": lines.cell, "noise": noise}
+    templates.filters["cell"] = lines.cell
     templates.tests["verdict"] = lambda value: isinstance(value, Verdict)
     marks = {label: mark for label, (mark, _) in sweep.MARKS.items()}
     templates.globals |= {"style": _asset("page.css"), "script": _asset("page.js"), "marks": marks}

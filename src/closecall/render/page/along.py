@@ -2,13 +2,12 @@
 
 import itertools
 import math
-import os
 from collections.abc import Iterator, Sequence
 
 from closecall.model.finding import Culprit, Finding, Verdict
 from closecall.model.pictures import Curve, Point
 from closecall.model.wording import count
-from closecall.render.lines import cell, clipped, tensor_title
+from closecall.render.lines import cell, clipped
 from closecall.render.page import chart
 from closecall.render.page.chart import Chart, Label, Scale, Series
 
@@ -37,8 +36,8 @@ def along_the_model(finding: Finding) -> Chart | None:
     marked = _marked(curve, culprit)
     updating = culprit is not None and culprit.phase == "update"
     return Chart(
-        title="Along the update" if updating else "Along the model",
-        caption=" ".join(_caption(curve, finding)),
+        title=_title("update" if updating else "model", culprit or Culprit()),
+        caption=" ".join(_caption(curve, series)),
         lines=lines,
         ticks=scale.ticks(),
         labels=chart.fitting(labels),
@@ -51,14 +50,7 @@ def along_the_model(finding: Finding) -> Chart | None:
 
 def across_the_tensors(finding: Finding) -> Chart | None:
     """For a study that has seen no values inside the model."""
-    points = [
-        Point(
-            *("", None, tensor_title(t.name, t.kind)),
-            0.0 if t.verdict is Verdict.IDENTICAL else t.difference,
-            *(t.exact_difference, t.reference_error, t.candidate_error),
-        )
-        for t in finding.tensors
-    ]
+    points = [tensor.as_point(tensor.kind) for tensor in finding.tensors]
     if len(points) < _FEWEST_TENSORS or not any(p.difference or p.candidate_error for p in points):
         return None
     step, names = math.ceil(len(points) / _MOST_TENSORS), [t.name for t in finding.tensors]
@@ -86,17 +78,16 @@ def across_the_tensors(finding: Finding) -> Chart | None:
     )
 
 
-def noise(point: Point) -> float | None:
-    errors = (point.reference_error, point.candidate_error)
-    return max((error for error in errors if error is not None), default=None)
+def _title(subject: str, culprit: Culprit) -> str:
+    parts = (("after stage", culprit.stage), ("in step", culprit.step), ("on rank", culprit.rank))
+    return " ".join([f"Along the {subject}", *(f"{a} {b}" for a, b in parts if b is not None)])
 
 
 def _series(points: Sequence[Point], verdict: Verdict) -> list[Series]:
     theirs, ours = ([p.reference_error for p in points], [p.candidate_error for p in points])
-    bounds = {index for index, point in enumerate(points) if point.at_least}
     series = [
-        Series("observed", "observed difference", [p.difference for p in points]),
-        Series("exact", "exact difference", [p.exact_difference for p in points], bounds),
+        _differences("observed", [(p.difference, p.difference_at_least) for p in points]),
+        _differences("exact", [(p.exact_difference, p.exact_at_least) for p in points]),
     ]
     if all(value is None for one in series for value in one.values):
         series = [Series("own", "error against exact arithmetic", ours)]
@@ -105,8 +96,20 @@ def _series(points: Sequence[Point], verdict: Verdict) -> list[Series]:
         band = Series("band", "the reference's rounding noise", theirs)
         series = [band, Series("own", "the candidate's error", ours), *series]
     else:
-        series.insert(0, Series("band", "rounding noise", list(map(noise, points))))
+        series.insert(0, Series("band", "rounding noise", [point.noise for point in points]))
     return [one for one in series if any(value is not None for value in one.values)]
+
+
+def _differences(style: str, sizes: Sequence[tuple[float | None, bool]]) -> Series:
+    """A lower bound below the size that was last measured would be drawn as a fall. It is none."""
+    values: list[float | None] = []
+    measured = 0.0
+    for size, at_least in sizes:
+        if size is not None and not at_least:
+            measured = size
+        values.append(None if size is None or size < measured else size)
+    bounds = {i for i, (_, at_least) in enumerate(sizes) if at_least and values[i]}
+    return Series(style, f"{style} difference", values, bounds)
 
 
 def _marked(curve: Curve, culprit: Culprit | None) -> int | None:
@@ -126,7 +129,11 @@ def _marked(curve: Curve, culprit: Culprit | None) -> int | None:
 
 def _marker(finding: Finding) -> str:
     culprit = finding.culprit or Culprit()
-    name = clipped(culprit.tensor or culprit.module or culprit.op or "here", _LONGEST_LABEL)
+    op = (culprit.op or "").removeprefix("aten.")
+    name = culprit.tensor or culprit.module or op or "this value"
+    if name != op and op and len(name + op) < _LONGEST_LABEL:
+        name += f", {op}"
+    name = clipped(name, _LONGEST_LABEL)
     return f"bits part in {name}" if finding.verdict is Verdict.ROUNDING else f"starts in {name}"
 
 
@@ -134,7 +141,8 @@ def _blocks(points: Sequence[Point]) -> Iterator[tuple[str, int, int]]:
     """Runs of points in one numbered block, or else one module or op, with their start and stop."""
     paths = [point.module.split(".") for point in points if point.module]
     numbered = [path[:-1] for path in map(_up_to_number, paths) if path[-1].isdecimal()]
-    shared = os.path.commonprefix([path[:-1] for path in numbered or paths])
+    levels = zip(*(path[:-1] for path in numbered or paths), strict=False)
+    shared = [parts[0] for parts in itertools.takewhile(lambda ps: len(set(ps)) == 1, levels)]
 
     def name(point: Point) -> tuple[str, str]:
         if point.is_result or not paths:
@@ -156,33 +164,31 @@ def _up_to_number(path: list[str]) -> list[str]:
 def _reading(point: Point) -> str:
     place = ", ".join(filter(None, (point.module, point.name)))
     sizes = (
-        ("observed", point.difference),
-        ("exact at least" if point.at_least else "exact", point.exact_difference),
+        ("observed at least" if point.difference_at_least else "observed", point.difference),
+        ("exact at least" if point.exact_at_least else "exact", point.exact_difference),
         ("reference error", point.reference_error),
         ("candidate error", point.candidate_error),
     )
     told = ", ".join(f"{word} {cell(value)}" for word, value in sizes if value is not None)
-    return f"{place}{f' ({point.phase})' if point.phase else ''}: {told or 'not measured'}"
+    return f"{place} ({point.phase}): {told or 'not measured'}"
 
 
-def _caption(curve: Curve, finding: Finding) -> Iterator[str]:
-    inner = [point for point in curve.points if not point.is_result]
-    shown = count(curve.length, "value")
+def _caption(curve: Curve, series: Sequence[Series]) -> Iterator[str]:
+    shown, styles = count(curve.length, "value"), {one.style for one in series}
     if len(curve.points) < curve.length:
         shown = f"{len(curve.points):,} of the {shown}"
-    yield f"{shown} on the longest chain of ops, each pass ending in a result. {_UNITS}"
-    yield "Errors and noise are real against float64 values, over every element."
-    if any(p.exact_difference is not None and not p.at_least for p in inner):
+    yield f"{shown} on the longest chain of ops; each pass ends in a result. {_UNITS}"
+    if "exact" in styles:
         yield "The exact difference is what remains when both sides run in float64."
-    if any(p.difference is not None for p in inner):
-        yield "Inside the model, differences come from a sample of each value; at results, from all."
-    if any(p.at_least for p in inner):
-        yield "A ring is a lower bound, from sums over the values."
-    compared = any(tensor.difference is not None for tensor in finding.tensors)
-    if compared and any(p.difference is None for p in inner):
-        yield "Where there is no dot, the sides have no value in common, or no sample shows one."
+    yield f"{'Noise' if 'band' in styles else 'The error'} is real against float64, in all elements."
+    if styles & {"observed", "exact"}:
+        yield "Differences come from all elements of a result, and from a sample of other values."
+    if any(one.bounds for one in series):
+        yield "A ring is a lower bound, from sums over the value."
+    if any(None in one.values for one in series if one.style in ("observed", "exact")):
+        yield "Where a dot is missing, nothing comparable was measured."
     if curve.replayed:
         yield (
-            "Only the results are those of the compiled code or the other runtime as it really "
+            "Only the results come from the compiled code or the other runtime as it really "
             "runs; the values before them come from its program, run op by op."
         )

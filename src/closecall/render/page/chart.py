@@ -12,7 +12,7 @@ _MOST_TICKS = 7
 # A line bridges no more unmeasured points than this.
 _LONGEST_BRIDGE = 8
 # The plot's width on a desktop and on a phone, in characters of its labels.
-_WIDE, _NARROW = 120, 38
+_WIDE, _NARROW = 110, 40
 
 
 class Series(NamedTuple):
@@ -28,6 +28,8 @@ class Line(NamedTuple):
     style: str
     label: str
     path: str
+    # The parts of the line that pass over unmeasured points.
+    bridges: str
     # x, y and CSS class.
     dots: list[tuple[float, float, str]]
 
@@ -35,16 +37,6 @@ class Line(NamedTuple):
 class Label(NamedTuple):
     x: float
     text: str
-
-    def span(self, width: int) -> tuple[float, float]:
-        reach = 100 * (len(self.text) + 2) / width
-        start = self.x - reach * {"start": 0, "middle": 0.5, "end": 1}[self.anchor]
-        return start, start + reach
-
-    @property
-    def anchor(self) -> str:
-        half = 50 * len(self.text) / _NARROW
-        return "start" if self.x < half else "end" if self.x > 100 - half else "middle"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +56,10 @@ class Chart:
     marker: Label | None = None
     top: int = TOP
     bottom: int = BOTTOM
+
+    @property
+    def marker_labels(self) -> list[tuple[Label, str]]:
+        return fitting([self.marker] if self.marker else [])
 
 
 class Scale:
@@ -100,21 +96,31 @@ class Scale:
         """No line leads into a point of `cuts`."""
         lines = []
         for one in series:
-            path, dots = [], []
+            path, bridges, dots = "", "", []
             for run in _runs(one.values, cuts):
-                spots = [(xs[index], self.y(value)) for index, value in run]
+                spots = {index: (xs[index], self.y(value)) for index, value in run}
                 if one.style == "band":
-                    # Wide enough to be seen, even under a single point.
-                    (left, first), (right, last) = spots[0], spots[-1]
-                    spots = [(left - 0.4, BOTTOM), (left - 0.4, first), *spots]
-                    spots += [(right + 0.4, last), (right + 0.4, BOTTOM)]
-                else:
-                    kinds = ("bound" if i in one.bounds and v else "dot" for i, v in run)
-                    dots += [(*spot, kind) for spot, kind in zip(spots, kinds, strict=True)]
-                path.append("M" + "L".join(f"{x:.2f} {y:g}" for x, y in spots))
-            if path:
-                lines.append(Line(one.style, one.label, "".join(path), dots))
+                    path += _area(list(spots.values()))
+                    continue
+                dots += [(*spots[i], "bound" if v and i in one.bounds else "dot") for i, v in run]
+                for before, after in itertools.pairwise(spots):
+                    if after == before + 1:
+                        path += _path(spots[before], spots[after])
+                    else:
+                        bridges += _path(spots[before], spots[after])
+            if path or dots:
+                lines.append(Line(one.style, one.label, path, bridges, dots))
         return lines
+
+
+def _path(*spots: tuple[float, float]) -> str:
+    return "M" + "L".join(f"{x:.2f} {y:g}" for x, y in spots)
+
+
+def _area(spots: list[tuple[float, float]]) -> str:
+    """Wide enough to be seen, even under a single point."""
+    left, right = (spots[0][0] - 0.4, spots[0][1]), (spots[-1][0] + 0.4, spots[-1][1])
+    return _path((left[0], BOTTOM), left, *spots, right, (right[0], BOTTOM))
 
 
 def _runs(
@@ -151,8 +157,9 @@ def fitting(labels: Sequence[Label]) -> list[tuple[Label, str]]:
     for style, width in (("wide", _WIDE), ("narrow", _NARROW)):
         taken: list[tuple[float, float]] = []
         for label in labels:
-            start, end = label.span(width)
-            if all(end <= left or start >= right for left, right in taken):
-                taken.append((start, end))
-                fitted.append((label, style))
+            half = 50 * len(label.text) / width
+            x, room = min(max(label.x, half - 1), 101 - half), half + 100 / width
+            if all(x + room <= left or x - room >= right for left, right in taken):
+                taken.append((x - room, x + room))
+                fitted.append((Label(round(x, 2), label.text), style))
     return fitted

@@ -30,7 +30,7 @@ def drift_charts(finding: Finding) -> list[Chart]:
         words = "bits part" if finding.verdict is Verdict.ROUNDING else "starts"
         marker = Label(x(blamed + 1), f"{words} in step {blamed:,}")
     pitch = next(n * 10**e for e in range(20) for n in (1, 2, 5) if n * 10**e * 10 >= last)
-    labels = chart.fitting([Label(x(step + 1), f"{step:,}") for step in range(0, last, pitch)])
+    labels = chart.fitting([Label(x(step + 1), f"step {step:,}") for step in range(0, last, pitch)])
 
     def drawn(title: str, unit: str, pairs: list[tuple[float, float]], caption: str) -> Chart:
         series = [
@@ -49,7 +49,6 @@ def drift_charts(finding: Finding) -> list[Chart]:
             ticks=scale.ticks(),
             labels=labels,
             readings=chart.readings(xs, texts),
-            headings=[Label(0, "step")],
             marker=marker,
         )
 
@@ -57,6 +56,8 @@ def drift_charts(finding: Finding) -> list[Chart]:
     losses = [(point.losses, point.control_losses) for point in points]
     sizes = "The norm of the difference in all weights, over that of the weights."
     summed = "The absolute differences between the two losses, summed over the steps so far."
+    if last > points[-1].steps:
+        sizes += " Training stopped at the marked step, before its update."
     return [
         drawn("Drift of the weights", "weights apart", weights, f"{sizes} {_METHOD}"),
         drawn("Drift of the loss", "loss gaps, summed", losses, summed),

@@ -10,6 +10,7 @@ from closecall.render.lines import cell, tensor_title
 
 # The style sheet has this many shades. They span three powers of ten below the peak.
 _SHADES, _POWERS = 9, 3
+_STYLES = {"observed difference": "observed", "exact difference": "exact", "error": "own"}
 
 
 class Patch(NamedTuple):
@@ -26,6 +27,8 @@ class Patch(NamedTuple):
 
 class Heat(NamedTuple):
     title: str
+    # The CSS class of the same measure's line in a chart.
+    style: str
     patches: list[Patch]
     # CSS class and words.
     legend: list[tuple[str, str]]
@@ -61,7 +64,9 @@ def heat(found: ErrorMap) -> Heat:
         f"The absolute {found.measure}, in shape {list(found.shape)}. "
         f"{_cells(found.profiles)} {where} is at {list(found.peak_at)}."
     )
-    return Heat(tensor_title(found.name, found.kind), patches, legend, caption)
+    return Heat(
+        tensor_title(found.name, found.kind), _STYLES[found.measure], patches, legend, caption
+    )
 
 
 def _cells(profiles: Sequence[Profile]) -> str:
