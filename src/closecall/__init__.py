@@ -8,6 +8,7 @@ from closecall.model.finding import Culprit, Verdict
 
 if TYPE_CHECKING:
     from closecall.shadow.registry import exact_rule
+    from closecall.sides.distributed.spec import Distributed
     from closecall.sides.process.mxnet_side import MXNetSide as MXNetSide
     from closecall.sides.process.spec import Process
     from closecall.studies.audit import audit
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Culprit",
+    "Distributed",
     "Error",
     "Process",
     "Report",
@@ -48,6 +50,7 @@ __all__ = [
 
 # Loaded on first use, because importing torch takes seconds.
 _HOMES = {
+    "Distributed": "sides.distributed.spec",
     # Not in __all__: it imports MXNet, which only a worker has.
     "MXNetSide": "sides.process.mxnet_side",
     "Process": "sides.process.spec",

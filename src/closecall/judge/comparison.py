@@ -13,6 +13,8 @@ from closecall.judge.maths import judge_maths
 from closecall.judge.names import Names
 from closecall.judge.pairs import Pairing, pair_results
 from closecall.judge.pictures import illustrated
+from closecall.judge.ranks.causes import blame_ranks
+from closecall.judge.ranks.views import across_ranks
 from closecall.judge.repeats import judge_repeats
 from closecall.judge.state_changes import damaged_links, finer_values
 from closecall.model.bits import same_bits
@@ -29,6 +31,10 @@ class Options:
 
 
 def judge_pair(options: Options) -> Inquiry[Finding]:
+    return across_ranks(lambda: _judge_calls(options), options.names)
+
+
+def _judge_calls(options: Options) -> Inquiry[Finding]:
     finding, remembers = yield from _judge(options, warm=False)
     if remembers and finding.verdict.safe:
         # A cache or a counter changes a side's next result, so that call is judged too.
@@ -103,6 +109,7 @@ def _judge(options: Options, *, warm: bool) -> Inquiry[tuple[Finding, bool]]:
     damaged = yield from damaged_links(evidence)
     yield from _rule(evidence, damaged=bool(damaged))
     verdict, found = yield from blame.assign(evidence, damaged)
+    verdict, found = blame_ranks(evidence, verdict, found)
     finding = summary.conclude(evidence, verdict, found, damaged, options.min_effect)
     return illustrated(finding, evidence), remembers
 

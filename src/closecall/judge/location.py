@@ -12,6 +12,7 @@ from closecall.judge.evidence import Evidence
 from closecall.judge.matching import Graph, Matching, ancestors
 from closecall.judge.names import unwrapped_module
 from closecall.judge.pairs import Pair
+from closecall.judge.ranks.wholes import as_wholes
 from closecall.judge.suspects import Suspects
 from closecall.model.finding import Culprit, Phase, Verdict
 from closecall.model.graph import Node, Origin
@@ -88,7 +89,10 @@ def _may_be_rounding(
 class Locator:
     def __init__(self, evidence: Evidence) -> None:
         self._evidence = evidence
-        self._graphs = [Graph(runs.nodes, runs.pinned.roundoff) for runs in evidence.sides]
+        self._graphs = [
+            Graph(as_wholes(runs.nodes, other.nodes, runs.pinned.roundoff), runs.pinned.roundoff)
+            for runs, other in (evidence.sides, evidence.sides[::-1])
+        ]
         self.nodes = self._graphs[CANDIDATE].nodes
 
     @cached_property

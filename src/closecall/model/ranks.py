@@ -29,12 +29,12 @@ class Layout:
     # Of these replicated state tensors, another rank's than the first.
     holders: Mapping[str, int] = field(default_factory=dict)
     # Each rank's piece of a state tensor, by its name, or of a result.
-    pieces: Mapping[str | Key, Sequence[Piece]] = field(default_factory=dict)
+    pieces: Mapping[str | Key, Mapping[int, Piece]] = field(default_factory=dict)
     # State tensors that are another tensor on each rank. `on_rank` names them.
     own: frozenset[str] = frozenset()
 
     def piece(self, ranks: Sequence[Trace], key: str | Key, rank: int) -> Piece | None:
-        return self.pieces[key][rank] if key in self.pieces else ranks[rank].pieces.get(key)
+        return self.pieces[key].get(rank) if key in self.pieces else ranks[rank].pieces.get(key)
 
 
 def steps_of(nodes: Iterable[Node]) -> list[tuple[object, ...]]:

@@ -7,6 +7,8 @@ import torch
 
 from closecall.model.errors import Error
 from closecall.model.trace import Side
+from closecall.sides.distributed.side import open_distributed
+from closecall.sides.distributed.spec import Distributed
 from closecall.sides.jax import jax_side, with_tensors
 from closecall.sides.job import Job
 from closecall.sides.onnx import as_onnx_file, onnx_side
@@ -18,7 +20,10 @@ from closecall.sides.torch_side import TorchSide
 @contextlib.contextmanager
 def open_side(role: str, side: object, job: Job) -> Iterator[Side]:
     """Whatever the side has started, such as a worker process, ends with the block."""
-    if isinstance(side, Process):
+    if isinstance(side, Distributed):
+        with open_distributed(role, side, with_tensors(job)) as opened:
+            yield opened
+    elif isinstance(side, Process):
         with open_process(role, side, with_tensors(job)) as opened:
             yield opened
     else:

@@ -28,14 +28,18 @@ def load_target(worker: Worker, spec: Process) -> Greeting:
 
 
 def start_side(role: str, spec: Process, job: Job, worker: Worker, greeting: Greeting) -> Side:
+    abilities = worker.call("start", role, *parcels(role, spec, job, greeting))
+    return ArraySide(role, worker, abilities, job) if spec.arrays == "numpy" else RemoteSide(worker)
+
+
+def parcels(role: str, spec: Process, job: Job, greeting: Greeting) -> list[bytes]:
+    """The factory's options, then what the worker's host is built from."""
     post = _Post(role, greeting, as_arrays=spec.arrays == "numpy")
     options = post.data("options", spec.options)
     if spec.arrays == "numpy":
-        return ArraySide(role, worker, worker.call("start", role, options, pack(job.seed)), job)
+        return [options, pack(job.seed)]
     data = post.data("arguments", dataclasses.replace(job, loss=None, select=None))
-    functions = post.code("loss", job.loss), post.code("select", job.select)
-    worker.call("start", role, options, data, *functions)
-    return RemoteSide(worker)
+    return [options, data, post.code("loss", job.loss), post.code("select", job.select)]
 
 
 class RemoteSide:

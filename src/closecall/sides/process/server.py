@@ -14,7 +14,7 @@ from closecall.model.errors import Error, SideError
 from closecall.sides.process import pipes
 from closecall.sides.process.packing import own_modules, pack_message, unpack_message
 
-_HOSTS = {"torch": "torch_host", "numpy": "array_host"}
+_HOSTS = {"torch": "process.torch_host", "numpy": "process.array_host", "ranks": "distributed.host"}
 # A script that compares against itself would otherwise start workers without end.
 loading_target = False
 
@@ -74,7 +74,7 @@ class _Server:
         sys.path += [entry for entry in path if entry not in sys.path]
         file, _, self._name = target.rpartition(":")
         try:
-            self._hosts = importlib.import_module(f"{__package__}.{_HOSTS[arrays]}")
+            self._hosts = importlib.import_module(f"closecall.sides.{_HOSTS[arrays]}")
         except ImportError as error:
             raise Error(
                 f'arrays="{arrays}" needs torch 2.8 or newer in {sys.executable}: {error}. '

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from closecall.model.trace import RunRequest, State, Trace
+from closecall.model.trace import RunRequest, Side, State, Trace
 from closecall.sides.build import build_side
 from closecall.sides.job import Job
 
@@ -18,8 +18,11 @@ class Host:
         loss: Callable[[Any], Any] | None,
         select: Callable[[Any], Any] | None,
     ) -> None:
-        self._side = build_side(role, side, dataclasses.replace(job, loss=loss, select=select))
+        self._side = self._build(role, side, dataclasses.replace(job, loss=loss, select=select))
         self._sent: State | None = None
+
+    def _build(self, role: str, side: object, job: Job) -> Side:
+        return build_side(role, side, job)
 
     def describe(self) -> None:
         """A trace says all that the caller needs."""

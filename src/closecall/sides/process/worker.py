@@ -44,7 +44,7 @@ class WorkerHung(Error):
 @contextlib.contextmanager
 def start_worker(role: str, spec: Process) -> Iterator["Worker"]:
     if os.name != "posix":
-        raise Error("Process needs Linux or macOS. On Windows, run it under WSL.")
+        raise Error(f"{spec!r} needs Linux or macOS. On Windows, run it under WSL.")
     if server.loading_target:
         raise Error(
             "The target file starts a comparison as it loads. "
@@ -59,7 +59,7 @@ def start_worker(role: str, spec: Process) -> Iterator["Worker"]:
             keeper = _launch(spec, (their_requests.fileno(), their_replies.fileno()), log)
             stack.callback(_stop, keeper, bootstrap.STOP)
         os.set_blocking(requests.fileno(), False)
-        yield Worker(role, spec, keeper, (requests.fileno(), replies.fileno()), log)
+        yield Worker(role, spec, keeper, (requests, replies), log)
         requests.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             keeper.wait(_SECONDS_TO_EXIT)
@@ -71,7 +71,7 @@ class Worker:
         role: str,
         spec: Process,
         keeper: subprocess.Popen[bytes],
-        channel: tuple[int, int],
+        channel: tuple[IO[bytes], IO[bytes]],
         log: IO[bytes],
     ) -> None:
         self._title = f"The {role}, {spec!r},"
@@ -81,15 +81,47 @@ class Worker:
 
     def call(self, method: str, *arguments: object) -> Any:
         """A dead worker is no `SideError`, which the judge would take for a refused probe."""
-        message = pack_message((method, arguments), as_arrays=self._as_arrays)
-        deadline = None if self.timeout is None else time.monotonic() + self.timeout
+        deadline = self.deadline()
+        self.post(pack_message((method, arguments), as_arrays=self._as_arrays), deadline)
+        return self.collect(deadline)
+
+    def deadline(self) -> float | None:
+        return None if self.timeout is None else time.monotonic() + self.timeout
+
+    def post(self, message: list[bytes | memoryview], deadline: float | None) -> None:
+        with self._explained():
+            pipes.send(self._requests.fileno(), message, deadline)
+
+    def collect(self, deadline: float | None) -> Any:
+        with self._explained():
+            answer = pipes.receive(self.fileno(), deadline)
         try:
-            pipes.send(self._requests, message, deadline)
-            answer = pipes.receive(self._replies, deadline)
+            reply = unpack_message(answer)
+        except Exception as error:
+            raise Error(f"{self._title} sent what cannot be read here: {error}") from error
+        if isinstance(reply, server.Failure):
+            raise (SideError if reply.from_side else Error)(reply.message + self._output())
+        return reply
+
+    def fileno(self) -> int:
+        """Readable once there is an answer, or the worker has ended."""
+        return self._replies.fileno()
+
+    def dismiss(self) -> None:
+        """Let it begin to exit."""
+        self._requests.close()
+
+    def stop_hung(self) -> WorkerHung:
+        _stop(self._keeper, bootstrap.STOP_HUNG)
+        problem = f"gave no answer in {self.timeout:g} s. If it is only slow, raise timeout=."
+        return WorkerHung(f"{self._title} {problem}{self._output()}")
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
         except TimeoutError:
-            _stop(self._keeper, bootstrap.STOP_HUNG)
-            problem = f"gave no answer in {self.timeout:g} s. If it is only slow, raise timeout=."
-            raise WorkerHung(f"{self._title} {problem}{self._output()}") from None
+            raise self.stop_hung() from None
         except (EOFError, BrokenPipeError):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._keeper.wait(_SECONDS_TO_EXIT)
@@ -98,13 +130,6 @@ class Worker:
             raise WorkerDied(
                 f"{self._title} {ending} before it answered.{self._output()}"
             ) from None
-        try:
-            reply = unpack_message(answer)
-        except Exception as error:
-            raise Error(f"{self._title} sent what cannot be read here: {error}") from error
-        if isinstance(reply, server.Failure):
-            raise (SideError if reply.from_side else Error)(reply.message + self._output())
-        return reply
 
     def _output(self) -> str:
         # pread leaves alone the file position, which the worker shares.

@@ -1,0 +1,1 @@
+"""Judging a side that runs on several ranks."""

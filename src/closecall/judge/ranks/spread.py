@@ -1,0 +1,112 @@
+"""A distributed side as the judge knows it: how its tensors lie, and which replicas differ."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from closecall.judge.ranks.layouts import infer_layout, is_equal
+from closecall.model.bits import same_bits
+from closecall.model.errors import SideError
+from closecall.model.pieces import on_rank
+from closecall.model.ranks import holders_of, laid_out, result_keys, same_result, whole_result
+from closecall.model.trace import Key, Kind, RunRequest, State, Trace
+
+
+class Spread:
+    def __init__(self, trace: Trace, other: Trace, namesakes: Mapping[str, str]) -> None:
+        """From the first plain run of each side. `namesakes` maps our names to the other's."""
+        self.count = len(trace.ranks)
+        # The ranks that hold a replica unlike that of every earlier rank.
+        self.unlike: set[int] = set()
+        self._unlike_keys: dict[Key, None] = {}
+        self._ranks, self._theirs = trace.ranks, other.state.tensors
+        self._namesakes = {n: t for n, t in namesakes.items() if holders_of(trace.ranks, n)}
+        self._layout = infer_layout(trace, other, self._namesakes)
+        self._state: tuple[list[State], State] | None = None
+
+    def seen_from(self, rank: int, trace: Trace, request: RunRequest) -> Trace:
+        if not (request.shake or request.probe):
+            self._compare_replicas(trace.ranks)
+        layout = dataclasses.replace(self._layout, rank=min(rank, self.count - 1))
+        states, (before, state) = [own.state for own in trace.ranks], self._state or ([], None)
+        known = list(map(id, states)) == list(map(id, before))
+        trace = laid_out(trace, layout, state if known else None)
+        self._state = states, trace.state
+        return trace
+
+    def for_ranks(self, request: RunRequest) -> RunRequest:
+        """Each rank gets its part of a seed, under its own name for the tensor."""
+        sharded = self._layout.pieces or self._layout.own or any(t.pieces for t in self._ranks)
+        if sharded and request.probe and request.probe.weights:
+            raise SideError("A probe cannot change shards as it changes the whole.")
+        seeds: dict[str | int, Tensor] = {}
+        for name, seed in request.seeds.items():
+            holders = holders_of(self._ranks, name) if isinstance(name, str) else []
+            if isinstance(name, int) or not holders or name in self._layout.own:
+                seeds[name] = seed
+            else:
+                seeds |= {on_rank(name, rank): self._part(name, rank, seed) for rank in holders}
+        return dataclasses.replace(request, seeds=seeds)
+
+    def unlike_names(self) -> list[str]:
+        results = (
+            f"the gradient of {key.name}" if key.kind is Kind.GRADIENT else key.name
+            for key in self._unlike_keys
+        )
+        return list(dict.fromkeys((*self._layout.holders, *results)))
+
+    def damage(self, tensor: str | None) -> tuple[int, str | None] | None:
+        """The first rank that holds wrong values for a state tensor, and what the others hold."""
+        names = [n for n, theirs in self._namesakes.items() if tensor in (theirs, n)]
+        if not names or names[0] in self._layout.own:
+            return None
+        name, whole = names[0], self._theirs[self._namesakes[names[0]]]
+        parts = {r: self._ranks[r].state.tensors[name] for r in holders_of(self._ranks, name)}
+        pieces = [self._layout.piece(self._ranks, name, rank) for rank in parts]
+        if any(piece and piece.shape != whole.shape for piece in pieces):
+            return None
+        due = {rank: self._part(name, rank, whole) for rank in parts}
+        wrong = [rank for rank in parts if not is_equal(due[rank], parts[rank])]
+        if not wrong:
+            return None
+        first, held = wrong[0], "shard" if any(pieces) else "copy"
+        owners = [rank for rank in parts if is_equal(due[rank], parts[first])]
+        if owners:
+            return first, f"rank {first} holds the shard that belongs on rank {owners[0]}"
+        if right := [rank for rank in parts if rank not in wrong]:
+            return first, f"the {held} on rank {first} is wrong, that on rank {right[0]} right"
+        alike = any(pieces) or all(same_bits(parts[first], part) for part in parts.values())
+        return first, None if alike else "each rank holds other values"
+
+    def _part(self, name: str, rank: int, whole: Tensor) -> Tensor:
+        piece = self._layout.piece(self._ranks, name, rank)
+        if piece is None:
+            return whole
+        part = piece.take(whole)
+        terms = {
+            own.term
+            for member in piece.group
+            if (own := self._layout.piece(self._ranks, name, member))
+            and self._ranks[member].state.tensors[name].any()
+        }
+        if any(piece.positions) or not terms:
+            return part
+        return part.double() * (piece.divisor / len(terms) if piece.term in terms else 0)
+
+    def _compare_replicas(self, ranks: tuple[Trace, ...]) -> None:
+        layout = self._layout
+        for key in (key for key in result_keys(ranks) if key.name not in layout.own):
+            holders = holders_of(ranks, key.name) if key.kind is not Kind.OUTPUT else []
+            distinct = []
+            for rank in holders or range(self.count):
+                piece = layout.piece(ranks, key, rank)
+                if piece and (rank != piece.group[0] or len(piece.group) == self.count):
+                    continue
+                result = whole_result(ranks, layout, key, rank)
+                if not any(same_result(result, other) for other in distinct):
+                    if distinct:
+                        self.unlike.add(rank)
+                        self._unlike_keys[key] = None
+                    distinct.append(result)
+        self.unlike |= {rank for rank, own in enumerate(ranks) if own.labels != ranks[0].labels}

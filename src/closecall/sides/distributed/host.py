@@ -1,0 +1,116 @@
+"""In a rank: its process group, and its side."""
+
+import dataclasses
+import datetime
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from closecall.model.errors import Error
+from closecall.model.trace import Key, Kind, RunRequest, Side, Trace
+from closecall.shadow.collectives import private
+from closecall.shadow.collectives.dtensors import in_pieces
+from closecall.shadow.collectives.observer import RankObserver
+from closecall.shadow.ledger import Named
+from closecall.sides.discovery import Holdings, find_roots
+from closecall.sides.distributed import waiting
+from closecall.sides.distributed.wholes import made_whole
+from closecall.sides.job import Job
+from closecall.sides.process import torch_host
+from closecall.sides.torch_side import TorchSide
+
+# The caller decides when a rank has hung, and can then say which.
+_NEVER = datetime.timedelta(days=7)
+_own_groups: list[dist.ProcessGroup] = []
+
+
+def join_group(folder: Path, rank: int, count: int) -> None:
+    on_gpus = dist.is_nccl_available() and torch.cuda.device_count() >= count
+    if on_gpus:
+        torch.cuda.set_device(rank)
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if on_gpus else "gloo",
+        store=dist.FileStore(str(folder / "store"), count),
+        rank=rank,
+        world_size=count,
+        timeout=_NEVER,
+    )
+    _own_groups.append(dist.new_group(timeout=_NEVER))
+    waiting.watch(folder, rank)
+
+
+class Host(torch_host.Host):
+    def __init__(self, role: str, side: object, combine: str, *job: Any) -> None:
+        self._combine = combine
+        super().__init__(role, side, *job)
+
+    def _build(self, role: str, side: object, job: Job) -> Side:
+        if not callable(side) or isinstance(side, type):
+            raise Error(
+                f"The {role} is a {type(side).__name__}. The factory of a Distributed must "
+                "return a module or a function on tensors."
+            )
+        return _RankSide(role, side, job, self._combine)
+
+
+class _RankSide:
+    def __init__(self, role: str, side: Callable[..., Any], job: Job, combine: str) -> None:
+        holdings, observers = Holdings(find_roots(side)), list[RankObserver]()
+        self._observers, self._held = observers, holdings.state().tensors
+        self._sharded: list[Any] = [m for _, m in holdings.modules() if private.is_fully_sharded(m)]
+
+        def whole(*args: Any, **kwargs: Any) -> Any:
+            self._reshard()
+            return made_whole(side(*args, **kwargs), combine, _own_groups[0])
+
+        class Listed(RankObserver):
+            def __init__(
+                self, request: RunRequest, named: Iterable[Named], modules: Mapping[int, str]
+            ) -> None:
+                super().__init__(request, named, modules)
+                observers.append(self)
+
+        self._side = TorchSide(role, whole, job, holdings.roots)
+        self._side.observer_class = Listed
+
+    def run(self, request: RunRequest) -> Trace:
+        try:
+            trace = self._side.run(request)
+            for observer in self._observers:
+                observer.exchanges.settle()
+        finally:
+            self._observers.clear()
+            self._reshard()
+        return in_pieces(self._without_gathered_weights(trace))
+
+    def _reshard(self) -> None:
+        """After a forward pass alone, FSDP keeps weights whole for a backward that never comes."""
+        for module in self._sharded:
+            module.reshard()
+
+    def _without_gathered_weights(self, trace: Trace) -> Trace:
+        """FSDP's whole copies look like further leaves, or like weights that the call replaced."""
+        if not self._sharded:
+            return trace
+        tensors = {
+            n: t for n, t in trace.state.tensors.items() if n in self._held or _has_memory(t)
+        }
+
+        def stays(key: Key) -> bool:
+            if key.kind is Kind.AFTER:
+                return not private.is_dtensor(self._held.get(key.name))
+            return key.name in tensors or key.name not in trace.state.tensors
+
+        state = dataclasses.replace(
+            trace.state, tensors=tensors, parameters=trace.state.parameters.intersection(tensors)
+        )
+        results = {key: result for key, result in trace.results.items() if stays(key)}
+        return dataclasses.replace(trace, state=state, results=results)
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    return private.local(tensor).untyped_storage().nbytes() > 0
