@@ -9,7 +9,8 @@ from closecall.model.pictures import Environments, Excerpt
 from closecall.shadow.places import FILES_RUN
 from closecall.sides.environment import describe_environment
 
-_LINES_BEFORE, _LINES_AFTER = 5, 3
+_LINES_BEFORE, _LINES_AFTER = 6, 3
+_DEFINITIONS = ("def ", "class ", "@")
 # Generated code can have lines of any length.
 _LONGEST_LINE = 200
 
@@ -36,8 +37,13 @@ def _excerpt(culprit: Culprit | None) -> Excerpt | None:
     if not 0 < marked <= len(lines):
         return None
     first = max(marked - _LINES_BEFORE, 1)
+    last = min(marked + _LINES_AFTER, len(lines))
+    # Other functions would only distract.
+    heads = [n for n in range(first, last + 1) if lines[n - 1].lstrip().startswith(_DEFINITIONS)]
+    first = max((n for n in heads if n <= marked), default=first)
+    last = min((n - 1 for n in heads if n > marked), default=last)
     while first < marked and not lines[first - 1].strip():
         first += 1
-    text = textwrap.dedent("".join(lines[first - 1 : marked + _LINES_AFTER]).expandtabs(4))
+    text = textwrap.dedent("".join(lines[first - 1 : last]).expandtabs(4))
     shown = (line[:_LONGEST_LINE] for line in text.rstrip().split("\n"))
     return Excerpt(first_line=first, lines=tuple(shown), marked_line=marked)

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Mapping
 
+from closecall.judge.matching import ancestors
 from closecall.judge.names import unwrapped_module
 from closecall.judge.pictures.chain import Chains, thinned
 from closecall.judge.pictures.counterparts import Counterparts
@@ -81,14 +82,9 @@ class Plotter:
         return tuple(map(self._point, sorted(last.values())))
 
     def _end(self, kind: Kind) -> int | None:
-        def rank(index: int) -> tuple[int, bool, int]:
-            tensor = self._results[index]
-            # The main output, not a cache beside it. Of gradients, the one furthest back.
-            worst = kind is Kind.OUTPUT and tensor == self._finding.worst
-            return tensor.verdict.severity, worst, self._chains.lengths[index]
-
-        ends = (index for index, tensor in self._results.items() if tensor.kind == kind)
-        return max(ends, key=rank, default=None)
+        results, lengths = self._results, self._chains.lengths
+        ends = (index for index, tensor in results.items() if tensor.kind == kind)
+        return max(ends, key=lambda i: (results[i].verdict.severity, lengths[i]), default=None)
 
     def _node_of(self, culprit: Culprit, renamed: Mapping[str, str]) -> int | None:
         if culprit.op is None:
@@ -102,6 +98,10 @@ class Plotter:
             and (node.place.phase, node.place.source) == (culprit.phase, culprit.source)
             and _public(node.place.module) in (None, culprit.module)
         ]
+        if len(alike) > 1:
+            wrong = [i for i, tensor in self._results.items() if not tensor.verdict.safe]
+            upstream = ancestors(self._nodes, wrong or list(self._results))
+            alike = [index for index in alike if index in upstream] or alike
         return next(filter(self._shows_it, alike), alike[0] if alike else None)
 
     def _shows_it(self, index: int) -> bool:
@@ -128,8 +128,8 @@ class Plotter:
         if self._counterparts is None:
             return point
         ours, theirs, node = self._run, self._counterparts.theirs, self._nodes[index]
-        unplaced = self._culprit is None and not self._finding.verdict.safe
-        free = unplaced or index in self._chains.reached or ours.tainted[index]
+        other_maths = self._finding.verdict in (Verdict.DIFFERENT, Verdict.INCONCLUSIVE)
+        free = (other_maths and index >= (self._culprit or 0)) or ours.tainted[index]
         within = math.inf if free else _FOLDING * max(node.relative_error, node.roundoff)
         if (found := self._counterparts.find(index, within)) is None:
             return point

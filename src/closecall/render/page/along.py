@@ -131,7 +131,7 @@ def _marker(finding: Finding) -> str:
     culprit = finding.culprit or Culprit()
     op = (culprit.op or "").removeprefix("aten.")
     name = culprit.tensor or culprit.module or op or "this value"
-    if name != op and op and len(name + op) < _LONGEST_LABEL:
+    if name != op and op and len(f"{name}, {op}") <= _LONGEST_LABEL:
         name += f", {op}"
     name = clipped(name, _LONGEST_LABEL)
     return f"bits part in {name}" if finding.verdict is Verdict.ROUNDING else f"starts in {name}"
@@ -180,7 +180,8 @@ def _caption(curve: Curve, series: Sequence[Series]) -> Iterator[str]:
     yield f"{shown} on the longest chain of ops; each pass ends in a result. {_UNITS}"
     if "exact" in styles:
         yield "The exact difference is what remains when both sides run in float64."
-    yield f"{'Noise' if 'band' in styles else 'The error'} is real against float64, in all elements."
+    word = "Noise" if "band" in styles else "The error"
+    yield f"{word} is a side against its own float64 values, in all elements."
     if styles & {"observed", "exact"}:
         yield "Differences come from all elements of a result, and from a sample of other values."
     if any(one.bounds for one in series):

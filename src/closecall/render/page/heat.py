@@ -2,14 +2,15 @@
 
 import itertools
 import math
+import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from closecall.model.pictures import ErrorMap, Profile
 from closecall.render.lines import cell, tensor_title
 
-# The style sheet has this many shades. They span three powers of ten below the peak.
-_SHADES, _POWERS = 9, 3
+# The style sheet has this many shades. They span up to three powers of ten below the peak.
+_SHADES, _MOST_POWERS = 9, 3
 _STYLES = {"observed difference": "observed", "exact difference": "exact", "error": "own"}
 
 
@@ -38,11 +39,19 @@ class Heat(NamedTuple):
 def heat(found: ErrorMap) -> Heat:
     peaks = [peak for profile in found.profiles for peak in profile.peaks]
     values = [*peaks, *itertools.chain.from_iterable(found.cells)]
-    top = max(filter(math.isfinite, values), default=0.0)
+    finite = list(filter(math.isfinite, values))
+    top, typical = max(finite, default=0.0), statistics.median(finite or [0.0])
+    # The typical cell gets a middle shade, unless it is far below the peak.
+    below = math.log10(top) - math.log10(typical) if typical else _MOST_POWERS
+    powers = min(max(round(2 * below), 1), _MOST_POWERS)
 
     def patch(rows: Sequence[Sequence[float]], across: int, down: int | None = None) -> Patch:
         drawn = Patch(
-            len(rows[0]), len(rows), _paths(rows, top), f"axis {across}", found.shape[across] - 1
+            len(rows[0]),
+            len(rows),
+            _paths(rows, top, powers),
+            f"axis {across}",
+            found.shape[across] - 1,
         )
         if down is None:
             return drawn
@@ -54,7 +63,7 @@ def heat(found: ErrorMap) -> Heat:
     ]
     legend = [("zero", "equal")] * (0 in values)
     if top:
-        legend += [("s0", f"{cell(top / 10**_POWERS)} or less")]
+        legend += [("s0", f"{cell(top / 10**powers)} or less")]
         legend += [(f"s{shade}", "") for shade in range(1, _SHADES - 1)]
         legend += [(f"s{_SHADES - 1}", cell(top))]
     broken = math.inf in peaks
@@ -75,11 +84,11 @@ def _cells(profiles: Sequence[Profile]) -> str:
     return "Each cell shows the largest of all the elements that it covers."
 
 
-def _paths(rows: Sequence[Sequence[float]], top: float) -> dict[str, str]:
+def _paths(rows: Sequence[Sequence[float]], top: float, powers: int) -> dict[str, str]:
     def shade(value: float) -> str:
         if value in (0, math.inf):
             return "broken" if value else "zero"
-        below = (math.log10(top) - math.log10(value)) / _POWERS
+        below = (math.log10(top) - math.log10(value)) / powers
         return f"s{max(round((1 - below) * (_SHADES - 1)), 0)}"
 
     paths: dict[str, str] = {}
