@@ -10,6 +10,7 @@ from torch import Tensor
 from closecall.judge.names import Names
 from closecall.judge.state.blocks import plain
 from closecall.judge.state.common import in_common
+from closecall.judge.pictures import illustrated_state
 from closecall.judge.state.explain import explain
 from closecall.judge.state.matching import Matching, match_values, pair_names
 from closecall.judge.state.memory import tie_stories
@@ -85,7 +86,7 @@ def judge_state(
                 if at in stories and tensor.shape == old[at].shape:
                     tables = finding.tables + array_tables(old[at], tensor)
                     finding = replace(finding, tables=tables)
-        return finding
+        return illustrated_state(finding, old, paired)
 
 
 def _readable(tensors: Tensors) -> dict[str, Tensor]:
