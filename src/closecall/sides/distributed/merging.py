@@ -29,7 +29,7 @@ def merge_ranks(traces: Sequence[Trace]) -> Trace:
     Replicas that are unlike the first rank's are results of their own here. A comparison lays
     `Trace.ranks` out again, once it knows the other side's tensors.
     """
-    nodes, indices = _merged_nodes([trace.nodes for trace in traces])
+    nodes, indices = merged_nodes([trace.nodes for trace in traces])
     ranks = tuple(map(_reindexed, traces, indices))
     coarsest = max(traces, key=lambda trace: trace.roundoff)
     merged = dataclasses.replace(
@@ -90,7 +90,7 @@ def _reindexed(trace: Trace, indices: list[int]) -> Trace:
     return dataclasses.replace(trace, results=results, cotangents=cotangents, nodes=[])
 
 
-def _merged_nodes(graphs: list[list[Node]]) -> tuple[list[Node], list[list[int]]]:
+def merged_nodes(graphs: list[list[Node]]) -> tuple[list[Node], list[list[int]]]:
     """The nodes, and where each rank's went."""
     given: dict[object, dict[Local, None]] = {}
     for rank, graph in enumerate(graphs):
