@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from closecall.studies.audit import audit
     from closecall.studies.compare import assert_same, compare
     from closecall.studies.many import compare_many
+    from closecall.studies.recordings import compare_recordings, record
     from closecall.studies.report import Report
     from closecall.studies.runs import compare_runs
     from closecall.studies.shrink import shrink
@@ -37,11 +38,13 @@ __all__ = [
     "audit",
     "compare",
     "compare_many",
+    "compare_recordings",
     "compare_runs",
     "compare_stages",
     "compare_state",
     "compare_training",
     "exact_rule",
+    "record",
     "round_trip",
     "shrink",
     "sweep",
@@ -60,11 +63,13 @@ _HOMES = {
     "audit": "studies.audit",
     "compare": "studies.compare",
     "compare_many": "studies.many",
+    "compare_recordings": "studies.recordings",
     "compare_runs": "studies.runs",
     "compare_stages": "studies.stages",
     "compare_state": "studies.state",
     "compare_training": "studies.training",
     "exact_rule": "shadow.registry",
+    "record": "studies.recordings",
     "round_trip": "studies.stages.round_trips",
     "shrink": "studies.shrink",
     "sweep": "studies.sweep",

@@ -4,6 +4,7 @@ import typer
 
 from closecall.cli.demo import demo
 from closecall.cli.diff import diff
+from closecall.cli.record import SCRIPT_TAKES_THE_REST, record
 from closecall.cli.run import run
 from closecall.cli.shrink import shrink
 from closecall.cli.sweep import sweep
@@ -20,6 +21,7 @@ app = typer.Typer(
 app.command()(demo)
 app.command()(run)
 app.command()(diff)
+app.command(context_settings=SCRIPT_TAKES_THE_REST)(record)
 app.command()(sweep)
 app.command()(shrink)
 

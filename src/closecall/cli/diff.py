@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def diff(
-    reference: Annotated[str, typer.Argument(help="A checkpoint file or folder, or an array.")],
+    reference: Annotated[str, typer.Argument(help="A checkpoint, an array or a recording.")],
     candidate: Annotated[str, typer.Argument(help="The one to check against it, in any format.")],
     key: Annotated[
         list[str] | None,
@@ -28,13 +28,21 @@ def diff(
     as_json: JsonOption = False,
     output: OutputOption = None,
 ) -> None:
-    """Say what happened to each tensor between two checkpoints or arrays."""
+    """Compare two checkpoints or arrays tensor by tensor, or two recorded runs."""
 
     def study() -> "Report":
+        from closecall.studies.recordings import is_recorded
+
         if key and len(key) > 2:
             raise closecall.Error(f"--key was given {len(key)} times. Give it once, or twice.")
         if output and output.resolve() in (Path(reference).resolve(), Path(candidate).resolve()):
             raise closecall.Error(f"--output would overwrite {output}. Choose another file.")
+        if is_recorded(reference) or is_recorded(candidate):
+            if key:
+                raise closecall.Error(
+                    "--key picks a part of a checkpoint. Leave it out for recordings."
+                )
+            return closecall.compare_recordings(reference, candidate)
         keys = (key[0], key[-1]) if key else None
         return closecall.compare_state(reference, candidate, key=keys, trust=trust)
 

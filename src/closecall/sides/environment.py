@@ -1,6 +1,7 @@
 """What about this process can change a computed number. Nothing here identifies a user or host."""
 
 import contextlib
+import functools
 import importlib.metadata
 import os
 import platform
@@ -89,6 +90,7 @@ def describe_environment() -> dict[str, str]:
     return found | {name: os.environ[name] for name in _VARIABLES if name in os.environ}
 
 
+@functools.cache
 def _version(name: str) -> str:
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         return importlib.metadata.version(name)
@@ -105,6 +107,7 @@ def _devices() -> list[str]:
     return list(dict.fromkeys(names))
 
 
+@functools.cache
 def _processor() -> str:
     with contextlib.suppress(OSError), open("/proc/cpuinfo", encoding="utf-8") as lines:
         for line in lines:

@@ -1,0 +1,1 @@
+"""The recording file: safetensors with a JSON manifest. docs/recordings.md describes it."""

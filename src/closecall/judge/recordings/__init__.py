@@ -1,0 +1,121 @@
+"""Two recordings, through the judge of a comparison. It can ask for no second run of either."""
+
+import dataclasses
+import math
+
+from closecall.judge import summary
+from closecall.judge.accuracy import judge_accuracy
+from closecall.judge.asks import CANDIDATE, REFERENCE, ROLES, Inquiry, observe
+from closecall.judge.comparison import Options
+from closecall.judge.evidence import Evidence
+from closecall.judge.maths import judge_maths
+from closecall.judge.pairs import Pairing
+from closecall.judge.pictures import illustrated
+from closecall.judge.recordings import set_up
+from closecall.judge.recordings.culprits import find_culprit
+from closecall.judge.recordings.noise import RecordedSide
+from closecall.judge.recordings.remarks import with_remarks
+from closecall.judge.recordings.results import Results, lay_out
+from closecall.judge.recordings.review import Review
+from closecall.judge.recordings.starts import Kinship, Start, pair_sources
+from closecall.model.finding import Finding, Verdict
+from closecall.model.recording import Recordings
+from closecall.model.trace import RunRequest
+from closecall.model.wording import some
+
+
+def judge_recordings(
+    recordings: Recordings, options: Options
+) -> tuple[Inquiry[Finding], list[RecordedSide]]:
+    """The inquiry, and the sides that answer it."""
+    starts = pair_sources(recordings, options.names)
+    results = lay_out(recordings, starts)
+    return _inquiry(recordings, starts, results, options), list(map(RecordedSide, results.traces))
+
+
+def _inquiry(
+    recordings: Recordings, starts: list[Start], results: Results, options: Options
+) -> Inquiry[Finding]:
+    finding = yield from _judge(recordings, starts, results, options)
+    if finding.passed:
+        finding = _unless_incomplete(finding, recordings, results)
+    return with_remarks(finding, recordings, starts, results)
+
+
+def _judge(
+    recordings: Recordings, starts: list[Start], results: Results, options: Options
+) -> Inquiry[Finding]:
+    pairing, traces = Pairing([], list(results.rows)), results.traces
+    unlike = set_up.unlike_starts(recordings, starts)
+    alike = not unlike and all(start.kinship is not Kinship.NEAR for start in starts)
+    if not (unlike or pairing.pairs) or (alike and all(r.same_bits for r in results.rows.values())):
+        return summary.identical(pairing, traces)
+
+    theirs = yield from observe(REFERENCE, RunRequest(), traces[REFERENCE])
+    ours = yield from observe(CANDIDATE, RunRequest(), traces[CANDIDATE])
+    evidence = Evidence(pairing, (theirs.beside(ours), ours.beside(theirs)))
+    # It rules on every pair at once. What it then asks for, to lift a doubt, no file has.
+    next(judge_maths(evidence, pairing.pairs), None)
+    review = Review(recordings, results, evidence, starts)
+    review.settle()
+
+    if unlike:
+        failing = [
+            row.stage[0] for p, row in results.rows.items() if not evidence.rulings[p].verdict.safe
+        ]
+        same_code = all(review.likeness(pair).same for pair in pairing.pairs)
+        # An earlier step's fault comes first. Other code may expect other values.
+        in_time = [
+            s for s in unlike if set_up.step_at(recordings, s) <= min(failing, default=math.inf)
+        ]
+        if blamed := [s for s in in_time if same_code or (s.namesakes and failing)]:
+            finding = set_up.different_start(recordings, blamed)
+            return _at_step(finding, recordings, set_up.step_at(recordings, blamed[0]))
+        names = some(dict.fromkeys(start.sides[REFERENCE].name for start in unlike))
+        evidence.notes.append(f"{names}: other values in the candidate")
+
+    if not evidence.ruled(Verdict.DIFFERENT):
+        same_maths = [p for p in evidence.ruled(Verdict.ROUNDING) if not evidence.unchanged(p)]
+        yield from judge_accuracy(evidence, same_maths)
+        review.settle_accuracy()
+    verdict, found, step = yield from find_culprit(recordings, results, evidence, review)
+    finding = summary.conclude(evidence, verdict, found, [], options.min_effect)
+    return _at_step(illustrated(finding, evidence), recordings, step)
+
+
+def _at_step(finding: Finding, recordings: Recordings, step: int | None) -> Finding:
+    stepped = any(
+        len(recording.steps) > 1 or recording.steps[0].optimizer for recording in recordings
+    )
+    if finding.culprit is None or not stepped:
+        return finding
+    return dataclasses.replace(finding, culprit=dataclasses.replace(finding.culprit, step=step))
+
+
+def _unless_incomplete(finding: Finding, recordings: Recordings, results: Results) -> Finding:
+    """What was compared agrees, but the files do not hold all that the question is about."""
+    compiled = [role for role, r in zip(ROLES, recordings, strict=True) if r.uncompiled]
+    alone = [
+        f"only the {role} has {some(dict.fromkeys(names))}"
+        for role, names in zip(ROLES, results.unshared, strict=True)
+        if names
+    ]
+    if alone or not results.rows:
+        headline = "The two recordings do not hold the same results."
+        cause = "; ".join(alone) or "they have none in common"
+        advice = "keep the same names, over as many steps, in both runs"
+    elif compiled:
+        headline = "The programs agree, but compiled code cannot be recorded."
+        cause = f"in the {' and the '.join(compiled)}, torch.compile was set aside while recording"
+        advice = "record without torch.compile, and check the compiler with closecall.compare"
+    else:
+        return finding
+    agreed = [f"what was compared is {finding.verdict}"] * bool(results.rows)
+    return Finding(
+        verdict=Verdict.INCONCLUSIVE,
+        summary=headline,
+        cause=cause,
+        notes=(*agreed, *finding.notes),
+        advice=(advice,),
+        tensors=finding.tensors,
+    )

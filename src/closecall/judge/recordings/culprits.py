@@ -1,0 +1,81 @@
+"""The place to name: in the first step and phase whose results show the verdict."""
+
+import dataclasses
+
+from closecall.judge import blame, causes
+from closecall.judge.asks import CANDIDATE, REFERENCE, ROLES, Inquiry
+from closecall.judge.divergence import Divergence, Fault
+from closecall.judge.evidence import Evidence
+from closecall.judge.location import Blame, culprit_at, tensor_culprit
+from closecall.judge.pairs import Pair
+from closecall.judge.recordings.results import UPDATE, Results
+from closecall.judge.recordings.review import FLIPPED, Review
+from closecall.judge.recordings.updates import changed_settings
+from closecall.model.finding import Culprit, Verdict, worst_verdict
+from closecall.model.recording import Recordings, step_of
+from closecall.model.trace import Kind
+
+
+def find_culprit(
+    recordings: Recordings, results: Results, evidence: Evidence, review: Review
+) -> Inquiry[tuple[Verdict, Blame, int | None]]:
+    """The verdict, the blame and its step."""
+    worst = worst_verdict(ruling.verdict for ruling in evidence.rulings.values())
+    shown = [p for p in results.rows if evidence.rulings[p].verdict is worst]
+    if worst.safe:
+        verdict, found = yield from blame.assign(evidence, [])
+        unequal = (row.stage[0] for row in results.rows.values() if not row.same_bits)
+        return verdict, found, next(unequal, None)
+    stage = results.rows[shown[0]].stage
+    pairs = [pair for pair in shown if results.rows[pair].stage == stage]
+    first = dataclasses.replace(evidence, rulings={p: evidence.rulings[p] for p in pairs})
+    verdict, found = yield from blame.assign(first, [])
+    found = _by_ops(pairs, evidence, review) or found
+    if reason := review.reasons.get(pairs[0]):
+        found.advice = [reason.advice]
+        if reason is FLIPPED and (flip := review.doubts.first_flip()):
+            nodes = evidence.sides[flip[0]].nodes
+            cause = f"rounding flipped a near-tie here in the {ROLES[flip[0]]}"
+            found = Blame(culprit_at(nodes[flip[1]], nodes), cause, found.advice)
+            return verdict, found, step_of(recordings[flip[0]].steps, flip[1])
+    row = results.rows[pairs[0]]
+    culprit = found.culprit or Culprit()
+    if culprit.tensor == pairs[0].name:
+        culprit = dataclasses.replace(culprit, tensor=row.sides[REFERENCE].name)
+    if stage[1] == UPDATE and pairs[0].kind is Kind.AFTER and verdict is Verdict.DIFFERENT:
+        culprit, found = _in_update(recordings, stage[0], row.sides[REFERENCE].name, culprit, found)
+    if culprit.rank is None and any(r.rank.world_size > 1 for r in recordings):
+        culprit = dataclasses.replace(culprit, rank=max(side.rank for side in row.sides))
+    found.culprit = culprit
+    return verdict, found, stage[0]
+
+
+def _by_ops(pairs: list[Pair], evidence: Evidence, review: Review) -> Blame | None:
+    """Values that differ from the start blur the place, but one changed setting does not."""
+    for pair in pairs:
+        if review.doubts.behind(pair) and review.is_changed_formula(pair):
+            first = review.likeness(pair).first
+            assert first is not None
+            twin, node = (
+                evidence.sides[side].nodes[first[side]] for side in (REFERENCE, CANDIDATE)
+            )
+            cause = causes.explain(Divergence(node, Fault.COMPUTES, twin, (node,), (twin,)))
+            return Blame(culprit_at(node, evidence.sides[CANDIDATE].nodes), cause)
+    return None
+
+
+def _in_update(
+    recordings: Recordings, step: int, name: str, culprit: Culprit, found: Blame
+) -> tuple[Culprit, Blame]:
+    theirs, ours = (recording.steps[step].optimizer for recording in recordings)
+    # A setting says it better than the scalar that it ends up in.
+    unlike = changed_settings(recordings, step) or list(filter(None, [found.cause]))
+    if theirs != ours:
+        unlike.insert(
+            0, f"the reference steps {theirs or 'no optimizer'}, the candidate {ours or 'none'}"
+        )
+    placed = tensor_culprit(name, "update")
+    if culprit.phase == "update":
+        placed = dataclasses.replace(culprit, tensor=name, module=placed.module)
+    advice = ["compare the optimizers' settings, their schedules and their saved state"]
+    return placed, Blame(placed, "; ".join(unlike) or None, advice)

@@ -1,0 +1,1 @@
+"""Observing whatever runs inside a block or a script, once."""
