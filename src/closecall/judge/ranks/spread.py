@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
+from closecall.judge.names import unwrapped
 from closecall.judge.ranks.layouts import infer_layout, is_equal
 from closecall.model.bits import same_bits
 from closecall.model.errors import SideError
@@ -51,10 +52,10 @@ class Spread:
 
     def unlike_names(self) -> list[str]:
         results = (
-            f"the gradient of {key.name}" if key.kind is Kind.GRADIENT else key.name
+            "the gradient of " * (key.kind is Kind.GRADIENT) + unwrapped(key.name)
             for key in self._unlike_keys
         )
-        return list(dict.fromkeys((*self._layout.holders, *results)))
+        return list(dict.fromkeys((*map(unwrapped, self._layout.holders), *results)))
 
     def damage(self, tensor: str | None) -> tuple[int, str | None] | None:
         """The first rank that holds wrong values for a state tensor, and what the others hold."""

@@ -16,6 +16,8 @@ _ADDS_A_BIAS = ("aten.addmm", "aten.add", "aten.add_", "aten.convolution")
 class Term(NamedTuple):
     # The other side's value that the ranks' values add or average up to.
     whole: Node
+    # What their sum must be divided by.
+    divisor: int = 1
     # Its bias, if that is in every term and so too often in the sum.
     repeated: Node | None = None
 
@@ -23,8 +25,6 @@ class Term(NamedTuple):
 class _Entry(NamedTuple):
     total: float
     whole: Node
-    # Taken out of `total`.
-    bias: Node | None = None
 
 
 class Terms:
@@ -35,7 +35,8 @@ class Terms:
             shelf = self._shelves.setdefault(node.fingerprint.numel, [])
             shelf.append(_Entry(node.fingerprint.total, node))
             for bias in _biases(node, theirs):
-                shelf.append(_Entry(node.fingerprint.total - _share(bias, node), node, bias))
+                # A fused op has no value of its own for the product without the bias.
+                shelf.append(_Entry(node.fingerprint.total - _share(bias, node), node))
                 self._biased.setdefault(node.fingerprint.numel, []).append((node, bias))
         for shelf in self._shelves.values():
             shelf.sort(key=_total)
@@ -53,10 +54,10 @@ class Terms:
                 stop = bisect.bisect_right(shelf, total / divisor + slack, key=_total)
                 for entry in shelf[start:stop]:
                     if telling or _ordered_alike(parts, entry.whole, divisor, slack):
-                        return Term(entry.whole)
+                        return Term(entry.whole, divisor)
         for whole, bias in self._biased.get(first.fingerprint.numel, ()) if telling else ():
             if abs(total - whole.fingerprint.total - (count - 1) * _share(bias, whole)) <= slack:
-                return Term(whole, bias)
+                return Term(whole, repeated=bias)
         return None
 
 

@@ -3,12 +3,14 @@
 import dataclasses
 from collections.abc import Iterator
 
-from closecall.judge.matching import Graph, Matching
+from closecall.judge.matching import Graph, Matching, vanishes
 from closecall.judge.ranks.terms import SAME_SUM, Term, Terms
 from closecall.model.graph import Fingerprint, Node, Origin
 from closecall.model.ranks import REDUCTION, steps_of
 
-_SCALINGS = ("aten.mul", "aten.mul_", "aten.div", "aten.div_")
+SCALINGS = ("aten.mul", "aten.mul_", "aten.div", "aten.div_")
+# FSDP copies gradients into one buffer with this.
+_PACKS = "aten._chunk_cat"
 
 
 def as_wholes(nodes: list[Node], theirs: list[Node], roundoff: float) -> list[Node]:
@@ -17,8 +19,9 @@ def as_wholes(nodes: list[Node], theirs: list[Node], roundoff: float) -> list[No
     return Wholes(nodes, theirs, roundoff).nodes if distributed else nodes
 
 
-def reduces(node: Node) -> bool:
-    return any(name == REDUCTION for name, _ in node.settings)
+def reduction(node: Node) -> object:
+    """How the node reduces over ranks, such as "sum"; None if it does not."""
+    return dict(node.settings).get(REDUCTION)
 
 
 class Wholes:
@@ -26,9 +29,9 @@ class Wholes:
         self.nodes = list(nodes)
         # Nodes that, added up over the ranks, make a value of the other side.
         self.terms: dict[int, Term] = {}
-        self._own, self._theirs = nodes, Graph(theirs, roundoff)
-        self._count = 1 + max(node.place.rank or 0 for node in nodes)
-        self.sound = set(Matching(Graph(nodes, roundoff), self._theirs).partners)
+        self.own, self.theirs = nodes, Graph(theirs, roundoff)
+        self.count = 1 + max(node.place.rank or 0 for node in nodes)
+        self.sound = set(Matching(Graph(nodes, roundoff), self.theirs).partners)
         steps: dict[object, list[int]] = {}
         for index, step in enumerate(steps_of(nodes)):
             steps.setdefault(step, []).append(index)
@@ -46,7 +49,7 @@ class Wholes:
 
     def _distinct(self, group: list[int]) -> list[Node]:
         """Replicas count once."""
-        nodes = (self._own[index] for index in group)
+        nodes = (self.own[index] for index in group)
         return list({(node.fingerprint, node.ordering): node for node in nodes}.values())
 
     def _match_shards(self, groups: list[list[int]]) -> None:
@@ -56,22 +59,24 @@ class Wholes:
             for group in groups
             for whole in self._joined(group, scaled=group[0] not in late)
         ]
-        graph = Graph([whole for _, whole in trials], self._theirs.roundoff)
-        for trial, partners in Matching(graph, self._theirs).partners.items():
+        graph = Graph([whole for _, whole in trials], self.theirs.roundoff)
+        for trial, partners in Matching(graph, self.theirs).partners.items():
             group, whole = trials[trial]
-            twin = self._theirs.nodes[partners[0]]
-            like = dataclasses.replace(twin, bits=whole.bits) if len(partners) == 1 else whole
+            twin = self.theirs.nodes[partners[0]]
+            like = twin if len(partners) == 1 else whole
+            # Scaled values have other bits for no reason that is worth naming.
+            like = dataclasses.replace(like, bits=whole.bits or twin.bits)
             for index in group:
                 self._stand_for(index, like)
 
     def _joined(self, group: list[int], *, scaled: bool) -> Iterator[Node]:
-        """A loss over a rank's share of the batch has gradients that are a whole number too large."""
+        """A loss over one rank's rows has gradients that are some whole times too large."""
         parts = self._distinct(group)
         sums = zip(*(part.fingerprint for part in parts), strict=True)
         numel, total, magnitude, energy, extremes = map(sum, sums)
         scaled &= parts[0].place.phase == "backward"
-        for k in range(1, self._count + 1) if scaled else (1,):
-            if self._count % k == 0:
+        for k in range(1, self.count + 1) if scaled else (1,):
+            if self.count % k == 0:
                 yield dataclasses.replace(
                     parts[0],
                     origin=Origin.CONSTANT,
@@ -79,72 +84,100 @@ class Wholes:
                     fingerprint=Fingerprint(
                         numel, total / k, magnitude / k, energy / k**2, extremes
                     ),
-                    bits=sum(part.bits for part in parts) % 2**64,
+                    bits=sum(part.bits for part in parts) % 2**64 if k == 1 else 0,
                 )
 
     def _after_the_last_reduction(self) -> set[int]:
         """There a gradient that is too large is the fault: no average is left to come."""
         after, before = set[int](), set[int]()
-        for index, node in enumerate(self._own):
-            if (reduces(node) and node.place.phase == "backward") or after & {*node.parents}:
+        for index, node in enumerate(self.own):
+            if (reduction(node) and node.place.phase == "backward") or after & {*node.parents}:
                 after.add(index)
-        for index, node in reversed(list(enumerate(self._own))):
-            if reduces(node) or index in before:
+        for index, node in reversed(list(enumerate(self.own))):
+            if reduction(node) or index in before:
                 before.update(node.parents)
         return after - before
 
     def _reduced(self) -> set[int]:
         found: set[int] = set()
-        for index, node in reversed(list(enumerate(self._own))):
-            if reduces(node) or (index in found and (index in self.terms or self._packs(index))):
+        for index, node in reversed(list(enumerate(self.own))):
+            if reduction(node) or (index in found and (index in self.terms or self._packs(index))):
                 found.update(node.parents)
+            elif index in found and node.partial and node.overwrites is not None:
+                found.add(node.overwrites)
         return found
 
     def _packs(self, index: int) -> bool:
         """It copies values into a buffer, or divides them by a number of ranks."""
-        node = self._own[index]
-        if node.op not in _SCALINGS:
-            return node.origin in (Origin.VIEW, Origin.MOVED)
+        node = self.own[index]
+        if node.op not in SCALINGS or node.origin is Origin.VIEW:
+            return node.origin in (Origin.VIEW, Origin.MOVED) or node.op == _PACKS
         factor = dict(node.settings).get("other")
-        if factor is None:
-            single = (self._own[p].fingerprint for p in node.parents[1:2])
-            factor = next((scalar.total for scalar in single if scalar.numel == 1), None)
-        shares = {share for n in range(2, self._count + 1) for share in (n, 1 / n)}
-        return len(self.peers[index]) == self._count and factor in shares
+        shares = {share for n in range(2, self.count + 1) for share in (n, 1 / n)}
+        return len(self.peers[index]) == self.count and factor in shares
 
     def _pass_on(self) -> None:
         """What leaves sound values as they are, or takes them to a reduction, is sound too."""
-        for index, node in enumerate(self._own):
-            if index in self.sound:
-                continue
-            sound = [parent for parent in node.parents if parent in self.sound]
-            same = [p for p in sound if _same_sums(self._own[p], node)]
-            term = self.terms.get(index)
-            if same and not reduces(node):
-                self._stand_for(index, self.nodes[same[0]])
-            elif index in self.reduced and term and not term.repeated:
-                self._stand_for(index, term.whole)
-            elif index in self.reduced and sound and self._packs(index):
-                if all(parent in self.sound or self._is_blank(parent) for parent in node.parents):
-                    self._stand_for(index, self.nodes[sound[0]])
+        # Sound writes into a buffer whose other parts are not.
+        tainted: set[int] = set()
+        for index, node in enumerate(self.own):
+            read = [p for p in node.parents if not (node.partial and p == node.overwrites)]
+            if index not in self.sound and (whole := self._whole_behind(index, read, tainted)):
+                self._stand_for(index, whole)
+            earlier = node.overwrites if node.partial else None
+            if earlier is not None and not self._is_blank(earlier):
+                tainted |= {index} if earlier in tainted or earlier not in self.sound else set()
+
+    def _whole_behind(self, index: int, read: list[int], tainted: set[int]) -> Node | None:
+        node = self.own[index]
+        sound = [parent for parent in read if parent in self.sound]
+        if how := reduction(node):
+            term = self.term_reduced_by(index)
+            right = how in ("sum", "avg") and sound == read and not self.excess(index)
+            return term.whole if term and right else None
+        if same := [parent for parent in sound if _same_sums(self.own[parent], node)]:
+            return self.nodes[same[0]]
+        if index in self.reduced and (term := self.terms.get(index)):
+            return None if term.repeated else term.whole
+        if index in self.reduced and vanishes(node) and sound == read != []:
+            # It is zero in theory, so its terms have no sums to match.
+            return self.nodes[sound[0]]
+        # DTensor divides a bias among the terms of a sum.
+        weight = node.op in SCALINGS and node.place.phase == "forward" and not node.from_input
+        if sound and (weight or index in self.reduced) and self._packs(index):
+            clean = all(self._is_blank(p) for p in read if p in tainted or p not in self.sound)
+            return self.nodes[sound[0]] if clean else None
+        return None
+
+    def term_reduced_by(self, index: int) -> Term | None:
+        return self.terms.get(next(iter(self.own[index].parents), -1))
+
+    def excess(self, index: int) -> float | None:
+        """How many times too large a reduction of terms is. None if it is right, or unknown."""
+        term, how = self.term_reduced_by(index), reduction(self.own[index])
+        if term is None or how not in ("sum", "avg"):
+            return None
+        count = len(self._distinct(self.peers[self.own[index].parents[0]]))
+        factor = term.divisor / (count if how == "avg" else 1)
+        return None if factor == 1 else factor
 
     def _is_blank(self, index: int) -> bool:
         """A buffer that nothing has written yet, or a factor."""
-        node = self._own[index]
+        node = self.own[index]
         while node.origin is Origin.VIEW:
-            node = self._own[node.parents[0]]
+            node = self.own[node.parents[0]]
         return not (node.parents or node.live)
 
     def _stand_for(self, index: int, whole: Node) -> None:
         self.sound.add(index)
         self.nodes[index] = dataclasses.replace(
-            self._own[index],
+            self.own[index],
             shape=whole.shape,
             strides=whole.strides,
             fingerprint=whole.fingerprint,
             ordering=whole.ordering,
             bits=whole.bits,
-            error=self._own[index].relative_error * whole.scale,
+            error=self.own[index].relative_error * whole.scale,
         )
 
 

@@ -1,4 +1,4 @@
-"""Telling a deadlock from slow work: each rank says when it does nothing but wait for the others."""
+"""Telling a deadlock from slow work: each rank says when it only waits for the others."""
 
 import contextlib
 import json

@@ -75,17 +75,17 @@ class _Join(torch.autograd.Function):
         ctx: Any, own: Tensor, shapes: Shapes, combine: str, group: dist.ProcessGroup
     ) -> Tensor:
         here, count = group.rank(), group.size()
-        parts = [own.new_empty(shape) for shape in shapes]
-        parts[here] = own.clone(memory_format=torch.contiguous_format)
+        own = own.clone(memory_format=torch.contiguous_format)
+        ctx.rows, ctx.count = None, count
+        if combine != "cat" or not own.ndim:
+            dist.all_reduce(own, group=group)
+            return own if combine == "sum" else own / count
+        parts = [own if rank == here else own.new_empty(shapes[rank]) for rank in range(count)]
         for rank, part in enumerate(parts):
             dist.broadcast(part, rank, group=group)
-        ctx.rows, ctx.count = None, count
-        if combine == "cat" and own.ndim:
-            start = sum(shape[0] for shape in shapes[:here])
-            ctx.rows = slice(start, start + len(own))
-            return torch.cat(parts)
-        total = torch.stack(parts).sum(0)
-        return total if combine == "sum" else total / count
+        start = sum(shape[0] for shape in shapes[:here])
+        ctx.rows = slice(start, start + len(own))
+        return torch.cat(parts)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:

@@ -1,0 +1,277 @@
+"""Ways to spread a model over ranks, right and wrong. `build` runs in each rank."""
+
+import copy
+import os
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn import functional as F
+
+WIDTH, HEADS = 12, 6
+
+
+class MLP(nn.Module):
+    def __init__(self, hidden=24):
+        super().__init__()
+        self.up, self.act = nn.Linear(WIDTH, hidden), nn.GELU()
+        self.down = nn.Linear(hidden, WIDTH)
+
+    def forward(self, x):
+        return self.down(self.act(self.up(x)))
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.v, self.out = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
+
+    def forward(self, x):
+        q, k, v = (
+            layer(x).unflatten(-1, (-1, WIDTH // HEADS)).transpose(1, 2)
+            for layer in (self.q, self.k, self.v)
+        )
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return self.out(mixed.transpose(1, 2).flatten(2))
+
+
+class Block(nn.Module):
+    def __init__(self, hidden):
+        super().__init__()
+        self.norm1, self.attention = nn.LayerNorm(WIDTH), Attention()
+        self.norm2, self.mlp = nn.LayerNorm(WIDTH), MLP(hidden)
+
+    def forward(self, x):
+        x = x + self.attention(self.norm1(x))
+        return x + self.mlp(self.norm2(x))
+
+
+class Transformer(nn.Module):
+    def __init__(self, hidden=24):
+        super().__init__()
+        self.blocks = nn.Sequential(Block(hidden), Block(hidden))
+        self.head = nn.Linear(WIDTH, 7)
+
+    def forward(self, x):
+        return self.head(self.blocks(x))
+
+
+def build(way, model, **settings):
+    return globals()[way](model, **settings)
+
+
+def mesh():
+    from torch.distributed.device_mesh import init_device_mesh
+
+    return init_device_mesh("cpu", (dist.get_world_size(),))
+
+
+def share(tensor, dim=0, rank=None):
+    parts = tensor.tensor_split(dist.get_world_size(), dim)
+    return parts[dist.get_rank() if rank is None else rank]
+
+
+def fed(model, batch):
+    """How a data-parallel model meets the batch."""
+    if batch == "whole":
+        return model
+    if batch == "rows":
+        return lambda x: model(share(x))
+    if batch == "swapped rows":
+        return lambda x: model(share(x, rank=1 - dist.get_rank()))
+    return lambda x: model(share(x)).square().mean()
+
+
+def summing_hook(state, bucket):
+    work = dist.all_reduce(bucket.buffer(), async_op=True)
+    return work.get_future().then(lambda done: done.value()[0])
+
+
+def ddp(model, batch="whole", fault=None, **settings):
+    wrapped = nn.parallel.DistributedDataParallel(model, **settings)
+    if fault == "sum":
+        wrapped.register_comm_hook(None, summing_hook)
+    elif fault == "no sync":
+        wrapped.require_backward_grad_sync = False
+    elif fault:
+        plant(model, fault)
+    return fed(wrapped, batch)
+
+
+def fsdp(model, batch="whole", fault=None, dtype=None):
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    if fault not in (None, "sum"):
+        plant(model, fault)
+    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=dtype and torch.float32)
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=mesh(), mp_policy=policy)
+        if fault == "sum":
+            module.set_gradient_divide_factor(1.0)
+            module.set_force_sum_reduction_for_comms(True)
+    return fed(model, batch)
+
+
+def tensor_parallel(model, fault=None):
+    from torch.distributed.tensor import DTensor, Partial, Shard
+    from torch.distributed.tensor.parallel import (
+        ColwiseParallel,
+        RowwiseParallel,
+        parallelize_module,
+    )
+
+    plan = {f"blocks.*.{name}": ColwiseParallel() for name in ("attention.[qkv]", "mlp.up")}
+    plan |= {f"blocks.*.{name}": RowwiseParallel() for name in ("attention.out", "mlp.down")}
+    if fault == "no all-reduce":
+        del plan["blocks.*.mlp.down"]
+        plan["blocks.0.mlp.down"] = RowwiseParallel()
+        plan["blocks.1.mlp.down"] = RowwiseParallel(output_layouts=Partial())
+    up = model.blocks[1].mlp.up
+    whole = up.weight.detach().clone()
+    parallelize_module(model, mesh(), plan)
+    if fault == "shard order":
+        theirs = share(whole, rank=1 - dist.get_rank()).clone()
+        up.weight = nn.Parameter(DTensor.from_local(theirs, up.weight.device_mesh, [Shard(0)]))
+    elif fault not in (None, "no all-reduce"):
+        plant(model, fault)
+    return model
+
+
+class DampedGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 0.9
+
+
+class Leaky(nn.Module):
+    def forward(self, x):
+        return F.gelu(DampedGradient.apply(x))
+
+
+def plant(model, fault):
+    """A fault in the second block, on the last rank only."""
+    block = model.blocks[1]
+    if dist.get_rank() < dist.get_world_size() - 1:
+        return
+    if fault == "drift":
+        block.norm2.bias.data += 1e-4
+    elif fault == "eps":
+        block.norm2.eps = 1e-6
+    elif fault == "gelu":
+        block.mlp.act.approximate = "tanh"
+    else:
+        assert fault == "backward"
+        block.mlp.act = Leaky()
+
+
+class Enter(torch.autograd.Function):
+    """Into the sharded part of a layer: every rank contributes to the input's gradient."""
+
+    @staticmethod
+    def forward(ctx, x, reduce):
+        ctx.reduce = reduce
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        gradient = gradient.clone()
+        if ctx.reduce:
+            dist.all_reduce(gradient)
+        return gradient, None
+
+
+class Leave(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, op):
+        x = x.clone()
+        dist.all_reduce(x, op)
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None
+
+
+class Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, backwards):
+        parts = [torch.empty_like(x) for _ in range(dist.get_world_size())]
+        dist.all_gather(parts, x.contiguous())
+        return torch.cat(parts[::-1] if backwards else parts, -1)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return share(gradient, -1), None
+
+
+class Column(nn.Module):
+    def __init__(self, whole, fault=None, gather=False):
+        super().__init__()
+        rank = dist.get_world_size() - 1 - dist.get_rank() if fault == "shard order" else None
+        self.weight = nn.Parameter(share(whole.weight, 0, rank).detach().clone())
+        self.bias = nn.Parameter(share(whole.bias, 0, rank).detach().clone())
+        self.fault, self.gather = fault, gather
+
+    def forward(self, x):
+        x = Enter.apply(x, self.fault != "no all-reduce in backward")
+        y = F.linear(x, self.weight, self.bias)
+        return Gather.apply(y, self.fault == "gather order") if self.gather else y
+
+
+class Row(nn.Module):
+    def __init__(self, whole, fault=None):
+        super().__init__()
+        self.weight = nn.Parameter(share(whole.weight, 1).detach().clone())
+        self.bias, self.fault = copy.deepcopy(whole.bias), fault
+        if fault == "divided bias":
+            self.bias.data /= dist.get_world_size()
+
+    def forward(self, x):
+        if self.fault in ("bias", "divided bias"):
+            return Leave.apply(F.linear(x, self.weight, self.bias), dist.ReduceOp.SUM)
+        partial = F.linear(x, self.weight)
+        if self.fault == "no all-reduce":
+            return partial + self.bias
+        op = dist.ReduceOp.AVG if self.fault == "mean" else dist.ReduceOp.SUM
+        return Leave.apply(partial, op) + self.bias
+
+
+def by_hand(model, fault=None):
+    """Megatron's layers, on plain tensors. A fault is in the second block's MLP."""
+    for block, own in zip(model.blocks, (None, fault), strict=True):
+        attention, mlp = block.attention, block.mlp
+        for name in "qkv":
+            setattr(attention, name, Column(getattr(attention, name)))
+        attention.out = Row(attention.out)
+        gather = own in ("gather", "gather order")
+        mlp.up = Column(mlp.up, own, gather)
+        mlp.down = mlp.down if gather else Row(mlp.down, own)
+    if fault in ("drift", "eps", "gelu", "backward"):
+        plant(model, fault)
+    return model
+
+
+def troubled(how, pids):
+    with Path(pids).open("a") as file:
+        print(os.getpid(), file=file)
+
+    def side(x):
+        x = x.clone()
+        if dist.get_rank() == 1:
+            if how == "raise":
+                raise ValueError("no such luck")
+            if how == "die":
+                os._exit(7)
+            if how == "skip":
+                return x
+            time.sleep(how)
+        dist.all_reduce(x)
+        return x / 2
+
+    return side
