@@ -11,7 +11,7 @@ from closecall.model.graph import Node, Origin
 # A twin is looked for only near the start of the other side's suspects.
 _TWINS_TRIED = 200
 # Norms guard their division with 1e-12 to 1e-3; scales and rates are larger.
-_LARGEST_EPSILON = 1e-3
+LARGEST_EPSILON = 1e-3
 _SIZES = ("size", "shape", "input_sizes")
 
 
@@ -73,7 +73,7 @@ def odd_constants(ours: Sequence[Node], theirs: Sequence[Node]) -> tuple[Node, f
             v: node
             for node in reversed(nodes)
             for _, v in node.settings
-            if isinstance(v, float) and 0 < v <= _LARGEST_EPSILON
+            if isinstance(v, float) and 0 < v <= LARGEST_EPSILON
         }
         for nodes in (ours, theirs)
     )

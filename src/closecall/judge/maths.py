@@ -26,7 +26,7 @@ from closecall.model.trace import Kind, Shake, Watch
 # float32 bit are 1e5 times it. The line is near the harmless end, where a mistake is the lesser.
 SAME_MATHS = 100
 # Up to here a gap may be float64 noise that the estimate missed, so that noise gets measured.
-_WORTH_MEASURING = 1e5
+WORTH_MEASURING = 1e5
 # Multiples of the move that half a last place in the constants gives. Weights folded in their own
 # dtype are rounded several times over and reach 1.4. Between the two lines nothing can be said.
 _CONSTANTS_EXPLAIN = 1.7
@@ -109,7 +109,7 @@ def _plain_ruling(evidence: Evidence, pair: Pair) -> Ruling | None:
     if at_most <= SAME_MATHS:
         limit = SAME_MATHS * sizes.ratio(noise.norm, values.norm)
         return Ruling(Verdict.ROUNDING, overall, limit if limit < sizes.FAR_OFF else 0.0)
-    return Ruling(Verdict.DIFFERENT, overall) if _WORTH_MEASURING < overall < math.inf else None
+    return Ruling(Verdict.DIFFERENT, overall) if WORTH_MEASURING < overall < math.inf else None
 
 
 def _share_constants(evidence: Evidence) -> Inquiry[bool]:
@@ -152,7 +152,7 @@ def _measure_float64(evidence: Evidence, pairs: list[Pair]) -> Inquiry[None]:
     def worth_measuring(pair: Pair) -> bool:
         excess = evidence.rulings[pair].excess
         saturated = (unsure(pair, runs) for runs in evidence.sides)
-        return excess <= _WORTH_MEASURING or (excess < math.inf and any(saturated))
+        return excess <= WORTH_MEASURING or (excess < math.inf and any(saturated))
 
     # One result that is plainly different settles the verdict.
     if not all(map(worth_measuring, pairs)):
