@@ -7,9 +7,11 @@ from typing import Any
 import pytest
 
 from closecall.pytest_plugin.failures import attach_reports
+from closecall.pytest_plugin.snapshots import UPDATE_FLAG, Snapshots
 from closecall.pytest_plugin.summary import Summary
 
 _REPORT_FOLDER = pytest.StashKey[Path | None]()
+_SNAPSHOTS = pytest.StashKey[Snapshots]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -19,11 +21,30 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="DIR",
         help="save the report of each failed comparison in DIR, as HTML",
     )
+    group.addoption(
+        UPDATE_FLAG,
+        action="store_true",
+        help="write the snapshots of the tests that pass, in place of comparing with them",
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.stash[_REPORT_FOLDER] = _report_folder(config)
     config.pluginmanager.register(Summary(), "closecall-summary")
+
+
+@pytest.fixture
+def closecall_snapshot(
+    request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
+) -> Snapshots:
+    """Compare a block with its stored recording, which --closecall-update writes.
+
+    with closecall_snapshot() as run:
+        run.keep(output=model(x))
+    """
+    snapshots = Snapshots(request.node, tmp_path_factory.mktemp("closecall"))
+    request.node.stash[_SNAPSHOTS] = snapshots
+    return snapshots
 
 
 # The old style of wrapper, because the new one would stop pytest 7 from starting.
@@ -34,6 +55,8 @@ def pytest_runtest_makereport(
     outcome = (yield).get_result()
     if outcome.failed and call.excinfo:
         attach_reports(outcome, call.excinfo.value, item, item.config.stash[_REPORT_FOLDER])
+    if _SNAPSHOTS in item.stash:
+        item.stash[_SNAPSHOTS].follow(outcome)
 
 
 def _report_folder(config: pytest.Config) -> Path | None:
