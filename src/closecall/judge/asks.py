@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
+from closecall.model.bits import same_bits
 from closecall.model.graph import Node, Origin
-from closecall.model.trace import RunRequest, Trace, Watch
+from closecall.model.trace import Kind, RunRequest, Trace, Watch
 
 REFERENCE, CANDIDATE = 0, 1
 ROLES = ("reference", "candidate")
@@ -35,8 +36,10 @@ class Observed:
     request: RunRequest
     plain: Trace
     pinned: Trace
-    # The same trace as `pinned` where no decision flipped.
+    # The same trace as `pinned` unless the shadow had to follow a decision there.
     exact: Trace
+    # The same trace as `pinned` unless the program had to follow one.
+    unsteered: Trace
     # `Node.bits` of what the other side's unshadowed code made.
     their_opaque: frozenset[int] = frozenset()
 
@@ -91,11 +94,38 @@ class Observed:
 
 
 def observe(side: int, request: RunRequest, plain: Trace) -> Inquiry[Observed]:
-    pinned = yield Ask(side, dataclasses.replace(request, watch=Watch.PINNED), "float64 shadow")
+    def run(purpose: str, **changes: Any) -> Inquiry[Trace]:
+        trace = yield Ask(side, dataclasses.replace(request, **changes), purpose)
+        _share_equal_results(trace, plain)
+        return trace
+
+    pinned = unsteered = yield from run("float64 shadow", watch=Watch.PINNED, follow=True)
+    if pinned.followed:
+        # Its gradients are not quite the program's. A run with no shadow shows cheaply whether
+        # the program that was observed is the one that the user gets.
+        if same_outputs := _unlike(pinned, plain) <= {Kind.GRADIENT}:
+            unsteered = yield from run("near-ties as they fall", dispatched=True)
+        if not pinned.uncompiled and (not same_outputs or _unlike(unsteered, plain)):
+            pinned = unsteered = yield from run("float64 shadow", watch=Watch.PINNED)
     exact = pinned
-    if pinned.flips or pinned.reads:
-        exact = yield Ask(side, dataclasses.replace(request, watch=Watch.EXACT), "exact decisions")
-    return Observed(side, request, plain, pinned, exact)
+    if pinned.flips > pinned.followed or pinned.reads:
+        exact = yield from run("exact decisions", watch=Watch.EXACT)
+    return Observed(side, request, plain, pinned, exact, unsteered)
+
+
+def _share_equal_results(trace: Trace, plain: Trace) -> None:
+    """One copy of each is enough, and later checks of their bits then cost nothing."""
+    for key, result in trace.results.items():
+        if key in plain.results and same_bits(result.real, real := plain.results[key].real):
+            trace.results[key] = dataclasses.replace(result, real=real)
+
+
+def _unlike(trace: Trace, plain: Trace) -> set[Kind]:
+    return {
+        key.kind
+        for key, result in trace.results.items()
+        if key not in plain.results or result.real is not plain.results[key].real
+    }
 
 
 def again(runs: Observed, purpose: str, **changes: Any) -> Inquiry[Observed]:

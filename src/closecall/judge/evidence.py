@@ -67,7 +67,7 @@ class Evidence:
     def watched(self, pair: Pair, side: int) -> bool:
         """Whether the observed run gave the bits that the plain one did."""
         runs = self.sides[side]
-        return self._once("bits", pair, (side, runs.plain), (side, runs.pinned), pair.same_bits)
+        return self._once("bits", pair, (side, runs.plain), (side, runs.unsteered), pair.same_bits)
 
     def values_profile(self, pair: Pair) -> Profile | None:
         source = REFERENCE, self.sides[REFERENCE].exact
@@ -146,10 +146,14 @@ class Shakes:
         self._runs, self._watch, self._shake, self._purpose = runs, watch, shake, purpose
         self._spreads: dict[Pair, sizes.Spread] = {}
         self._made = 0
+        self._base = runs.exact if watch is Watch.EXACT else runs.pinned
 
     def add(self, pairs: Iterable[Pair], count: int) -> Inquiry[None]:
         runs = self._runs
-        base = runs.exact if self._watch is Watch.EXACT else runs.pinned
+        if self._watch is Watch.PINNED and self._base.followed:
+            # Shaken runs keep the real side of every near-tie, and so must what they move from.
+            self._base = yield runs.ask(self._purpose, watch=Watch.PINNED, fingerprints=False)
+        base = self._base
         for _ in range(count):
             self._made += 1
             shake = self._shake(2 * self._made + runs.side)

@@ -11,6 +11,7 @@ from torch import Tensor
 from closecall.judge import sizes
 from closecall.judge.asks import CANDIDATE, REFERENCE
 from closecall.judge.names import Names, pair_by_name
+from closecall.model.bits import blocks_of, same_bits
 from closecall.model.dtypes import FLOAT32_ROUNDOFF, roundoff
 from closecall.model.trace import Key, Kind, Trace
 
@@ -69,10 +70,7 @@ def relate(reference: Tensor, candidate: Tensor) -> Relation:
     if reference.shape != candidate.shape:
         return Relation.DIFFERS
     candidate = candidate.to(reference.device)
-    if reference.dtype == candidate.dtype and reference.equal(candidate):
-        return Relation.EQUAL
-    gap = sizes.distance(reference, candidate)
-    if not gap.any():
+    if same_bits(reference, candidate) or _same_values(reference, candidate, reference.dtype):
         return Relation.EQUAL
     if not (reference.is_floating_point() and candidate.is_floating_point()):
         return Relation.DIFFERS
@@ -83,23 +81,28 @@ def relate(reference: Tensor, candidate: Tensor) -> Relation:
     for fine, coarse, relation in options:
         # Also through a narrower type and back, as weights that were saved in half precision are.
         for dtype in {coarse.dtype, torch.float32, torch.float16, torch.bfloat16}:
-            if not sizes.distance(fine.to(dtype), coarse).any():
+            if _same_values(fine, coarse, dtype):
                 return relation
     units = roundoff(reference.dtype), roundoff(candidate.dtype)
     if reference.dtype != candidate.dtype:
         # Two casts of one original that neither side still has; float16 runs out of range first.
-        allowed = sum(units) * sizes.wide(reference).abs()
-        allowed += max(
-            torch.finfo(t.dtype).tiny * u
-            for t, u in zip((reference, candidate), units, strict=True)
-        )
+        share = sum(units)
+        floor = max(torch.finfo(t.dtype).tiny * roundoff(t.dtype) for t in (reference, candidate))
     elif units[0] <= FLOAT32_ROUNDOFF:
-        allowed = _LAST_PLACES * units[0] * sizes.wide(reference).abs()
+        share, floor = _LAST_PLACES * units[0], 0.0
     else:
         return Relation.DIFFERS
-    if not (gap <= sizes.finite(allowed)).all():
-        return Relation.DIFFERS
+    for theirs, ours in blocks_of(reference, candidate):
+        allowed = sizes.finite(share * sizes.wide(theirs).abs() + floor)
+        if not (sizes.distance(theirs, ours) <= allowed).all():
+            return Relation.DIFFERS
     return Relation.REFERENCE_ROUNDED if units[0] > units[1] else Relation.CANDIDATE_ROUNDED
+
+
+def _same_values(first: Tensor, second: Tensor, cast: torch.dtype) -> bool:
+    """Whether `first`, after that cast, holds the numbers of `second`."""
+    pairs = ((block.to(cast), other) for block, other in blocks_of(first, second))
+    return all(same_bits(*pair) or not sizes.distance(*pair).any() for pair in pairs)
 
 
 def link_states(reference: Trace, candidate: Trace, names: Names | None) -> list[Link]:

@@ -126,6 +126,8 @@ class Matching:
         for value in sorted(theirs.values, key=_magnitude):
             if value.fingerprint.numel:
                 self._shelves.setdefault(value.fingerprint.numel, []).append(value)
+        self._magnitudes = {n: list(map(_magnitude, shelf)) for n, shelf in self._shelves.items()}
+        self._most_slack = max((value.slack for value in theirs.values), default=0.0)
         for value in ours.values:
             if found := self._best(value):
                 for member in value.members:
@@ -145,10 +147,18 @@ class Matching:
         return _agree(mine._replace(slack=_EXACT_SLACK), its._replace(slack=_EXACT_SLACK))
 
     def _best(self, value: _Value) -> _Value | None:
-        shelf = self._shelves.get(value.fingerprint.numel, [])
-        middle = bisect.bisect_left(shelf, _magnitude(value), key=_magnitude)
-        nearby = shelf[max(middle - _PARTNERS_TRIED, 0) : middle + _PARTNERS_TRIED]
-        matches = [other for other in nearby if _agree(value, other)]
+        numel, _, magnitude, energy, _ = value.fingerprint
+        if numel not in self._shelves:
+            return None
+        magnitudes = self._magnitudes[numel]
+        reach = max(value.slack, self._most_slack) * _MOST_GROWTH
+        reach *= _SIGMAS * energy**0.5 + magnitude
+        middle = bisect.bisect_left(magnitudes, magnitude)
+        start = max(middle - _PARTNERS_TRIED, bisect.bisect_left(magnitudes, magnitude - reach))
+        stop = min(middle + _PARTNERS_TRIED, bisect.bisect_right(magnitudes, magnitude + reach))
+        matches = [other for other in self._shelves[numel][start:stop] if _agree(value, other)]
+        if len(matches) < 2:
+            return matches[0] if matches else None
         node = value.node
 
         def likeness(other: _Value) -> tuple[bool, ...]:
@@ -156,4 +166,4 @@ class Matching:
             same_place = twin.place.module == node.place.module
             return twin.bits == node.bits, twin.dtype == node.dtype, twin.op == node.op, same_place
 
-        return max(matches, key=likeness, default=None)
+        return max(matches, key=likeness)

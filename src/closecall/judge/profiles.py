@@ -4,13 +4,16 @@ A profile settles the plain cases at a fraction of the cost of `sizes`, which ju
 """
 
 import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from closecall.judge import sizes
-from closecall.model.bits import CACHED_ELEMENTS, block_length
+from closecall.model.bits import CACHED_ELEMENTS, block_length, in_memory_order
+
+_SHORT_ROW = 16
 
 
 class Profile(NamedTuple):
@@ -34,32 +37,55 @@ class Profile(NamedTuple):
         return Profile(rows, columns, peaks, sizes.norm(rows))
 
 
+def is_large(*tensors: Tensor) -> bool:
+    """Whether these are floats of one shape, and too many to work on all at once."""
+    first = tensors[0]
+    alike = all(t.is_floating_point() and t.shape == first.shape for t in tensors)
+    return alike and first.numel() > CACHED_ELEMENTS
+
+
 def profile(first: Tensor, second: Tensor | None = None) -> Profile | None:
     """Of `first - second`. None for small tensors, and for those with masks, NaN or infinity."""
     both = (first,) if second is None else (first, second)
-    if first.numel() <= CACHED_ELEMENTS or not all(
-        t.is_floating_point() and t.shape == first.shape for t in both
-    ):
+    if not is_large(*both):
         return None
     width = sizes.row_length(first)
-    height = max(block_length(first) // width, 1)
-    blocks = [tensor.reshape(-1, width).split(height) for tensor in both]
     rows, peaks, columns = [], [], sizes.wide(first.new_zeros(width))
-    for block, *subtrahend in zip(*blocks, strict=True):
-        values = sizes.wide(block)
-        squares = (
-            (values - sizes.wide(subtrahend[0], values)).square_()
-            if subtrahend
-            else values.square()
-        )
-        rows.append(squares.sum(1))
-        peaks.append(squares.amax(1))
-        columns += squares.sum(0)
+    # Reductions along short rows, such as those of a 3 x 3 kernel, are not vectorised.
+    along = 0 if width < _SHORT_ROW else 1
+    for squares in _differences(both, width, turned=not along):
+        rows.append(squares.square_().sum(along))
+        peaks.append(squares.amax(along))
+        columns += squares.sum(1 - along)
     row_norms, row_peaks = torch.cat(rows).sqrt_(), torch.cat(peaks).sqrt_()
     norm = sizes.norm(row_norms)
     if not math.isfinite(norm) or (second is None and row_peaks.max() >= sizes.SENTINEL):
         return None
     return Profile(row_norms, columns.sqrt_(), row_peaks, norm)
+
+
+def norm_of_difference(first: Tensor, second: Tensor) -> float | None:
+    """None where `profile` is."""
+    if not is_large(first, second):
+        return None
+    blocks = _differences([in_memory_order(t, first) for t in (first, second)], 1)
+    energy = float(torch.stack([block.ravel().dot(block.ravel()) for block in blocks]).sum())
+    return energy**0.5 if math.isfinite(energy) else None
+
+
+def _differences(both: Sequence[Tensor], width: int, turned: bool = False) -> Iterator[Tensor]:
+    """Blocks of whole rows, in float64. Each is the caller's until it asks for the next."""
+    height = max(block_length(both[0]) // width, 1)
+    # The wider of the two is then subtracted as it is.
+    ordered = sorted(both, key=Tensor.element_size)
+    room = sizes.wide(both[0].new_empty(0))
+    for block, *other in zip(*(t.reshape(-1, width).split(height) for t in ordered), strict=True):
+        block = block.T if turned else block
+        room = room if room.shape == block.shape else room.new_empty(block.shape)
+        room.copy_(block)
+        if other:
+            room.sub_(sizes.wide(other[0].T if turned else other[0], room))
+        yield room
 
 
 def excess_bounds(difference: Profile, noise: Profile) -> tuple[float, float]:

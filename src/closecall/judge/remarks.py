@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator
 
+from torch import Tensor
+
 from closecall.judge import sizes
 from closecall.judge.accuracy import IMPRECISE
 from closecall.judge.asks import CANDIDATE, REFERENCE, ROLES, Observed, Traces
@@ -29,9 +31,7 @@ def on_plain_runs(pairing: Pairing, traces: Traces) -> Iterator[str]:
     reals = {pair: [pair.real(*side) for side in enumerate(traces)] for pair in pairing.pairs}
     if not any(reals[pair][REFERENCE].numel() for pair in outputs):
         yield "every output is empty, so only shapes were compared"
-    if broken := [
-        p.name for p, both in reals.items() if all(is_float(t) and t.isnan().any() for t in both)
-    ]:
+    if broken := [p.name for p, both in reals.items() if all(map(_has_nan, both))]:
         yield f"both sides have NaN in {some(dict.fromkeys(broken))}; nothing can be compared there"
     for pair in outputs:
         theirs, ours = (dtype_name(tensor.dtype) for tensor in reals[pair])
@@ -42,6 +42,13 @@ def on_plain_runs(pairing: Pairing, traces: Traces) -> Iterator[str]:
         yield f"one side is in training mode and the other in evaluation mode: {some(unlike)}"
     for side, names in lost_ties(pairing.links, traces):
         yield f"{' and '.join(names)} are one tensor only in the {ROLES[side]}"
+
+
+def _has_nan(tensor: Tensor) -> bool:
+    # A sum is ten times as quick, but 8-bit floats have none.
+    if not is_float(tensor) or (tensor.element_size() > 1 and not tensor.sum().isnan()):
+        return False
+    return bool(tensor.isnan().any())
 
 
 def on_evidence(

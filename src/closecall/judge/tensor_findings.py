@@ -8,7 +8,7 @@ from closecall.judge import sizes
 from closecall.judge.asks import CANDIDATE, REFERENCE, ROLES, Observed, Traces
 from closecall.judge.evidence import Evidence, exact_gap, rounding_error
 from closecall.judge.pairs import Pair
-from closecall.judge.profiles import profile
+from closecall.judge.profiles import norm_of_difference
 from closecall.model.dtypes import is_float
 from closecall.model.finding import TensorFinding, Verdict
 from closecall.model.trace import Kind
@@ -65,15 +65,14 @@ def measured(evidence: Evidence, pair: Pair, corrected: Verdict | None) -> Tenso
 
 def _from_profiles(evidence: Evidence, pair: Pair, finding: TensorFinding) -> TensorFinding | None:
     values = evidence.values_profile(pair)
-    parts = [
-        values and profile(*(pair.real(*source) for source in enumerate(evidence.plain))),
-        evidence.gap_profile(pair),
-        *(evidence.error_profile(pair, side) for side in (REFERENCE, CANDIDATE)),
-    ]
-    sized = [sizes.ratio(part.norm, values.norm) for part in parts if part and values]
-    if len(sized) < len(parts):
+    errors = [evidence.error_profile(pair, side) for side in (REFERENCE, CANDIDATE)]
+    norms = [part.norm for part in (evidence.gap_profile(pair), *errors) if part]
+    if not values or len(norms) < 3:
         return None
-    difference, exact, theirs, ours = sized
+    apart = norm_of_difference(*(pair.real(*source) for source in enumerate(evidence.plain)))
+    if apart is None:
+        return None
+    difference, exact, theirs, ours = (sizes.ratio(n, values.norm) for n in (apart, *norms))
     return dataclasses.replace(
         finding,
         difference=difference,

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
+import os
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -20,6 +24,13 @@ def block_length(tensor: Tensor) -> int:
     return CACHED_ELEMENTS * torch.get_num_threads() if tensor.is_cpu else _LAUNCHED_ELEMENTS
 
 
+def blocks_of(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """The same elements of each of these tensors of one shape, a block at a time."""
+    first = tensors[0]
+    flat = (in_memory_order(tensor, first).reshape(-1) for tensor in tensors)
+    return zip(*(values.split(block_length(first)) for values in flat), strict=True)
+
+
 def as_bits(tensor: Tensor) -> Tensor:
     """As integers, NaN equals itself and zero does not equal minus zero."""
     import torch
@@ -30,18 +41,42 @@ def as_bits(tensor: Tensor) -> Tensor:
     return real.view(integers[real.element_size()])
 
 
-def same_bits(first: Tensor, second: Tensor) -> bool:
-    import torch
+def in_memory_order(tensor: Tensor, like: Tensor) -> Tensor:
+    """With its axes in the order in which those of `like` lie in memory."""
+    return tensor.permute(sorted(range(like.ndim), key=like.stride, reverse=True))
 
+
+def same_bits(first: Tensor, second: Tensor) -> bool:
+    if first is second:
+        return True
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
-    ours, theirs = as_bits(first), as_bits(second).to(first.device)
-    plain = (type(t) is torch.Tensor and t.is_contiguous() for t in (ours, theirs))
-    if ours.is_cpu and all(plain):
-        # `torch.equal` does not use vector instructions on a CPU.
-        mine, its = (tensor.numpy(force=True).ravel() for tensor in (ours, theirs))
-        step = 8 * CACHED_ELEMENTS
-        return all(
-            (mine[i : i + step] == its[i : i + step]).all() for i in range(0, len(mine), step)
-        )
-    return ours.equal(theirs)
+    if not first.is_contiguous() and first.stride() == second.stride():
+        first, second = in_memory_order(first, first), in_memory_order(second, first)
+    if _is_plain_memory(first) and _is_plain_memory(second):
+        return same_memory(first.data_ptr(), second.data_ptr(), first.nbytes)
+    return as_bits(first).equal(as_bits(second).to(first.device))
+
+
+def _is_plain_memory(tensor: Tensor) -> bool:
+    import torch
+
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.is_cpu
+        and tensor.is_contiguous()
+        and not (tensor.is_conj() or tensor.is_neg())
+        and tensor.data_ptr() != 0
+    )
+
+
+def same_memory(first: int, second: int, size: int) -> bool:
+    """By address. `torch.equal` does not use vector instructions on a CPU."""
+    return not _memcmp()(first, second, size)
+
+
+@functools.cache
+def _memcmp() -> Callable[[int, int, int], int]:
+    library = ctypes.CDLL("msvcrt" if os.name == "nt" else None)
+    signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
+    return signature(("memcmp", library))

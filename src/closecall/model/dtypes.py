@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -21,7 +23,8 @@ FLOAT64_ROUNDOFF = _ROUNDOFF["float64"]
 FLOAT32_ROUNDOFF = _ROUNDOFF["float32"]
 
 
-def roundoff(dtype: object) -> float:
+@functools.cache
+def roundoff(dtype: Hashable) -> float:
     """Zero for integers, and for 8-bit floats, whose rounding is part of the maths."""
     return _ROUNDOFF.get(str(dtype).removeprefix("torch."), 0.0)
 

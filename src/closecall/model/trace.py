@@ -79,6 +79,11 @@ class RunRequest:
     carry: bool = False
     # Fill fresh memory with junk, so that a read of what nothing wrote cannot be right by luck.
     poison: bool = False
+    # With `PINNED`: where a near-tie can move only gradients, as a ReLU's, the program takes the
+    # shadow's side. If nothing else flips, the one run is both pinned and exact.
+    follow: bool = False
+    # With `PLAIN`: take the route that an observed run takes, but with no shadow.
+    dispatched: bool = False
     # The other side's output names. Outputs that line up with them take those names.
     output_names: tuple[str, ...] | None = None
     probe: Probe | None = None
@@ -144,6 +149,8 @@ class Trace:
     # Near-ties, and numbers read into Python, on which real and exact arithmetic disagree.
     flips: int = 0
     reads: int = 0
+    # Those of the flips at which the program took the shadow's side, as `follow` asks.
+    followed: int = 0
     # Whether any op could jump at all.
     decides: bool = False
     # Some decision sits on a tie that float64's own rounding settles.

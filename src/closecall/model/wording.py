@@ -1,6 +1,7 @@
 """Small phrases that findings share."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Hashable, Iterable
 
 # More names than this make a line that nobody reads; the JSON report lists every tensor.
 NAMES_SHOWN = 3
@@ -24,5 +25,6 @@ def size(value: float) -> str:
     return f"{value:.1e}".replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
 
 
-def dtype_name(dtype: object) -> str:
+@functools.cache
+def dtype_name(dtype: Hashable) -> str:
     return str(dtype).removeprefix("torch.")

@@ -1,7 +1,7 @@
 """One op call, and what its schema says about it."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,19 +12,27 @@ from closecall.model.dtypes import is_float, roundoff
 from closecall.shadow import families, private
 from closecall.shadow.private import Op
 
+_SEQUENCES = list, tuple
+_NUMBERS = int, float
+_SETTINGS = int, float, complex, str, type(None)
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from tensors_in(item)
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if not isinstance(value, _SEQUENCES):
+        return [value] if isinstance(value, Tensor) else []
+    found = []
+    for item in value:
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, _SEQUENCES):
+            found += tensors_in(item)
+    return found
 
 
 def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     if isinstance(value, Tensor):
         return change(value)
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         changed = [map_tensors(change, item) for item in value]
         return changed if isinstance(value, list) else tuple(changed)
     return value
@@ -47,6 +55,10 @@ class Plan:
     pointwise: bool
     seeded: bool
     reads_values: bool
+    # Arguments that can bear on the maths without being tensors.
+    settings: tuple[str, ...]
+    # It takes a dtype or a device, which the shadow's call must have otherwise.
+    typed: bool
 
 
 @functools.cache
@@ -61,11 +73,12 @@ def plan_for(op: Op) -> Plan:
     if redraws or family in families.IGNORES_FIRST_OPERAND or (builtin and name.endswith("_like")):
         unread.add(schema.arguments[0].name)
     aliases = any(result.alias_info is not None for result in schema.returns)
+    names = tuple(a.name for a in schema.arguments)
     return Plan(
         label=f"{namespace}.{name}",
         family=family,
         builtin=builtin,
-        arguments=tuple(a.name for a in schema.arguments),
+        arguments=names,
         defaults={a.name: a.default_value for a in schema.arguments},
         written=(*written, *families.UNDECLARED_WRITES.get(family, ())),
         unread=frozenset(unread),
@@ -73,16 +86,21 @@ def plan_for(op: Op) -> Plan:
         pointwise=torch.Tag.pointwise in op.tags or name.startswith("_foreach_"),
         seeded=torch.Tag.nondeterministic_seeded in op.tags,
         reads_values=torch.Tag.data_dependent_output in op.tags,
+        settings=tuple(n for n in names if n not in families.HOUSEKEEPING_ARGUMENTS),
+        typed=not builtin or any("type" in n or n in ("device", "half_to_float") for n in names),
     )
 
 
 class Call:
     """An op with its arguments, which can be read and replaced by name."""
 
+    __slots__ = ("_tensors", "args", "kwargs", "named", "op", "plan")
+
     def __init__(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.op, self.args, self.kwargs = op, args, kwargs
         self.plan = plan_for(op)
-        self.named = dict(zip(self.plan.arguments, args, strict=False)) | kwargs
+        self.named = dict(zip(self.plan.arguments, args, strict=False), **kwargs)
+        self._tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
 
     def __getitem__(self, name: str) -> Any:
         return self.named.get(name, self.plan.defaults.get(name))
@@ -102,39 +120,44 @@ class Call:
         return Call(self.op, args, kwargs)
 
     def tensors(self) -> list[Tensor]:
-        return list(tensors_in(list(self.named.values())))
+        return self._tensors
 
     def operands(self) -> list[Tensor]:
         """The tensors whose values matter."""
-        unread = self.plan.unread
-        return list(tensors_in([v for name, v in self.named.items() if name not in unread]))
+        if not (unread := self.plan.unread):
+            return self._tensors
+        return tensors_in([value for name, value in self.named.items() if name not in unread])
 
     def written(self) -> list[Tensor]:
-        if self.plan.family in families.UNDECLARED_WRITES and self["training"] is False:
+        if not self.plan.written or (
+            self.plan.family in families.UNDECLARED_WRITES and self["training"] is False
+        ):
             return []
-        return list(tensors_in([self[name] for name in self.plan.written]))
+        return tensors_in([self[name] for name in self.plan.written])
 
     def outputs(self, returned: Any) -> list[Tensor]:
         """What the op returned, then whatever else it wrote to."""
-        results = list(tensors_in(returned))
+        results = tensors_in(returned)
+        if not self.plan.written:
+            return results
         return results + [t for t in self.written() if not any(t is other for other in results)]
 
     def settings(self) -> tuple[tuple[str, object], ...]:
         """The arguments that are not tensors, where they can bear on the maths."""
         found: list[tuple[str, object]] = []
-        for name in self.plan.arguments:
+        for name in self.plan.settings:
             value = self[name]
-            if name in families.HOUSEKEEPING_ARGUMENTS:
-                continue
-            if isinstance(value, list) and all(isinstance(v, int | float) for v in value):
+            if isinstance(value, list) and all(isinstance(v, _NUMBERS) for v in value):
                 found.append((name, tuple(value)))
-            elif isinstance(value, int | float | complex | str | None):
+            elif isinstance(value, _SETTINGS):
                 found.append((name, value))
         return tuple(found)
 
     def widened(self, exact: Callable[[Tensor], Tensor]) -> "Call":
         """The same call on float64 values, asking for float64 results."""
         call = self.map(exact)
+        if not self.plan.typed:
+            return call
         changes: dict[str, Any] = {}
         for name, value in call.named.items():
             if isinstance(value, torch.dtype) and roundoff(value):
@@ -157,5 +180,5 @@ def shadow_device(device: torch.device) -> torch.device:
 
 def widen(tensor: Tensor) -> Tensor:
     """A float64 copy of a float tensor; integers only move to where the shadows are."""
-    moved = tensor.to(shadow_device(tensor.device))
+    moved = tensor if tensor.is_cpu else tensor.to(shadow_device(tensor.device))
     return moved.to(wide_dtype(tensor.dtype), copy=True) if is_float(tensor) else moved

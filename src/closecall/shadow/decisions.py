@@ -12,6 +12,7 @@ from closecall.shadow.call import Call, widen
 
 # Adding one of these to a float32 leaves no room for a fraction: a way of rounding to integers.
 _MAGIC_NUMBERS = (2.0**23, 1.5 * 2.0**23)
+_JUMPING = frozenset((*families.STEPS, *families.SAWTEETH, *families.KINKS, *families.INNER_JUMPS))
 
 
 class Decisions:
@@ -21,8 +22,12 @@ class Decisions:
         self.taken = False
         self.flips = 0
         self.reads = 0
+        self.followed = 0
         self.fragile = False
+        # Set once the outputs are made, so that only gradients can still move.
+        self.in_final_backward = False
         self._pinned = request.watch is Watch.PINNED
+        self._may_follow = request.follow and self._pinned
         self._find_ties = request.fingerprints
 
     def evaluate(
@@ -35,27 +40,38 @@ class Decisions:
         outputs, family = call.outputs(returned), call.plan.family
         if not outputs:
             return self._number(returned, rules.evaluate(wide, call)), []
-        step = _is_step(call, outputs[0])
+        on_purpose = _rounds_on_purpose(call, outputs[0])
+        if not (on_purpose or may_decide(call) or _picks(call, outputs)):
+            return returned, rules.aligned(call, returned, wide, rules.evaluate(wide, call))
+        step = on_purpose or _is_step(call, outputs[0])
         jumps = step or _may_jump(call, outputs)
         self.taken |= jumps or family in families.KINKS or family in families.FREE_SIGNS
         if jumps and self._find_ties and not self.fragile:
             self.fragile = pins.sits_on_a_tie(call, wide)
+        follows = self._follows(family)
         bends = pins.Bends(before, wide) if family in families.INNER_JUMPS else None
-        if family in families.KINKS:
-            wide = self._pin_kinks(before, wide)
+        crossed = pins.crossed_kinks(before, wide) if family in families.KINKS else None
+        follows &= not crossed or all(real.shape == crossed[1].shape for real in outputs)
+        if crossed and not follows:
+            wide = self._pin_kinks(before, wide, *crossed)
         exacts = rules.aligned(call, returned, wide, rules.evaluate(wide, call))
-        if _rounds_on_purpose(call, outputs[0]) and exacts[0] is not None:
+        if on_purpose and exacts[0] is not None:
             exacts[0] = widen(exacts[0].to(outputs[0].dtype))
         if family in families.FREE_SIGNS:
             self._pin_signs(call, outputs, exacts)
+        if crossed and follows:
+            self._follow_at(crossed[1], outputs, exacts)
         chose_otherwise = False
         for index, (real, exact) in enumerate(zip(outputs, exacts, strict=True)):
             if exact is None:
                 continue
             if not is_float(real):
-                flips = _count_unequal(real, exact)
-                self.flips += flips
-                chose_otherwise |= flips > 0
+                if follows and real.shape == exact.shape:
+                    self._follow_at(widen(real) != exact, [real], [exact])
+                else:
+                    flips = _count_unequal(real, exact)
+                    self.flips += flips
+                    chose_otherwise |= flips > 0
             elif bends:
                 exacts[index] = self._pin(bends.jumped(index, real, exact), real, exact)
             elif family in families.SAWTEETH:
@@ -88,10 +104,23 @@ class Decisions:
         self.flips += flips
         return widen(real).where(flipped, exact) if flips and self._pinned else exact
 
-    def _pin_kinks(self, before: Call, wide: Call) -> Call:
-        if not (crossed := pins.crossed_kinks(before, wide)):
-            return wide
-        name, flipped = crossed
+    def _follows(self, family: str) -> bool:
+        """After any other flip an exact run is needed anyway, and following would gain nothing."""
+        if not self._may_follow or self.flips > self.followed or self.reads:
+            return False
+        masks = family in families.KINKS or family in families.COMPARISONS
+        return family in families.POOLS or (self.in_final_backward and masks)
+
+    def _follow_at(
+        self, flipped: Tensor, outputs: list[Tensor], exacts: list[Tensor | None]
+    ) -> None:
+        flips = int(flipped.count_nonzero())
+        self.flips, self.followed = self.flips + flips, self.followed + flips
+        for real, exact in zip(outputs, exacts, strict=True):
+            if flips and exact is not None:
+                torch.where(flipped.to(real.device), exact.to(real), real, out=real)
+
+    def _pin_kinks(self, before: Call, wide: Call, name: str, flipped: Tensor) -> Call:
         pinned = self._pin(flipped, before[name], wide[name])
         if name in wide.plan.written:
             wide[name].copy_(pinned)
@@ -120,8 +149,7 @@ def needs_operands_kept(call: Call) -> bool:
 
 def may_decide(call: Call) -> bool:
     """Whether a float result of this op can jump."""
-    tables = families.STEPS, families.SAWTEETH, families.KINKS, families.INNER_JUMPS
-    return any(call.plan.family in table for table in tables) or call["rounding_mode"] is not None
+    return call.plan.family in _JUMPING or call["rounding_mode"] is not None
 
 
 def _rounds_on_purpose(call: Call, output: Tensor) -> bool:
@@ -140,6 +168,11 @@ def _is_step(call: Call, output: Tensor) -> bool:
         return not output.is_complex()
     whole_quotient = call.plan.family == "div" and call["rounding_mode"] is not None
     return whole_quotient or _rounds_on_purpose(call, output)
+
+
+def _picks(call: Call, outputs: list[Tensor]) -> bool:
+    """Whether it returns whole numbers, or vectors with a sign of its choice."""
+    return call.plan.family in families.FREE_SIGNS or not all(map(is_float, outputs))
 
 
 def _may_jump(call: Call, outputs: list[Tensor]) -> bool:

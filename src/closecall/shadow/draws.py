@@ -10,7 +10,7 @@ from torch import Tensor
 
 from closecall.model.dtypes import is_float
 from closecall.shadow import families
-from closecall.shadow.call import Call, tensors_in, widen
+from closecall.shadow.call import Call, widen
 
 # Family -> how to draw its standard variates, and its value in terms of them.
 _SCALED: dict[str, tuple[Callable[..., Tensor], Callable[[Call, Tensor], Any]]] = {
@@ -96,7 +96,7 @@ class Draw:
 def _generator_state(call: Call) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
     if isinstance(generator := call["generator"], torch.Generator):
         return generator.get_state, generator.set_state
-    first = next(tensors_in(call.args), None)
+    first = next(iter(call.tensors()), None)
     device = first.device if first is not None else call["device"] or torch.device("cpu")
     if device.type == "cpu":
         return torch.get_rng_state, torch.set_rng_state

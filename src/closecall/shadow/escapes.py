@@ -28,6 +28,21 @@ def uncompiled() -> Iterator[None]:
         yield
 
 
+class _Passing(private.TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def dispatched() -> Iterator[None]:
+    """Under any mode, PyTorch leaves some of its fast paths. This one does nothing else."""
+    private.admit_higher_order_ops(_Passing)
+    with uncompiled(), _Passing():  # type: ignore[no-untyped-call]
+        yield
+
+
 @contextlib.contextmanager
 def noticing_escapes(
     mode: private.TorchDispatchMode, notice: Callable[[Tensor, str], None]

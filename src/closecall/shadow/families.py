@@ -53,14 +53,20 @@ SUMS = _names("""
 # Return counts, and then the edges of the bins.
 HISTOGRAMS = _names("histc histogram _histogramdd_from_bin_cts _histogramdd_from_bin_tensors")
 
+COMPARISONS = _names("eq ne lt le gt ge")
+
 # Constant between jumps.
-STEPS = HISTOGRAMS | _names("""
-    round floor ceil trunc sign sgn heaviside floor_divide eq ne lt le gt ge
+STEPS = (
+    HISTOGRAMS
+    | COMPARISONS
+    | _names("""
+    round floor ceil trunc sign sgn heaviside floor_divide
     logical_and logical_or logical_xor logical_not
     fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine_cachemask
     _fake_quantize_per_tensor_affine_cachemask_tensor_qparams
     _fake_quantize_learnable_per_tensor_affine _fake_quantize_learnable_per_channel_affine
 """)
+)
 
 # Wrap around -> the argument that holds the period; None for a period of 1.
 SAWTEETH = {"frac": None, "fmod": "other", "remainder": "other"}
@@ -81,6 +87,11 @@ KINKS: dict[str, tuple[str, tuple[float | str, ...]]] = {
     "hardshrink_backward": ("self", ("lambd", "-lambd")),
     "softshrink_backward": ("self", ("lambd", "-lambd")),
 }
+
+# Their value is continuous, and only backward reads the positions that they also return.
+POOLS = _names("""
+    max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d
+""")
 
 # Jump at places that only the kernel works out: a branch cut, a margin, the edge of a pixel.
 INNER_JUMPS = _names("""

@@ -82,7 +82,7 @@ class Ledger:
         if verify and self.nodes[cell.node].partial:
             # The last op stands for the slice that it wrote, not for what is read now.
             self.viewed(tensor, self.nodes[cell.node].op, self.nodes[cell.node].place, cell.node)
-        return cell.views.get(geometry(tensor), cell.node)
+        return cell.views.get(geometry(tensor), cell.node) if cell.views else cell.node
 
     def about_to_write(self, tensor: Tensor, place: Place) -> int:
         """Returns the node that will be overwritten."""
@@ -186,12 +186,14 @@ class Ledger:
         cell, request = self.cell(tensor), self._request
         found = UNMEASURED
         if request.fingerprints or request.stored_bits:
-            found = measure(tensor, None if cell.exact is None else cell.read(tensor))
+            found = measure(tensor, cell.peek(tensor))
             if found.bits in request.stored_bits and found.error and not origin.stored:
                 cell.write(tensor, widen(tensor))
                 found = measure(tensor, None)
-        sources = [self.nodes[parent] for parent in parents]
-        carries_floats = origin is Origin.PARAMETER or (origin is Origin.INPUT and is_float(tensor))
+        from_input = origin is Origin.INPUT
+        live = origin is Origin.PARAMETER or (from_input and is_float(tensor))
+        for source in map(self.nodes.__getitem__, parents):
+            from_input, live = from_input or source.from_input, live or source.live
         self.nodes.append(
             Node(
                 op,
@@ -203,8 +205,8 @@ class Ledger:
                 dtype_name(tensor.dtype),
                 roundoff(tensor.dtype),
                 *found,
-                from_input=origin is Origin.INPUT or any(node.from_input for node in sources),
-                live=carries_floats or any(node.live for node in sources),
+                from_input=from_input,
+                live=live,
                 **details,
             )
         )
@@ -239,7 +241,7 @@ class Ledger:
                 self.constants[bits] = tensor.detach().clone()
             seed = request.seeds.get(name, request.seeds.get(bits))
             if seed is not None and seed.numel() == tensor.numel():
-                cell.write(values, seed.detach().reshape(tensor.shape)[distinct(tensor)])
+                cell.seed(values, seed.detach().reshape(tensor.shape)[distinct(tensor)])
             if self.shaker and bits in shaken:
                 cell.write(values, self.shaker.constant(cell.read(values), tensor.dtype))
         if is_float(tensor) and request.nudge:

@@ -2,15 +2,17 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from closecall.model.bits import block_length
+from closecall.model.bits import CACHED_ELEMENTS, block_length, in_memory_order
 from closecall.model.dtypes import is_float
 from closecall.model.graph import Fingerprint
-from closecall.shadow.call import widen
+from closecall.shadow.call import shadow_device, widen
 
 # Additive masks start at float16's lowest number. Summed in, they would drown every other value.
 _MASK_LEVEL = -6e4
@@ -20,6 +22,10 @@ _HUGE = 1e30
 _ORDER_SAMPLES = 1021
 # Enough to draw the size of a difference on a log scale. A prime does not keep step with rows.
 _KEPT_SAMPLES = 61
+# Up to here NumPy's cheaper calls count for most, and its dot product starts no threads.
+_FEW = 8192
+_ONES = np.ones(_FEW)
+_FOLD = 29
 
 
 class Measure(NamedTuple):
@@ -35,70 +41,133 @@ UNMEASURED = Measure(Fingerprint(0, 0.0, 0.0, 0.0, 0), 0.0, 0, 0.0)
 
 def measure(real: Tensor, exact: Tensor | None) -> Measure:
     """`exact` is None where it equals `real`."""
-    order = sorted(range(real.ndim), key=real.stride, reverse=True)
-    flat = _flat(real.detach(), order)
-    if not (numel := len(flat)):
+    if not real.numel():
         return UNMEASURED
-    flat_exact = None if exact is None or not is_float(real) else _flat(exact, order)
-    totals, step = [0.0] * 5, block_length(flat)
-    for start in range(0, numel, step):
-        block = flat[start : start + step]
-        wide = widen(block).double()
-        sums = _sums(wide, wide if flat_exact is None else flat_exact[start : start + step])
-        totals = [total + part for total, part in zip(totals, sums, strict=True)]
-    total, magnitude, energy, squared_error, extremes = totals
-    sample = (flat if flat_exact is None else flat_exact)[:: numel // _ORDER_SAMPLES + 1]
-    sample = widen(sample).double().nan_to_num(1.0).clamp(_MASK_LEVEL, -_MASK_LEVEL)
+    exact = exact if is_float(real) else None
+    return _measure_few(real, exact) or _measure_in_blocks(real, exact)
+
+
+def _measure_few(real: Tensor, exact: Tensor | None) -> Measure | None:
+    """None unless these are a few ordinary floats on the CPU."""
+    numel = real.numel()
+    if numel > _FEW or not (real.is_cpu and real.is_floating_point()):
+        return None
+    narrow = real if real.element_size() >= 4 else real.float()
+    if not real.is_contiguous():
+        narrow = in_memory_order(narrow, real)
+        exact = None if exact is None else in_memory_order(exact, real)
+    reals = narrow.numpy(force=True).ravel()
+    with np.errstate(all="ignore"):
+        wide = reals.astype(np.float64)
+        values = wide if exact is None else exact.double().numpy(force=True).ravel()
+        energy, error = float(values.dot(values)), wide - values
+        squared_error = float(error.dot(error))
+    if not (energy < _MASK_LEVEL**2 and squared_error < math.inf):
+        return None
+    if reals.itemsize == 8:
+        words = reals.view(np.int64) ^ (reals.view(np.int64) >> _FOLD)
+    else:
+        words = reals.view(np.int32).astype(np.int64)
+    ones, step = _ONES[:numel], numel // _KEPT_SAMPLES + 1
     return Measure(
-        Fingerprint(numel, total, magnitude, energy, int(extremes)),
-        float(sample.dot(_order_weights(sample.device)[: len(sample)])),
-        hash_values(flat),
-        math.sqrt(squared_error / max(numel - extremes, 1)),
-        b"".join(
-            widen(values[:: numel // _KEPT_SAMPLES + 1]).double().numpy(force=True).tobytes()
-            for values in (flat, flat if flat_exact is None else flat_exact)
-        ),
+        Fingerprint(numel, float(values.dot(ones)), float(abs(values).dot(ones)), energy, 0),
+        _ordering(values[:: numel // _ORDER_SAMPLES + 1]),
+        int(words.dot(words)) % 2**64,
+        math.sqrt(squared_error / numel),
+        wide[::step].tobytes() + values[::step].tobytes(),
     )
 
 
-def _flat(tensor: Tensor, order: list[int]) -> Tensor:
-    flat = tensor.permute(order).reshape(-1).resolve_conj().resolve_neg()
-    return torch.view_as_real(flat).reshape(-1) if flat.is_complex() else flat
+def _measure_in_blocks(real: Tensor, exact: Tensor | None) -> Measure:
+    flat = _flat(real.detach(), real)
+    values = flat if exact is None else _flat(exact, real)
+    numel, length = len(flat), block_length(flat)
+    blocks = list(zip(flat.split(length), values.split(length), strict=True))
+    scratch = flat.new_empty(min(numel, length), dtype=torch.int64)
+    sums, hashes = [], []
+    for block, exact_block in blocks:
+        room = scratch if len(block) == len(scratch) else scratch[: len(block)]
+        sums += _sums(block, None if exact is None else exact_block, room.view(torch.float64))
+        hashes.append(_hash_block(block, room))
+    # One transfer for the whole tensor: a GPU makes the host wait for each.
+    rows, extremes = torch.stack(sums).view(len(blocks), -1).tolist(), 0
+    for row, (block, exact_block) in zip(rows, blocks, strict=True):
+        if not row[2] < _MASK_LEVEL**2 and (ordinary := _without_extremes(block, exact_block)):
+            row[:] = ordinary[0][: len(row)]
+            extremes += ordinary[1]
+    total, magnitude, energy, *errors = map(sum, zip(*rows, strict=True))
+    squared_error = math.inf if math.isnan(sum(errors)) else sum(errors)
+
+    def every(tensor: Tensor, count: int) -> NDArray[Any]:
+        return widen(tensor[:: numel // count + 1]).double().numpy(force=True)
+
+    sample = np.nan_to_num(every(values, _ORDER_SAMPLES), nan=1).clip(_MASK_LEVEL, -_MASK_LEVEL)
+    return Measure(
+        Fingerprint(numel, total, magnitude, energy, extremes),
+        _ordering(sample),
+        int(torch.stack(hashes).sum()) % 2**64,
+        math.sqrt(squared_error / max(numel - extremes, 1)),
+        every(flat, _KEPT_SAMPLES).tobytes() + every(values, _KEPT_SAMPLES).tobytes(),
+    )
 
 
-def _sums(real: Tensor, exact: Tensor) -> list[float]:
-    extremes = 0
+def _flat(tensor: Tensor, like: Tensor) -> Tensor:
+    flat = in_memory_order(tensor, like).reshape(-1).resolve_conj().resolve_neg()
+    flat = torch.view_as_real(flat).reshape(-1) if flat.is_complex() else flat
+    return flat.to(shadow_device(flat.device))
+
+
+def _sums(real: Tensor, exact: Tensor | None, room: Tensor) -> list[Tensor]:
+    """Total, magnitude and energy; then the squared error, if there can be one."""
+    values = room.copy_(real) if exact is None else exact.double()
+    total, energy = values.sum(), values.dot(values)
+    sums = [total, torch.abs(values, out=room).sum(), energy]
+    if exact is not None:
+        error = room.copy_(real).sub_(values)
+        sums.append(error.dot(error))
+    return sums
+
+
+def _without_extremes(real: Tensor, exact: Tensor) -> tuple[list[float], int] | None:
+    """The sums of the other values, and how many were left out. None if none were."""
+    real, exact = real.double(), exact.double()
     low, high = torch.aminmax(exact)
-    if not (low.item() > _MASK_LEVEL and high.item() < _HUGE):
-        ordinary = (exact > _MASK_LEVEL) & (exact < _HUGE)
-        extremes = len(exact) - int(ordinary.sum())
-        # A mask may turn to minus infinity for no harm; a large value that overflows is a loss.
-        overflowed = real.isinf() & exact.isfinite() & (exact > 0)
-        real, exact = real.where(ordinary | overflowed, 0), exact.where(ordinary, 0)
-    error = real - exact
-    sums = torch.stack((exact.sum(), exact.abs().sum(), exact.dot(exact), error.dot(error)))
-    total, magnitude, energy, squared_error = sums.tolist()
-    squared_error = math.inf if math.isnan(squared_error) else squared_error
-    return [total, magnitude, energy, squared_error, extremes]
+    if low.item() > _MASK_LEVEL and high.item() < _HUGE:
+        return None
+    ordinary = (exact > _MASK_LEVEL) & (exact < _HUGE)
+    # A mask may turn to minus infinity for no harm; a large value that overflows is a loss.
+    overflowed = real.isinf() & exact.isfinite() & (exact > 0)
+    real, exact = real.where(ordinary | overflowed, 0), exact.where(ordinary, 0)
+    sums = _sums(real, exact, torch.empty_like(real))
+    return torch.stack(sums).tolist(), len(exact) - int(ordinary.sum())
 
 
 def hash_values(tensor: Tensor) -> int:
     """Ignores layout, adds up over slices, and is the same in any float type up to float32."""
-    flat = _flat(tensor.detach(), list(range(tensor.ndim)))
-    return sum(map(_hash_block, flat.split(block_length(flat)))) % 2**64
+    flat = _flat(tensor.detach(), tensor)
+    blocks = flat.split(block_length(flat))
+    return sum(int(_hash_block(b, torch.empty_like(b, dtype=torch.int64))) for b in blocks) % 2**64
 
 
-def _hash_block(values: Tensor) -> int:
+def _hash_block(values: Tensor, room: Tensor) -> Tensor:
     if values.dtype is torch.float64:
-        words = values.contiguous().view(torch.int64)
-        words = words ^ (words >> 29)
+        given = values.contiguous().view(torch.int64)
+        words = torch.bitwise_right_shift(given, _FOLD, out=room).bitwise_xor_(given)
     else:
-        words = values.float().view(torch.int32).long()
-    return int((words * words).sum())
+        words = room.copy_(values.float().view(torch.int32))
+    if words.is_cpu and len(words) <= CACHED_ELEMENTS:
+        # On one thread, NumPy squares 64-bit integers three times as fast.
+        np.square(words.numpy(), out=words.numpy())
+        return words.sum()
+    return words.mul_(words).sum()
+
+
+def _ordering(sample: NDArray[Any]) -> float:
+    return float(sample.dot(_order_weights()[: len(sample)]))
 
 
 @functools.cache
-def _order_weights(device: torch.device) -> Tensor:
+def _order_weights() -> NDArray[Any]:
     generator = torch.Generator().manual_seed(0)
     weights = torch.randn(_ORDER_SAMPLES, dtype=torch.float64, generator=generator, device="cpu")
-    return weights.to(device).div(_ORDER_SAMPLES**0.5)
+    return weights.div(_ORDER_SAMPLES**0.5).numpy()

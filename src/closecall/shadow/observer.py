@@ -91,7 +91,7 @@ class Observer(TorchDispatchMode):
         return self._view(call, tensors[0]) if tensors else call.run()
 
     def _higher_order(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        tensors = list(tensors_in([args, list(kwargs.values())]))
+        tensors = tensors_in((*args, *kwargs.values()))
         program = private.higher_order_program(op)
         if program is None or any(map(private.is_subclass, tensors)):
             return self._unseen.opaque(op.name(), tensors, [], lambda: op(*args, **kwargs))
@@ -145,10 +145,10 @@ class Observer(TorchDispatchMode):
         flips = self.decisions.flips + self.decisions.reads
         live = any(ledger.nodes[parent].live for parent in parents)
         returned, exacts = self._shadow(call, before, returned, scratch, draw, live)
-        for operand in (ledger.nodes[parent] for parent in parents):
+        if flips := self.decisions.flips + self.decisions.reads - flips:
             # A table of limits is not to blame for where the data falls.
-            if operand.live == live:
-                operand.flips += self.decisions.flips + self.decisions.reads - flips
+            for operand in map(ledger.nodes.__getitem__, parents):
+                operand.flips += flips if operand.live == live else 0
         if exacts is None:
             self._unseen.restart(outputs, Unseen(plan.label, place, parents))
             return returned

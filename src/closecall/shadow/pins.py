@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from closecall.model.bits import blocks_of, same_bits
 from closecall.model.dtypes import is_float, roundoff
 from closecall.shadow import families, rules
 from closecall.shadow.call import Call, widen
@@ -16,15 +17,26 @@ _INNER_ROUNDINGS = 4
 
 def crossed_kinks(before: Call, wide: Call) -> tuple[str, Tensor] | None:
     """The operand that has limits, and where its two values lie on different sides of one."""
-    name, limits = families.KINKS[before.plan.family]
-    if not is_float(before[name]):
+    name, named_limits = families.KINKS[before.plan.family]
+    real, exact = before[name], wide[name]
+    if not is_float(real):
         return None
-    real, exact = widen(before[name]), wide[name]
+    limits = [
+        (-before[limit[1:]] if limit.startswith("-") else before[limit])
+        if isinstance(limit, str)
+        else limit
+        for limit in named_limits
+    ]
+
+    def sides(values: Tensor, limit: float) -> Tensor:
+        return (values.double() - limit if limit else values).sign().float()
+
+    blocks = blocks_of(real.to(exact.device), exact)
+    if all(same_bits(*(sides(b, limit) for b in both)) for both in blocks for limit in limits):
+        return None
     flipped = torch.zeros_like(exact, dtype=torch.bool)
     for limit in limits:
-        if isinstance(limit, str):
-            limit = -before[limit[1:]] if limit.startswith("-") else before[limit]
-        flipped |= (real - limit).sign() != (exact - limit).sign()
+        flipped |= sides(real.to(exact.device), limit) != sides(exact, limit)
     return name, flipped & ~exact.isnan()
 
 
@@ -75,20 +87,30 @@ def sign_of_real(call: Call, outputs: list[Tensor], exacts: list[Tensor | None])
 
 def sits_on_a_tie(call: Call, wide: Call) -> bool:
     """Whether moving the values that float64 had to round makes the result jump."""
+    moves = {id(t): _tiny_move(t) for t in wide.tensors() if t.dtype is torch.float64}
+    if not any(map(Tensor.any, moves.values())):
+        return False
 
     def result(direction: int) -> list[Tensor]:
         def move(operand: Tensor) -> Tensor:
-            if operand.dtype is not torch.float64:
-                return operand.clone()
-            moved = moved_by_value(operand, direction * _TIE_WIDTH)
-            return operand.where(operand == operand.float(), moved)
+            found = moves.get(id(operand))
+            return operand.clone() if found is None else operand.add(found, alpha=direction)
 
-        return [widen(output) for output in _outputs(wide.map(move), call)]
+        return _outputs(wide.map(move), call)
 
-    return any(
-        up.shape != down.shape or not torch.allclose(up, down, rtol=1e-7, equal_nan=True)
-        for up, down in zip(result(1), result(-1), strict=True)
-    )
+    def alike(up: Tensor, down: Tensor) -> bool:
+        close = up.shape == down.shape and is_float(up)
+        return same_bits(up, down) or (close and torch.allclose(up, down, 1e-7, equal_nan=True))
+
+    return not all(map(alike, result(1), result(-1)))
+
+
+def _tiny_move(values: Tensor) -> Tensor:
+    move = torch.empty_like(values)
+    for part, block in blocks_of(move, values):
+        rounded = block.float().double().sub_(block).sign_().abs_()
+        torch.sub(moved_by_value(block, _TIE_WIDTH), block, out=part).mul_(rounded).nan_to_num_(0)
+    return move
 
 
 def _outputs(wide: Call, call: Call) -> list[Tensor]:

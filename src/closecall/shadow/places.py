@@ -1,6 +1,5 @@
 """Which module, function and line an op belongs to. Hooks would change what some modules run."""
 
-import functools
 import os
 import re
 import sys
@@ -35,7 +34,6 @@ class _Code(Enum):
     BOUNDARY = auto()
 
 
-@functools.lru_cache(maxsize=4096)
 def _classify(file: str, name: str) -> _Code:
     FILES_RUN.add(file)
     if file.startswith(_SIDES) or name == "_engine_run_backward":
@@ -49,15 +47,12 @@ def _classify(file: str, name: str) -> _Code:
     return _Code.USER
 
 
-def _is_method(code: CodeType) -> bool:
-    return code.co_argcount > 0 and code.co_varnames[0] == "self"
-
-
 class Places:
     def __init__(self, module_names: Mapping[int, str]) -> None:
         self.compiled = False
         self._module_names = module_names
         self._forward: dict[int, tuple[Place, int]] = {}
+        self._codes: dict[int, tuple[CodeType, _Code, bool]] = {}
         self._graph_lines: dict[tuple[int, int], Place] = {}
 
     def here(self, node_count: int) -> tuple[Place, int | None]:
@@ -84,27 +79,35 @@ class Places:
         line: tuple[str | None, str | None] | None = None
         torch_line: tuple[str | None, str | None] = None, None
         path = 0
-        frame: FrameType | None = sys._getframe(1)
+        known = self._codes
+        frame: FrameType | None = sys._getframe(2)
         while frame is not None:
             code = frame.f_code
-            kind = _classify(code.co_filename, code.co_name)
+            # Hashing a code object walks all of its constants.
+            _, kind, is_method = known.get(id(code)) or self._learn(code)
             if kind is _Code.BOUNDARY:
                 break
-            self.compiled |= kind is _Code.COMPILER
+            if kind is _Code.COMPILER:
+                self.compiled = True
             if module is None and kind is not _Code.OURS:
                 path = hash((path, id(code), frame.f_lasti))
-                owner = frame.f_locals.get("self") if _is_method(code) else None
+                owner = frame.f_locals.get("self") if is_method else None
                 module = self._module_names.get(id(owner))
                 if kind is _Code.GRAPH and isinstance(owner, GraphModule):
                     origin = self._graph_line(owner, frame.f_lineno)
                     module = ".".join(filter(None, (module, origin.module)))
                     line = line or (origin.function, origin.source)
-                elif module is not None:
+                elif module is not None and line is None:
                     torch_line = code.co_qualname, f"{code.co_filename}:{frame.f_lineno}"
             if line is None and kind is _Code.USER:
                 line = code.co_qualname, f"{code.co_filename}:{frame.f_lineno}"
             frame = frame.f_back
         return Place("forward", module or None, *(line or torch_line), path)
+
+    def _learn(self, code: CodeType) -> tuple[CodeType, _Code, bool]:
+        is_method = code.co_argcount > 0 and code.co_varnames[0] == "self"
+        facts = self._codes[id(code)] = code, _classify(code.co_filename, code.co_name), is_method
+        return facts
 
     def _graph_line(self, graph: GraphModule, line: int) -> Place:
         """Each generated line assigns one node, which remembers where it was traced from."""

@@ -1,11 +1,12 @@
 """The float64 twin of each storage. A view is the same strides over it, so aliasing comes free."""
 
+import ctypes
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from closecall.model.bits import as_bits
+from closecall.model.bits import CACHED_ELEMENTS, as_bits, same_bits, same_memory
 from closecall.model.dtypes import is_float
 from closecall.shadow import private
 from closecall.shadow.call import shadow_device, wide_dtype, widen
@@ -39,13 +40,23 @@ def distinct(like: Tensor) -> tuple[slice, ...]:
 
 
 def covers_storage(tensor: Tensor) -> bool:
-    return tensor.numel() * tensor.element_size() == tensor.untyped_storage().nbytes()
+    return tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
 def _copy(target: Tensor, values: Tensor) -> None:
     if 0 in target.stride():
         target, values = target[distinct(target)], values.expand_as(target)[distinct(target)]
     target.copy_(values)
+
+
+def _duplicate(real: Tensor, storage: UntypedStorage) -> UntypedStorage:
+    size = storage.nbytes()
+    if not real.is_cpu or not 0 < size <= CACHED_ELEMENTS:
+        return whole(storage, torch.uint8).clone().untyped_storage()
+    # For a small tensor, going through the dispatcher takes longer than the copy.
+    copy = UntypedStorage(size, device="cpu")
+    ctypes.memmove(copy.data_ptr(), storage.data_ptr(), size)
+    return copy
 
 
 @dataclass(slots=True)
@@ -58,16 +69,49 @@ class Cell:
     views: dict[Geometry, int] = field(default_factory=dict)
     # None while the exact values are the real ones: weights are widened at use, not stored twice.
     exact: UntypedStorage | None = None
+    # Where `exact` is None: the values from which the real ones were rounded, laid out alike.
+    finer: Tensor | None = None
     # The real bytes after the last write that was seen. Raw pointers leave `_version` alone.
     snapshot: UntypedStorage | None = None
+    # The latest view of `exact`, with the geometry of its real one. Most values are read whole.
+    _latest: tuple[Geometry, Tensor] | None = None
 
     def read(self, real: Tensor) -> Tensor:
         if self.exact is None or not is_float(real):
-            return widen(real)
+            return widen(self._unrounded(real))
+        if self._latest and self._latest[0] == geometry(real):
+            return private.with_lazy_bits_of(real, self._latest[1])
         return private.with_lazy_bits_of(real, laid_over(self.exact, real, wide_dtype(real.dtype)))
+
+    def peek(self, real: Tensor) -> Tensor | None:
+        """The exact values as they are held, not to be written to. None if they are the real."""
+        if self.exact is not None:
+            return self.read(real)
+        return None if self.finer is None else self._unrounded(real)
+
+    def seed(self, real: Tensor, finer: Tensor) -> None:
+        """Start from `finer`, without a float64 copy of it where the layouts allow."""
+        alike = geometry(finer)[:3] == geometry(real)[:3] and finer.device == real.device
+        plain = all(t.is_floating_point() and covers_storage(t) for t in (real, finer))
+        if alike and plain and self.exact is None and 0 not in real.stride():
+            self.finer = finer
+        else:
+            self.write(real, finer)
+
+    def forget(self) -> None:
+        """From here on the exact values are the real ones."""
+        self.exact = self.finer = self._latest = None
+
+    def _unrounded(self, real: Tensor) -> Tensor:
+        if self.finer is None or not is_float(real):
+            return real
+        dtype = self.finer.dtype.to_complex() if real.is_complex() else self.finer.dtype
+        return private.with_lazy_bits_of(real, laid_over(self.finer.untyped_storage(), real, dtype))
 
     def materialise(self, real: Tensor) -> None:
         """Give the storage exact values of its own, and follow it if it has grown."""
+        # An op that writes may also resize the tensor that it is given.
+        self._latest = None
         storage = real.untyped_storage()
         length = storage.nbytes() // self.dtype.itemsize
         if self.dtype.is_floating_point and (
@@ -77,7 +121,10 @@ class Cell:
             if self.exact is not None:
                 known = whole(self.exact, torch.float64)
                 values[: len(known)] = known
-            self.exact = values.untyped_storage()
+            elif self.finer is not None:
+                known = whole(self.finer.untyped_storage(), self.finer.dtype)[:length]
+                values[: len(known)] = known
+            self.exact, self.finer = values.untyped_storage(), None
 
     def write(self, real: Tensor, exact: Tensor) -> None:
         self.materialise(real)
@@ -85,26 +132,26 @@ class Cell:
 
     def adopt(self, real: Tensor, exact: Tensor) -> None:
         """Take over a fresh result, without a copy where it is laid out as the real one is."""
+        layout = geometry(real)
         if (
-            geometry(exact)[:3] == geometry(real)[:3]
-            and exact.dtype == wide_dtype(real.dtype)
-            and exact.device == shadow_device(real.device)
-            and (exact.is_conj(), exact.is_neg()) == (real.is_conj(), real.is_neg())
+            geometry(exact) == (*layout[:3], wide_dtype(real.dtype))
+            and (exact.is_cpu if real.is_cpu else exact.device == shadow_device(real.device))
+            and not (exact.is_conj() or exact.is_neg() or real.is_conj() or real.is_neg())
             and covers_storage(real)
         ):
-            self.exact = exact.untyped_storage()
+            self.exact, self._latest = exact.untyped_storage(), (layout, exact)
         else:
             self.write(real, exact)
 
     def remember(self, real: Tensor) -> None:
         storage = real.untyped_storage()
         if self.snapshot is None or self.snapshot.nbytes() != storage.nbytes():
-            self.snapshot = whole(storage, torch.uint8).clone().untyped_storage()
+            self.snapshot = _duplicate(real, storage)
         else:
             _copy(laid_over(self.snapshot, real, real.dtype), laid_over(storage, real, real.dtype))
 
     def resized(self, real: Tensor) -> None:
-        if self.exact is not None:
+        if self.exact is not None or self.finer is not None:
             self.materialise(real)
         if self.snapshot is not None:
             self.remember(real)
@@ -112,7 +159,7 @@ class Cell:
     def duplicate(self, real: Tensor) -> "Cell":
         """The cell of a storage into which this one's bytes were copied."""
         exact = None if self.exact is None else whole(self.exact, torch.float64).clone()
-        cell = Cell(self.dtype, self.node, dict(self.views))
+        cell = Cell(self.dtype, self.node, dict(self.views), finer=self.finer)
         cell.exact = None if exact is None else exact.untyped_storage()
         cell.remember(real)
         return cell
@@ -123,14 +170,18 @@ class Cell:
         storage = real.untyped_storage()
         if self.snapshot.nbytes() != storage.nbytes():
             return True
-        if covers_storage(real):
-            dtype = torch.int64 if storage.nbytes() % 8 == 0 else torch.uint8
-            return not torch.equal(whole(self.snapshot, dtype), whole(storage, dtype))
-        then, now = (as_bits(laid_over(s, real, real.dtype)) for s in (self.snapshot, storage))
-        return not torch.equal(then, now)
+        if not covers_storage(real):
+            return not same_bits(
+                *(laid_over(s, real, real.dtype) for s in (self.snapshot, storage))
+            )
+        if real.is_cpu:
+            return not same_memory(self.snapshot.data_ptr(), storage.data_ptr(), storage.nbytes())
+        return not same_bits(whole(self.snapshot, torch.uint8), whole(storage, torch.uint8))
 
     def restart(self, real: Tensor) -> None:
         """Start the shadow again from the real values, wherever unseen code has changed them."""
+        if self.finer is not None:
+            self.materialise(real)
         storage, snapshot = real.untyped_storage(), self.snapshot
         if (
             self.exact is not None
@@ -142,6 +193,6 @@ class Cell:
             exact = whole(self.exact, torch.float64)[: len(now)]
             exact.copy_(torch.where(changed.to(exact.device), widen(now), exact))
         else:
-            self.exact = None
+            self.forget()
         self.snapshot = None
         self.remember(real)

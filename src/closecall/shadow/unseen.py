@@ -30,7 +30,7 @@ class UnseenCode:
             if not self._ledger.knows(tensor):
                 self._ledger.start(tensor)
             elif self._ledger.cell(tensor).dtype != component(tensor.dtype):
-                self._ledger.cell(tensor).exact = None
+                self._ledger.cell(tensor).forget()
             elif is_float(tensor):
                 self._ledger.cell(tensor).write(tensor, widen(tensor))
             self._ledger.restart(tensor, maker)

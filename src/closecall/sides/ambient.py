@@ -1,16 +1,16 @@
 """The process-wide state that a side can read or change: random streams and backend flags."""
 
 import contextlib
-import ctypes
 import functools
 import os
-import platform
 import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
+
+from closecall.sides.heap import glibc
 
 Setting = tuple[Callable[[], Any], Callable[[Any], Any]]
 
@@ -66,10 +66,10 @@ def seeded_and_restored(seed: int) -> Iterator[None]:
 @contextlib.contextmanager
 def poisoned_memory() -> Iterator[None]:
     """glibc can fill each new block, which also reaches NumPy, C++ and compiled kernels."""
-    if platform.libc_ver()[0] != "glibc":
+    if not (libc := glibc()):
         yield
         return
-    mallopt, given = ctypes.CDLL(None).mallopt, os.environ.get("MALLOC_PERTURB_", "")
+    mallopt, given = libc.mallopt, os.environ.get("MALLOC_PERTURB_", "")
     try:
         mallopt(_M_PERTURB, _POISON ^ 0xFF)
         yield

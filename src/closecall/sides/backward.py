@@ -74,6 +74,8 @@ def differentiate(
     ]
     seeds = [jittered_cotangent(seed, run.probe) for seed in seeds]
     trace.cotangents = run.nodes_of(seeds)
+    if run.observer:
+        run.observer.decisions.in_final_backward = True
     with contextlib.ExitStack() as restore:
         for leaf in strangers:
             restore.callback(setattr, leaf, "grad", leaf.grad)

@@ -14,6 +14,7 @@ from closecall.model.graph import Origin
 from closecall.model.trace import Probe, Result, Trace
 from closecall.model.wording import dtype_name
 from closecall.shadow.call import widen
+from closecall.shadow.escapes import dispatched
 from closecall.shadow.observer import Observer
 from closecall.sides import nests
 from closecall.sides.job import Job
@@ -26,11 +27,13 @@ class Run:
     role: str
     observer: Observer | None
     probe: Probe | None = None
+    dispatched: bool = False
 
     @contextlib.contextmanager
     def user_code(self, failure: str) -> Iterator[None]:
+        unobserved = dispatched if self.dispatched else contextlib.nullcontext
         try:
-            with self.observer.watching() if self.observer else contextlib.nullcontext():
+            with self.observer.watching() if self.observer else unobserved():
                 yield
         except Error:
             raise
@@ -94,12 +97,9 @@ class Run:
         nodes, decisions = self.observer.ledger.nodes, self.observer.decisions
         trace.nodes, trace.uncompiled = nodes, self.observer.places.compiled
         trace.constants = self.observer.ledger.constants
-        trace.decides = decisions.taken
-        trace.flips, trace.reads, trace.fragile = (
-            decisions.flips,
-            decisions.reads,
-            decisions.fragile,
-        )
+        trace.decides, trace.fragile = decisions.taken, decisions.fragile
+        trace.flips, trace.reads = decisions.flips, decisions.reads
+        trace.followed = decisions.followed
         declared = [node.dtype for node in nodes if node.origin in (Origin.INPUT, Origin.PARAMETER)]
         declared += map(dtype_name, self.observer.autocast)
         stored = [node.dtype for node in nodes if node.origin is Origin.CONSTANT]

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -10,13 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from closecall.model.bits import same_bits
+from closecall.model.bits import CACHED_ELEMENTS, same_bits
 from closecall.shadow import private
 from closecall.shadow.storage import geometry, laid_over
 
 # Reaches `self.cache.layers[0].keys`, and stops short of whole frameworks.
 _ATTRIBUTE_DEPTH = 5
 _REGISTRIES = ("_parameters", "_buffers")
+_COPIES: weakref.WeakValueDictionary[object, Tensor] = weakref.WeakValueDictionary()
 
 
 class _Saved(NamedTuple):
@@ -86,7 +88,7 @@ class Snapshot:
             alias = tensor.detach()
             grad = tensor.grad if tensor.is_leaf else None
             self._saved[id(tensor)] = _Saved(
-                tensor, alias, alias.clone(), private.version(tensor), tensor.requires_grad, grad
+                tensor, alias, _copy_of(alias), private.version(tensor), tensor.requires_grad, grad
             )
 
     def _remember(self, value: Any, depth: int) -> None:
@@ -110,6 +112,18 @@ class Snapshot:
                 self._remember(item, depth + 1)
         elif _is_plain_object(value):
             self._remember(vars(value), depth)
+
+
+def _copy_of(tensor: Tensor) -> Tensor:
+    """Nothing writes to these copies, so two sides with the same large weight can share one."""
+    if not private.has_storage(tensor) or tensor.numel() <= CACHED_ELEMENTS:
+        return tensor.clone()
+    middle = tuple(length // 2 for length in tensor.shape)
+    key = geometry(tensor), tensor.device, tensor[middle].item()
+    copy = _COPIES.get(key)
+    if copy is None or not same_bits(tensor, copy):
+        copy = _COPIES[key] = tensor.clone()
+    return copy
 
 
 def _is_plain_object(value: object) -> bool:

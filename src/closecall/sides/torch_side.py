@@ -99,7 +99,7 @@ class TorchSide:
         if request.probe:
             given = (*inputs.values(), *map(torch.from_numpy, arrays.values()))
             apply_probe(request.probe, given, self._state.tensors.values())
-        run = Run(self._role, self._observer(request, inputs), request.probe)
+        run = Run(self._role, self._observer(request, inputs), request.probe, request.dispatched)
         trace = Trace(results={}, state=self._state_before(), inputs=self._arguments.before)
         self._snapshot.clear_gradients()
         first_own_node = private.next_sequence_number()

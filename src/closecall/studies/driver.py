@@ -7,6 +7,7 @@ from closecall.judge.asks import Inquiry
 from closecall.model.errors import SideError
 from closecall.model.trace import Side
 from closecall.render.progress import Progress
+from closecall.sides.heap import HeapRoom
 
 T = TypeVar("T")
 
@@ -14,12 +15,13 @@ T = TypeVar("T")
 def drive(inquiry: Inquiry[T], sides: Mapping[str, Side]) -> T:
     """`Ask.side` counts through `sides` in order."""
     listed = list(sides.items())
-    with Progress() as progress:
+    with Progress() as progress, HeapRoom() as room:
         try:
             ask = next(inquiry)
             while True:
                 role, side = listed[ask.side]
                 progress.say(f"running the {role} ({ask.purpose})")
+                room.make_if_needed()
                 try:
                     trace = side.run(ask.request)
                 except SideError as error:

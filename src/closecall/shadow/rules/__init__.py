@@ -35,7 +35,9 @@ def aligned(call: Call, returned: Any, wide: Call, result: Any) -> list[Tensor |
     """The float64 results in the order of `Call.outputs`; None where the real one stands."""
     if user_rule(call.op):
         user.check(call, returned, result)
-    listed = list(tensors_in(returned))
+    if not call.plan.written:
+        return _beside(returned, result)
+    listed = tensors_in(returned)
     return _beside(returned, result) + [
         exact
         for real, exact in zip(call.written(), wide.written(), strict=True)
