@@ -1,5 +1,6 @@
 """The few numbers that stand for a value once it is gone."""
 
+import ctypes
 import functools
 import math
 from typing import Any, NamedTuple
@@ -25,6 +26,8 @@ _KEPT_SAMPLES = 61
 # Up to here NumPy's cheaper calls count for most, and its dot product starts no threads.
 _FEW = 8192
 _ONES = np.ones(_FEW)
+_NUMPY_FLOATS = {torch.float32: np.float32, torch.float64: np.float64}
+# Squaring pushes the top bits of a float64 out of the word, so they are folded down first.
 _FOLD = 29
 
 
@@ -52,14 +55,10 @@ def _measure_few(real: Tensor, exact: Tensor | None) -> Measure | None:
     numel = real.numel()
     if numel > _FEW or not (real.is_cpu and real.is_floating_point()):
         return None
-    narrow = real if real.element_size() >= 4 else real.float()
-    if not real.is_contiguous():
-        narrow = in_memory_order(narrow, real)
-        exact = None if exact is None else in_memory_order(exact, real)
-    reals = narrow.numpy(force=True).ravel()
+    reals = _as_array(real, real)
     with np.errstate(all="ignore"):
         wide = reals.astype(np.float64)
-        values = wide if exact is None else exact.double().numpy(force=True).ravel()
+        values = wide if exact is None else _as_array(exact, real).astype(np.float64, copy=False)
         energy, error = float(values.dot(values)), wide - values
         squared_error = float(error.dot(error))
     if not (energy < _MASK_LEVEL**2 and squared_error < math.inf):
@@ -76,6 +75,16 @@ def _measure_few(real: Tensor, exact: Tensor | None) -> Measure | None:
         math.sqrt(squared_error / numel),
         wide[::step].tobytes() + values[::step].tobytes(),
     )
+
+
+def _as_array(tensor: Tensor, like: Tensor) -> NDArray[Any]:
+    """A copy: `Tensor.numpy` would forbid the program ever to resize the storage."""
+    if tensor.dtype not in _NUMPY_FLOATS:
+        tensor = tensor.float()
+    if tensor.is_neg() or not (like.is_contiguous() and tensor.is_contiguous()):
+        tensor = in_memory_order(tensor, like).resolve_neg().contiguous()
+    copied = ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+    return np.frombuffer(copied, _NUMPY_FLOATS[tensor.dtype])
 
 
 def _measure_in_blocks(real: Tensor, exact: Tensor | None) -> Measure:
