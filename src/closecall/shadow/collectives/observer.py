@@ -1,6 +1,7 @@
 """The observer of one rank. Every rank of a process group must run under one."""
 
 import contextlib
+import dataclasses
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -30,7 +31,8 @@ class RankObserver(Observer):
         self, request: RunRequest, named: Iterable[Named], module_names: Mapping[int, str]
     ) -> None:
         named = [entry._replace(tensor=private.local(entry.tensor)) for entry in named]
-        super().__init__(request, named, module_names)
+        # Each rank has near-ties of its own, so all keep the real side of them.
+        super().__init__(dataclasses.replace(request, follow=False), named, module_names)
         self.exchanges = Exchanges(self.ledger, self.places, self._unseen)
         self._emptied: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 
