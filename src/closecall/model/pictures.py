@@ -24,6 +24,9 @@ class Point(NamedTuple):
     # A result of the plain runs, measured in every element.
     is_result: bool = False
 
+    def is_within(self, module: str | None) -> bool:
+        return bool(module and self.module and f"{self.module}.".startswith(f"{module}."))
+
     @property
     def noise(self) -> float | None:
         errors = (self.reference_error, self.candidate_error)

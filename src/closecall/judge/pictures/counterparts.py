@@ -6,11 +6,12 @@
 import bisect
 import math
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
+from closecall.judge.names import unwrapped_module
 from closecall.judge.pictures.gaps import RELATED, SAME, Gap, Run, exact_gap, least_gap, sampled_gap
-from closecall.model.graph import Node, Origin
+from closecall.model.graph import Fingerprint, Node, Origin
 
 # How many values to try on each side of the one that is nearest in magnitude.
 _NEIGHBOURS = 3
@@ -21,7 +22,12 @@ class Counterpart(NamedTuple):
     exact: Gap
 
 
-def base(nodes: list[Node], index: int) -> int:
+@lru_cache(maxsize=4096)
+def public_module(module: str | None) -> str | None:
+    return unwrapped_module(module or "") or None
+
+
+def _base(nodes: list[Node], index: int) -> int:
     while nodes[index].origin is Origin.VIEW and nodes[index].parents:
         index = nodes[index].parents[0]
     return index
@@ -51,6 +57,7 @@ class Counterparts:
         self.theirs = theirs
         self._mine, self._its = ours.nodes, theirs.nodes
         self._twins = _twins(self._mine, self._its, results)
+        self._sliced: dict[object, Gap | None] = {}
 
     @cached_property
     def _their_shelves(self) -> _Shelves:
@@ -75,6 +82,27 @@ class Counterparts:
             return found if nearer else twin
         return found
 
+    def as_slice(self, index: int) -> Gap | None:
+        """Where one side runs a line in slices, the sums over all of them can be compared."""
+        line = _line(self._mine[index])
+        if line not in self._sliced:
+            mine, its = (lines.get(line, []) for lines in self._lines)
+            self._sliced[line] = None
+            if its and len(mine) != len(its):
+                ours, theirs = (Fingerprint(*map(sum, zip(*p, strict=True))) for p in (mine, its))
+                if ours.numel == theirs.numel:
+                    self._sliced[line] = Gap(least_gap(ours, theirs), at_least=True)
+        return self._sliced[line]
+
+    @cached_property
+    def _lines(self) -> list[dict[object, list[Fingerprint]]]:
+        found: list[dict[object, list[Fingerprint]]] = [{}, {}]
+        for lines, nodes in zip(found, (self._mine, self._its), strict=True):
+            for node in nodes:
+                if node.origin is not Origin.VIEW:
+                    lines.setdefault(_line(node), []).append(node.fingerprint)
+        return found
+
     def _measured(self, node: Node, index: int, *, twins: bool = False) -> Counterpart:
         return Counterpart(index, exact_gap(node, self._its[index], twins=twins))
 
@@ -83,8 +111,9 @@ class Counterparts:
             other = self._its[index]
             return other.bits == node.bits, other.dtype == node.dtype, other.op == node.op
 
-        near = self._their_shelves.near(node) if node.fingerprint.energy else []
-        equal = [index for index in near if least_gap(node, self._its[index]) <= SAME]
+        sums = node.fingerprint
+        near = self._their_shelves.near(node) if sums.energy else []
+        equal = [index for index in near if least_gap(sums, self._its[index].fingerprint) <= SAME]
         return self._measured(node, max(equal, key=likeness)) if equal else None
 
     def _nearest(self, node: Node, within: float) -> Counterpart | None:
@@ -102,12 +131,17 @@ class Counterparts:
         return best if nearest >= best.exact.size / 2 else None
 
 
+def _line(node: Node) -> object:
+    place = node.place
+    return place.phase, public_module(place.module), place.source, node.op, node.output
+
+
 def _twins(
     ours: list[Node], theirs: list[Node], results: Iterable[tuple[int, int]]
 ) -> dict[int, int]:
     """From the results backwards: where both sides run the same op, its operands correspond."""
     twins: dict[int, int] = {}
-    pending = [(base(ours, mine), base(theirs, its)) for mine, its in results]
+    pending = [(_base(ours, mine), _base(theirs, its)) for mine, its in results]
     while pending:
         mine, its = pending.pop()
         node, other = ours[mine], theirs[its]
@@ -115,8 +149,8 @@ def _twins(
             continue
         twins[mine] = its
         if node.op == other.op and len(node.parents) == len(other.parents):
-            left = [base(ours, parent) for parent in node.parents]
-            right = [base(theirs, parent) for parent in other.parents]
+            left = [_base(ours, parent) for parent in node.parents]
+            right = [_base(theirs, parent) for parent in other.parents]
             if len(left) == 2 and _swapped([ours[i] for i in left], [theirs[i] for i in right]):
                 right.reverse()
             pending += zip(left, right, strict=True)
@@ -128,4 +162,5 @@ def _swapped(ours: list[Node], theirs: list[Node]) -> bool:
     (a, b), (c, d) = ours, theirs
     if a.op != b.op:
         return (a.op == d.op) + (b.op == c.op) > (a.op == c.op) + (b.op == d.op)
-    return least_gap(a, d) + least_gap(b, c) < (least_gap(a, c) + least_gap(b, d)) / 4
+    p, q, r, s = a.fingerprint, b.fingerprint, c.fingerprint, d.fingerprint
+    return least_gap(p, s) + least_gap(q, r) < (least_gap(p, r) + least_gap(q, s)) / 4

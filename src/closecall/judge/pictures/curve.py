@@ -1,13 +1,11 @@
 """The sizes of the values along the model, and which of those values is the culprit."""
 
-import functools
 import math
 from collections.abc import Mapping
 
 from closecall.judge.matching import ancestors
-from closecall.judge.names import unwrapped_module
 from closecall.judge.pictures.chain import Chains, thinned
-from closecall.judge.pictures.counterparts import Counterparts
+from closecall.judge.pictures.counterparts import Counterparts, public_module
 from closecall.judge.pictures.gaps import SAME, Run, observed_gap
 from closecall.model.finding import Culprit, Finding, TensorFinding, Verdict
 from closecall.model.pictures import Curve, Point
@@ -17,11 +15,6 @@ from closecall.model.trace import Kind
 _FOLDING = 4
 # An op that multiplies its operands' error by this has lost digits of its own.
 _JUMP = 4
-
-
-@functools.lru_cache(maxsize=4096)
-def _public(module: str | None) -> str | None:
-    return unwrapped_module(module or "") or None
 
 
 class Plotter:
@@ -59,10 +52,11 @@ class Plotter:
         if not points:
             return None
         culprit = self._finding.culprit or Culprit()
-        if self._culprit is None and culprit.op and self._finding.verdict is Verdict.DIFFERENT:
-            # The culprit is a step of the reference that the candidate leaves out.
-            apart = (i for i, point in enumerate(points) if (point.exact_difference or 0) > SAME)
-            marked = next(apart, None)
+        if marked is None and self._finding.verdict is Verdict.DIFFERENT:
+            # A mode, a tie or a step that was left out has no value of its own.
+            apart = [i for i, point in enumerate(points) if (point.exact_difference or 0) > SAME]
+            inside = (index for index in apart if points[index].is_within(culprit.module))
+            marked = next(inside, apart[0] if apart else None)
         return Curve(
             points=tuple(points),
             length=length,
@@ -96,7 +90,7 @@ class Plotter:
             for index, node in enumerate(self._nodes)
             if node.op == culprit.op
             and (node.place.phase, node.place.source) == (culprit.phase, culprit.source)
-            and _public(node.place.module) in (None, culprit.module)
+            and public_module(node.place.module) in (None, culprit.module)
         ]
         if len(alike) > 1:
             wrong = [i for i, tensor in self._results.items() if not tensor.verdict.safe]
@@ -119,7 +113,10 @@ class Plotter:
         if index not in self._points:
             node = self._nodes[index]
             name = "cotangent" if index in self._run.cotangents else node.name or node.op
-            place = node.place.phase, None if node.origin.stored else _public(node.place.module)
+            place = (
+                node.place.phase,
+                None if node.origin.stored else public_module(node.place.module),
+            )
             point = Point(*place, name, candidate_error=self._run.error(index))
             self._points[index] = self._compared(index, point)
         return self._points[index]
@@ -132,6 +129,9 @@ class Plotter:
         free = (other_maths and index >= (self._culprit or 0)) or ours.tainted[index]
         within = math.inf if free else _FOLDING * max(node.relative_error, node.roundoff)
         if (found := self._counterparts.find(index, within)) is None:
+            whole = None if ours.tainted[index] else self._counterparts.as_slice(index)
+            if whole and (free or whole.size <= SAME):
+                return point._replace(exact_difference=whole.size, exact_at_least=True)
             return point
         observed = observed_gap(ours.reals[index], theirs.reals[found.node], found.exact)
         shadowed = not (ours.tainted[index] or theirs.tainted[found.node])

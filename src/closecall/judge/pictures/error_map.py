@@ -17,6 +17,8 @@ from closecall.model.pictures import ErrorMap, Measure, Profile
 _ROWS, _COLUMNS = 32, 96
 # A shorter axis, such as a 3 x 3 kernel's, makes a poor side of a map.
 _LONG_AXIS = 5
+# A difference in these is right to more digits than a shade can show, so widening would be waste.
+_SUBTRACTED_AS_IS = (torch.float32, torch.float64)
 
 Array = np.ndarray[Any, np.dtype[np.float64]]
 Block = tuple[tuple[int, ...], Tensor, Tensor]
@@ -41,23 +43,21 @@ def error_map(
         for axis, length in enumerate(shape)
     ]
     counts = [math.ceil(length / step) for length, step in zip(shape, steps, strict=True)]
-    groups = [(*down, across), *((axis,) for axis in axes if axis not in (*down, across))]
-    peaks = {group: np.zeros([counts[axis] for axis in group]) for group in groups}
+    sides = (*down, across)
+    peaks = {(axis,): np.zeros(counts[axis]) for axis in axes if axis not in sides}
+    plane = np.zeros([counts[axis] for axis in sides])
     largest, worst = 0.0, None
     for block in _blocks((0,) * len(shape), first.detach(), second.detach(), 0):
-        gap, stretches = _gap(block, dtypes), {}
-        for axis in reversed(axes):
-            gap, stretches[axis] = _pooled(gap, axis, block[0][axis], steps[axis])
-        for group, found in peaks.items():
-            others = tuple(axis for axis in range(len(shape)) if axis not in group)
-            part = found[tuple(stretches[axis] for axis in group)]
-            np.maximum(part, gap.max(others), out=part)
-        if (peak := gap.max()) > largest:
+        gap = _gap(block, dtypes)
+        peak = _take(plane, sides, gap, block[0], steps)
+        rest = gap.amax(sides, keepdim=True) if peaks else gap
+        for kept, found in peaks.items():
+            _take(found, kept, rest, block[0], steps)
+        if peak > largest:
             largest, worst = peak, block
     if worst is None:
         return None
-    gap, plane = _gap(worst, dtypes), peaks.pop(groups[0])
-    inside = np.unravel_index(gap.argmax(), gap.shape)
+    inside = np.unravel_index(_gap(worst, dtypes).numpy(force=True).argmax(), worst[1].shape)
     lines = {axis: found for (axis,), found in peaks.items()}
     lines |= {down[0]: plane.max(1), across: plane.max(0)} if down else {across: plane}
     return ErrorMap(
@@ -73,8 +73,8 @@ def error_map(
 
 
 def _blocks(origin: tuple[int, ...], first: Tensor, second: Tensor, axis: int) -> Iterator[Block]:
-    """Views of a few cache-sized blocks each, with the index of their first element."""
-    room = 4 * block_length(first)
+    """Cache-sized views, with the index of their first element."""
+    room = 2 * block_length(first)
     if first.numel() <= room:
         yield origin, first, second
         return
@@ -86,8 +86,12 @@ def _blocks(origin: tuple[int, ...], first: Tensor, second: Tensor, axis: int) -
         yield from _blocks(moved, next(parts), next(parts), axis + 1)
 
 
-def _gap(block: Block, dtypes: tuple[torch.dtype, torch.dtype] | None) -> Array:
+def _gap(block: Block, dtypes: tuple[torch.dtype, torch.dtype] | None) -> Tensor:
     _, first, second = block
+    if first.dtype == second.dtype in _SUBTRACTED_AS_IS:
+        gap = (first - second.to(first.device)).abs_()
+        if gap.sum().isfinite() and (not dtypes or dtypes[0] == dtypes[1]):
+            return gap
     gap = sizes.distance(first, second)
     if gap.ndim > first.ndim:
         gap = gap.amax(-1)
@@ -99,13 +103,23 @@ def _gap(block: Block, dtypes: tuple[torch.dtype, torch.dtype] | None) -> Array:
             for values, dtype in zip((first, second), floats, strict=True)
         )
         gap.masked_fill_(theirs & ours, 0)
-    return gap.numpy(force=True)
+    return gap
 
 
-def _pooled(gap: Array, axis: int, start: int, step: int) -> tuple[Array, slice]:
-    """The largest value in each stretch of an axis, and which of its stretches those are."""
-    stretches = slice(start // step, (start + gap.shape[axis] - 1) // step + 1)
-    if step == 1 or gap.shape[axis] == 1:
-        return gap, stretches
-    edges = (np.arange(stretches.start, stretches.stop) * step - start).clip(0)
-    return np.maximum.reduceat(gap, edges, axis), stretches
+def _take(
+    peaks: Array, axes: tuple[int, ...], gap: Tensor, origin: tuple[int, ...], steps: list[int]
+) -> float:
+    """Raise the `peaks` over some axes to those of a block. Returns the block's largest."""
+    others = [axis for axis, length in enumerate(gap.shape) if axis not in axes and length > 1]
+    kept = (gap.amax(others) if others else gap).reshape([gap.shape[axis] for axis in axes])
+    values, covered = kept.numpy(force=True), []
+    for position, axis in reversed(list(enumerate(axes))):
+        start, step = origin[axis], steps[axis]
+        first, stop = start // step, (start + gap.shape[axis] - 1) // step + 1
+        if step > 1:
+            edges = (np.arange(first, stop) * step - start).clip(0)
+            values = np.maximum.reduceat(values, edges, position)
+        covered.append(slice(first, stop))
+    part = peaks[tuple(reversed(covered))]
+    np.maximum(part, values, out=part)
+    return float(values.max())

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from closecall.judge.sizes import SENTINEL, ratio
 from closecall.model.dtypes import FLOAT64_ROUNDOFF
-from closecall.model.graph import Node
+from closecall.model.graph import Fingerprint, Node
 
 # Unrelated values are the root of 2 apart. Samples nearer than this show the same elements.
 RELATED = 0.5
@@ -42,9 +42,8 @@ class Run(NamedTuple):
         return node.relative_error
 
 
-def least_gap(ours: Node, theirs: Node) -> float:
+def least_gap(a: Fingerprint, b: Fingerprint) -> float:
     """A lower bound for the exact difference in any layout, by Cauchy and Schwarz."""
-    a, b = ours.fingerprint, theirs.fingerprint
     norm = math.sqrt(b.energy)
     sums = max(abs(a.total - b.total), abs(a.magnitude - b.magnitude)) / math.sqrt(b.numel or 1)
     return ratio(max(abs(math.sqrt(a.energy) - norm), sums), norm)
@@ -52,7 +51,8 @@ def least_gap(ours: Node, theirs: Node) -> float:
 
 def exact_gap(ours: Node, theirs: Node, *, twins: bool) -> Gap:
     """`twins` are known to stand for the same thing, however far apart they are."""
-    least, sampled = least_gap(ours, theirs), sampled_gap(ours, theirs, exact=True)
+    least = least_gap(ours.fingerprint, theirs.fingerprint)
+    sampled = sampled_gap(ours, theirs, exact=True)
     if sampled is None or not (sampled < RELATED or (twins and _same_layout(ours, theirs))):
         return Gap(least, at_least=True)
     return Gap(max(sampled, least), least > max(_MISSED * sampled, SAME), aligned=True)

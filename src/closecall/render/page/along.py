@@ -121,10 +121,10 @@ def _marked(curve: Curve, culprit: Culprit | None) -> int | None:
     inside = [
         index
         for index, point in enumerate(curve.points)
-        if point.phase == culprit.phase and f"{point.module}.".startswith(f"{culprit.module}.")
+        if point.phase == culprit.phase and point.is_within(culprit.module)
     ]
     same_op = [index for index in inside if curve.points[index].name == culprit.op]
-    return next(iter(same_op or (inside if culprit.module else ())), None)
+    return next(iter(same_op or inside), None)
 
 
 def _marker(finding: Finding) -> str:
