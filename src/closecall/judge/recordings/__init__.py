@@ -4,7 +4,6 @@ import dataclasses
 import math
 
 from closecall.judge import summary
-from closecall.judge.accuracy import judge_accuracy
 from closecall.judge.asks import CANDIDATE, REFERENCE, ROLES, Inquiry, observe
 from closecall.judge.comparison import Options
 from closecall.judge.evidence import Evidence
@@ -57,7 +56,7 @@ def _judge(
     # It rules on every pair at once. What it then asks for, to lift a doubt, no file has.
     next(judge_maths(evidence, pairing.pairs), None)
     review = Review(recordings, results, evidence, starts)
-    review.settle()
+    review.settle_maths()
 
     if unlike:
         failing = [
@@ -75,9 +74,7 @@ def _judge(
         evidence.notes.append(f"{names}: other values in the candidate")
 
     if not evidence.ruled(Verdict.DIFFERENT):
-        same_maths = [p for p in evidence.ruled(Verdict.ROUNDING) if not evidence.unchanged(p)]
-        yield from judge_accuracy(evidence, same_maths)
-        review.settle_accuracy()
+        yield from review.settle_accuracy()
     verdict, found, step = yield from find_culprit(recordings, results, evidence, review)
     finding = summary.conclude(evidence, verdict, found, [], options.min_effect)
     return _at_step(illustrated(finding, evidence), recordings, step)

@@ -8,8 +8,9 @@ from closecall.judge.divergence import Divergence, Fault
 from closecall.judge.evidence import Evidence
 from closecall.judge.location import Blame, culprit_at, tensor_culprit
 from closecall.judge.pairs import Pair
+from closecall.judge.recordings.reasons import FLIPPED
 from closecall.judge.recordings.results import UPDATE, Results
-from closecall.judge.recordings.review import FLIPPED, Review
+from closecall.judge.recordings.review import Review
 from closecall.judge.recordings.updates import changed_settings
 from closecall.model.finding import Culprit, Verdict, worst_verdict
 from closecall.model.recording import Recordings, step_of
@@ -32,12 +33,15 @@ def find_culprit(
     verdict, found = yield from blame.assign(first, [])
     found = _by_ops(pairs, evidence, review) or found
     if reason := review.reasons.get(pairs[0]):
-        found.advice = [reason.advice]
-        if reason is FLIPPED and (flip := review.doubts.first_flip()):
-            nodes = evidence.sides[flip[0]].nodes
-            cause = f"rounding flipped a near-tie here in the {ROLES[flip[0]]}"
-            found = Blame(culprit_at(nodes[flip[1]], nodes), cause, found.advice)
-            return verdict, found, step_of(recordings[flip[0]].steps, flip[1])
+        flip = review.doubts.first_flip() if reason is FLIPPED else None
+        if flip is None:
+            # The place where values first part says nothing where they may part for no fault.
+            return verdict, Blame(advice=[reason.advice]), None
+        side, index = flip
+        nodes = evidence.sides[side].nodes
+        cause = f"rounding flipped a near-tie here in the {ROLES[side]}"
+        found = Blame(culprit_at(nodes[index], nodes), cause, [reason.advice])
+        return verdict, found, step_of(recordings[side].steps, index)
     row = results.rows[pairs[0]]
     culprit = found.culprit or Culprit()
     if culprit.tensor == pairs[0].name:

@@ -1,7 +1,5 @@
 """Where a recorded shadow is not the exact function, so that a gap beyond may be no bug."""
 
-import math
-from collections.abc import Iterator
 from enum import Flag, auto
 
 from closecall.judge import constants
@@ -9,6 +7,7 @@ from closecall.judge.asks import CANDIDATE, REFERENCE
 from closecall.judge.evidence import Evidence
 from closecall.judge.matching import Graph, Matching
 from closecall.judge.pairs import Pair
+from closecall.judge.recordings.programs import floats_of
 from closecall.judge.recordings.starts import Kinship, Start
 from closecall.judge.suspects import Suspects
 from closecall.model.graph import Node, Origin
@@ -89,7 +88,7 @@ class Doubts:
         recording, nodes = self._recordings[side], self._nodes[side]
         theirs = {_decision(self._nodes[1 - side], i) for i in self._recordings[1 - side].flipped}
         flipped = {i for i in recording.flipped if _decision(nodes, i) not in theirs}
-        their_scalars = {value for node in self._nodes[1 - side] for value in _floats(node)}
+        their_scalars = {value for node in self._nodes[1 - side] for value in floats_of(node)}
         tainted, partners = self._evidence.sides[side].tainted, self._matchings[side].partners
         reads: dict[int, list[int]] = {}
         for read in recording.reads:
@@ -110,7 +109,7 @@ class Doubts:
                 mark |= Doubt.JUMP
             if index in stored or any(
                 value in self._scalars[side] or (rounded and value not in their_scalars)
-                for value in _floats(node)
+                for value in floats_of(node)
             ):
                 mark |= Doubt.LOOSE
             if tainted[index]:
@@ -119,7 +118,7 @@ class Doubts:
                 mark |= Doubt.NEAR
             elif index in partners and node.roundoff and node.fingerprint.energy:
                 # Sums ignore order, so they cannot clear a decision that changed only the order.
-                mark &= Doubt.FLIP | Doubt.JUMP
+                mark &= ~(Doubt.NEAR | Doubt.LOOSE)
             marks.append(mark)
         return marks
 
@@ -128,12 +127,6 @@ def _decision(nodes: list[Node], index: int) -> object:
     """From the same real values, both sides decide alike, and their shadows follow alike."""
     node = nodes[index]
     return node.op, node.output, tuple(nodes[parent].bits for parent in node.parents)
-
-
-def _floats(node: Node) -> Iterator[float]:
-    for _, setting in node.settings:
-        parts = setting if isinstance(setting, tuple) else (setting,)
-        yield from (part for part in parts if isinstance(part, float) and math.isfinite(part))
 
 
 def _is_round(node: Node) -> bool:

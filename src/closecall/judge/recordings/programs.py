@@ -5,11 +5,15 @@ still settle it.
 """
 
 import math
+from collections import Counter
+from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 from closecall.judge import sizes
 from closecall.judge.accuracy import IMPRECISE
 from closecall.judge.asks import CANDIDATE, REFERENCE, Traces
+from closecall.judge.divergence import LARGEST_EPSILON
 from closecall.judge.recordings.starts import LAST_PLACES, Start
 from closecall.model.graph import Node, Origin
 from closecall.model.recording import Recordings
@@ -45,6 +49,21 @@ class Programs:
             (read.time, self._nodes[CANDIDATE][read.node].relative_error)
             for read in recordings[CANDIDATE].reads
         ]
+
+    @cached_property
+    def same_epsilons(self) -> bool:
+        """A changed epsilon is the commonest bug that hides under float32's noise."""
+        theirs, ours = (
+            Counter(
+                f"{value:.5g}"
+                for node in nodes
+                if node.place.phase == "forward" and not node.output
+                for value in floats_of(node)
+                if 0 < value <= LARGEST_EPSILON
+            )
+            for nodes in self._nodes
+        )
+        return theirs == ours
 
     def likeness(self, theirs: int, ours: int) -> Likeness:
         """Walks both graphs in step, without recursion: they can be thousands of ops deep."""
@@ -89,9 +108,7 @@ class Programs:
                 return _UNLIKE
         changes = set()
         for (name, its), (_, mine) in zip(theirs.settings, ours.settings, strict=True):
-            if isinstance(its, str) and isinstance(mine, str):
-                gap = math.inf if its != mine else 0.0
-            elif (gap := _gap(its, mine)) is None:
+            if (gap := _gap(its, mine)) is None:
                 return _UNLIKE
             if LAST_PLACES < gap <= self._drift(pair[CANDIDATE]):
                 return _UNLIKE
@@ -107,6 +124,12 @@ class Programs:
         return IMPRECISE * max(errors, default=0.0)
 
 
+def floats_of(node: Node) -> Iterator[float]:
+    for _, setting in node.settings:
+        parts = setting if isinstance(setting, tuple) else (setting,)
+        yield from (part for part in parts if isinstance(part, float) and math.isfinite(part))
+
+
 def _outline(node: Node) -> object:
     names = [name for name, _ in node.settings]
     return node.op, node.output, node.shape, len(node.parents), names
@@ -116,6 +139,8 @@ def _gap(theirs: object, ours: object) -> float | None:
     """None where two spellings may mean the same: `dim=-1` and `dim=1`, or two depths of mask."""
     if repr(theirs) == repr(ours) or theirs == ours:
         return 0.0
+    if isinstance(theirs, str) and isinstance(ours, str):
+        return math.inf
     if isinstance(theirs, tuple) and isinstance(ours, tuple) and len(theirs) == len(ours):
         gaps = list(map(_gap, theirs, ours))
         return None if None in gaps else max(gap or 0.0 for gap in gaps)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from closecall.judge.asks import CANDIDATE, REFERENCE, ROLES
 from closecall.judge.recordings import values
+from closecall.judge.recordings.reasons import FLIPPED
 from closecall.judge.recordings.results import Results, Row
 from closecall.judge.recordings.starts import Kinship, Start
 from closecall.model.finding import Finding, Table, TensorFinding, Verdict
@@ -42,6 +43,9 @@ def with_remarks(
 
 def _restated(tensor: TensorFinding, row: Row) -> TensorFinding:
     """The judge described the sketch, not the tensor."""
+    if tensor.detail == FLIPPED.detail:
+        # Beyond a flip the shadow is not the exact function.
+        tensor = dataclasses.replace(tensor, exact_difference=None)
     if row.is_whole:
         return tensor
     theirs, ours = (outcome.value for outcome in row.sides)

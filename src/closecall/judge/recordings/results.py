@@ -86,7 +86,7 @@ def _of_sources(
     notes: list[str],
 ) -> list[tuple[Outcome, Outcome]]:
     """Gradients and changes. A side that has none left the tensor alone, and that is compared."""
-    free = [
+    free: list[dict[tuple[Kind, str, int], Outcome]] = [
         {(o.kind, o.name, o.step): o for o in side if o.kind is not Kind.OUTPUT} for side in own
     ]
     backward = [{step for kind, _, step in side if kind is Kind.GRADIENT} for side in free]
@@ -155,10 +155,10 @@ def _trace(recording: Recording, starts: list[Start], side: int) -> Trace:
     nodes = list(recording.nodes)
     for start in starts:
         source = start.sides[side]
-        if start.kinship is Kinship.NEAR and not nodes[source.node].origin.stored:
-            # The two sides part here for no fault of the code, as at a stored tensor.
+        if start.kinship is Kinship.NEAR:
+            # The sides part here for no fault of the code. Location makes room for a constant.
             nodes[source.node] = dataclasses.replace(
-                nodes[source.node], origin=Origin.INPUT, parents=(), live=True, error=0.0
+                nodes[source.node], origin=Origin.CONSTANT, parents=(), live=True, error=0.0
             )
     backward = any(outcome.kind is Kind.GRADIENT for outcome in recording.outcomes)
     feeds_backward = {p for n in nodes if n.place.phase == "backward" for p in n.parents}

@@ -3,20 +3,22 @@
 import itertools
 import math
 from collections import Counter
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from closecall.judge import sizes
-from closecall.judge.accuracy import IMPRECISE
-from closecall.judge.asks import CANDIDATE, REFERENCE
+from closecall.judge.accuracy import IMPRECISE, judge_accuracy
+from closecall.judge.asks import CANDIDATE, REFERENCE, Inquiry
 from closecall.judge.evidence import Evidence, Ruling, exact_gap
+from closecall.judge.maths import WORTH_MEASURING
 from closecall.judge.pairs import Pair
 from closecall.judge.probes import WITHIN_NOISE
 from closecall.judge.recordings.doubts import Doubt, Doubts
 from closecall.judge.recordings.noise import RecordedSide
 from closecall.judge.recordings.programs import Likeness, Programs
-from closecall.judge.recordings.results import Results, Row
+from closecall.judge.recordings.reasons import FLIPPED, UNLUCKY, Reason, reason_for
+from closecall.judge.recordings.results import Results
 from closecall.judge.recordings.starts import Kinship, Start
 from closecall.judge.recordings.updates import changed_settings, first_update
 from closecall.model.dtypes import FLOAT32_ROUNDOFF, FLOAT64_ROUNDOFF
@@ -26,50 +28,26 @@ from closecall.model.trace import Key, Kind
 
 # Adam divides by gradients that are all but zero, so a few elements make up most of its error,
 # and by luck one side's can be this many times the other's.
-ERRATIC = 100
+_ERRATIC = 100
 # There float64's error grows further than a saturated real error shows: up to this share of that.
 _GROWN_FLOAT64 = 1e-6
-# Up to this many times the estimate of float64's noise, a gap may still be that noise.
-_MAY_BE_FLOAT64 = 1e5
 # In a float64 run no error can be measured, and ill-conditioning can explain this much.
 _UNMEASURED = 1e-3
 
 
-@dataclass(frozen=True)
-class Reason:
-    detail: str
-    advice: str
+class _Gap(NamedTuple):
+    """Between the exact values: in multiples of the rounding noise, and as a share of them."""
+
+    over: float
+    size: float
+    noise: float
 
 
-FLIPPED = Reason(
-    "it lies downstream of a near-tie that rounding flipped, and a recording has only the real "
-    "run's choice",
-    "keep the tensor that the decision is taken on, or record in a wider dtype or on other inputs",
-)
-_UNLUCKY = Reason(
-    "the candidate's error is far above the reference's, which may be small by luck",
-    "keep a larger tensor that this one is computed from, and record both runs in one dtype",
-)
-_REASONS = {
-    Doubt.UNSEEN: Reason(
-        "code without a shadow lies upstream, and the gap is too near the rounding noise",
-        "keep tensors, not Python numbers; give a custom op an exact_rule, or record in float32",
-    ),
-    Doubt.LOOSE: Reason(
-        "constants that only one side has (folded weights, tables, numbers read into Python) "
-        "could explain the gap, and so could a small bug",
-        "fold or convert inside the recording, or use closecall.compare, which can run again",
-    ),
-    Doubt.NEAR: Reason(
-        "inputs or weights differ in their last places, which could explain the gap, and the "
-        "two runs do not take the same ops",
-        "load the same inputs and weights from a file in both runs, and record again",
-    ),
-    Doubt.NONE: Reason(
-        "the gap is so small that float64's own rounding could explain it",
-        "record in float32, or use closecall.compare, which can run again",
-    ),
-}
+class _Lines(NamedTuple):
+    """In multiples of the rounding noise. Between the two nothing can be said."""
+
+    harmless: float
+    certain: float
 
 
 class Review:
@@ -77,105 +55,129 @@ class Review:
         self, recordings: Recordings, results: Results, evidence: Evidence, starts: list[Start]
     ) -> None:
         self._recordings, self._results, self._evidence = recordings, results, evidence
+        self._rows, self._rulings = results.rows, evidence.rulings
         self._sides = [RecordedSide(trace) for trace in results.traces]
         self._updated = first_update(results)
         self._coarsest = max(trace.roundoff for trace in results.traces)
         moved = max((s.gap for s in starts if s.kinship is Kinship.NEAR), default=0.0)
         # What the starting values differ by, in roundings.
-        self._moved = max(moved / self._coarsest, 1.0)
+        self._moved = moved / self._coarsest
+        self._programs = Programs(recordings, results.traces, starts)
         self.doubts = Doubts(recordings, evidence, starts)
-        self.programs = Programs(recordings, results.traces, starts)
         self.reasons: dict[Pair, Reason] = {}
 
-    def settle(self) -> None:
-        rulings, rows = self._evidence.rulings, self._results.rows
-        open_pairs = [pair for pair in rows if not rulings[pair].verdict.safe]
-        for _, group in itertools.groupby(open_pairs, lambda pair: rows[pair].stage):
+    def settle_maths(self) -> None:
+        open_pairs = [pair for pair in self._rows if not self._rulings[pair].verdict.safe]
+        for _, group in itertools.groupby(open_pairs, lambda pair: self._rows[pair].stage):
             pairs = list(group)
             for pair in pairs:
                 self._settle(pair)
-            undecided = [pair for pair in pairs if pair in self.reasons]
+            undecided = [p for p in pairs if p in self.reasons and self.doubts.behind(p)]
             if undecided and self.doubts.part_before_them(undecided):
                 for pair in undecided:
-                    if self.doubts.behind(pair):
-                        del self.reasons[pair]
+                    del self.reasons[pair]
         for pair, reason in self.reasons.items():
-            rulings[pair].verdict, rulings[pair].detail = Verdict.INCONCLUSIVE, reason.detail
+            self._rulings[pair] = Ruling(Verdict.INCONCLUSIVE, detail=reason.detail)
 
-    def settle_accuracy(self) -> None:
+    def settle_accuracy(self) -> Inquiry[None]:
         """Shaken runs would tell a loss of digits from bad luck. Here many numbers must show it."""
-        rulings, rows = self._evidence.rulings, self._results.rows
+        pairs = [
+            pair
+            for pair in self._rows
+            if not (self._evidence.unchanged(pair) or self.reasons.get(pair) is FLIPPED)
+        ]
+        before = {pair: self._rulings[pair].verdict for pair in pairs}
+        yield from judge_accuracy(self._evidence, pairs)
         lossy = self._evidence.ruled(Verdict.IMPRECISE)
         theirs, ours = (trace.roundoff for trace in self._results.traces)
-        sharing = Counter(row.stage for row in rows.values())
-        showing = Counter(rows[pair].stage for pair in lossy)
+        sharing = Counter(row.stage for row in self._rows.values())
+        showing = Counter(self._rows[pair].stage for pair in lossy)
         for pair in lossy:
-            ruling, row = rulings[pair], rows[pair]
-            if ruling.excess > IMPRECISE * ERRATIC:
+            ruling, stage = self._rulings[pair], self._rows[pair].stage
+            if self.reasons.pop(pair, None) and ruling.excess < math.inf:
+                ruling.detail = "a bug smaller than this error cannot be ruled out"
+            if ruling.excess > IMPRECISE * _ERRATIC:
                 continue
-            few = math.prod(row.sides[CANDIDATE].value.shape) < sizes.STEADY_FROM
-            if self._is_erratic(row) and (few or 2 * showing[row.stage] <= sharing[row.stage]):
-                ruling.verdict = Verdict.ROUNDING
+            few = self._is_few(pair)
+            if self._is_erratic(pair) and (few or 2 * showing[stage] <= sharing[stage]):
+                ruling.verdict = before[pair]
             elif theirs <= FLOAT64_ROUNDOFF < ours or (few and ruling.excess <= IMPRECISE**2):
-                ruling.verdict, ruling.detail = Verdict.INCONCLUSIVE, _UNLUCKY.detail
-                self.reasons[pair] = _UNLUCKY
-
-    def _is_erratic(self, row: Row) -> bool:
-        return self._updated is not None and row.stage >= self._updated
+                ruling.verdict = Verdict.INCONCLUSIVE
+            if ruling.verdict is Verdict.INCONCLUSIVE:
+                self.reasons[pair], ruling.detail = UNLUCKY, UNLUCKY.detail
 
     def likeness(self, pair: Pair) -> Likeness:
         theirs, ours = (pair.nodes(side, trace) for side, trace in enumerate(self._results.traces))
-        return self.programs.likeness(*theirs, *ours) if theirs and ours else Likeness(unlike=True)
+        return self._programs.likeness(*theirs, *ours) if theirs and ours else Likeness(unlike=True)
 
     def is_changed_formula(self, pair: Pair) -> bool:
         """Several changed scalars may cancel, as a loss scale and its inverse do."""
         likeness = self.likeness(pair)
         return not likeness.unlike and len(likeness.changes) == 1
 
+    def _is_erratic(self, pair: Pair) -> bool:
+        return self._updated is not None and self._rows[pair].stage >= self._updated
+
+    def _is_few(self, pair: Pair) -> bool:
+        return math.prod(self._rows[pair].sides[CANDIDATE].value.shape) < sizes.STEADY_FROM
+
     def _settle(self, pair: Pair) -> None:
-        ruling, row = self._evidence.rulings[pair], self._results.rows[pair]
-        ruling.verdict = Verdict.DIFFERENT
-        stepped = pair.kind is Kind.AFTER and changed_settings(self._recordings, row.stage[0])
-        if stepped or self.is_changed_formula(pair):
+        """Leaves the pair `different`, unless it can pass or gets a reason to be in doubt."""
+        self._rulings[pair].verdict = Verdict.DIFFERENT
+        step = self._rows[pair].stage[0]
+        if self.is_changed_formula(pair) or (
+            pair.kind is Kind.AFTER and changed_settings(self._recordings, step)
+        ):
             return
-        doubt, same = self.doubts.behind(pair), self.likeness(pair).same
-        over, noise, gap = self._measure(pair)
-        erratic = self._is_erratic(row)
+        doubt, gap = self.doubts.behind(pair), self._measure(pair)
         if Doubt.FLIP in doubt:
             self.reasons[pair] = FLIPPED
             return
-        if doubt:
-            over, noise = over / self._moved, noise * self._moved
-            explained = IMPRECISE * (ERRATIC if erratic and same else 1)
-            allowed = explained if same else 0.0
-            if Doubt.UNSEEN in doubt:
-                # The same name may stand for another kernel, and half precision hides its bugs.
-                only = doubt & ~Doubt.JUMP == Doubt.UNSEEN or same
-                allowed = WITHIN_NOISE if only and self._coarsest <= FLOAT32_ROUNDOFF else 0.0
-            in_doubt = over <= explained or (same and Doubt.JUMP in doubt)
-        else:
-            small = ruling.excess <= _MAY_BE_FLOAT64
-            allowed = (1.0 if same else _GROWN_FLOAT64) if erratic else 0.0
-            allowed = max(allowed, over) if same and small else allowed
-            in_doubt = small or (noise > sizes.FAR_OFF and over <= 1)
-        if over <= allowed and over < math.inf:
-            limit = allowed * noise
-            self._evidence.rulings[pair] = Ruling(limit=limit if limit < sizes.FAR_OFF else 0.0)
-        elif in_doubt or (self._coarsest <= FLOAT64_ROUNDOFF and gap <= _UNMEASURED):
-            jumped = Doubt.JUMP in doubt and over > IMPRECISE
-            first = next(kind for kind in _REASONS if kind in doubt)
-            self.reasons[pair] = FLIPPED if jumped else _REASONS[first]
+        lines = self._lines_in_doubt(pair, doubt) if doubt else self._float64_lines(pair, gap)
+        if gap.over <= lines.harmless < math.inf or (doubt and self._evidence.unchanged(pair)):
+            limit = lines.harmless * gap.noise
+            self._rulings[pair] = Ruling(limit=limit if limit < sizes.FAR_OFF else 0.0)
+        elif gap.over <= lines.certain < math.inf or (
+            self._coarsest <= FLOAT64_ROUNDOFF and gap.size <= _UNMEASURED
+        ):
+            self.reasons[pair] = reason_for(doubt)
+        elif Doubt.JUMP in doubt and self.likeness(pair).same:
+            self.reasons[pair] = FLIPPED
 
-    def _measure(self, pair: Pair) -> tuple[float, float, float]:
-        """The exact gap in multiples of the rounding noise; that noise and the gap, relative."""
+    def _lines_in_doubt(self, pair: Pair, doubt: Doubt) -> _Lines:
+        same, doubt = self.likeness(pair).same, doubt & ~Doubt.JUMP
+        moved, fine = max(self._moved, 1.0), self._coarsest <= FLOAT32_ROUNDOFF
+        certain = IMPRECISE * moved * (_ERRATIC if same and self._is_erratic(pair) else 1)
+        if Doubt.UNSEEN in doubt:
+            # The same name may stand for another kernel, and half precision hides its bugs.
+            passes = fine and (same or doubt is Doubt.UNSEEN)
+        elif same:
+            return _Lines(certain, certain)
+        else:
+            telling = not all(map(self._is_few, self._rows))
+            passes = fine and doubt is Doubt.NEAR and telling and self._programs.same_epsilons
+            if doubt is Doubt.NEAR:
+                # Last places of float32 explain little of the noise of half precision.
+                certain = min(certain, IMPRECISE * _ERRATIC * self._moved)
+        return _Lines(min(WITHIN_NOISE * moved, certain) if passes else 0.0, certain)
+
+    def _float64_lines(self, pair: Pair, gap: _Gap) -> _Lines:
+        """Only float64's own rounding is left to excuse the gap."""
+        same, excess = self.likeness(pair).same, self._rulings[pair].excess
+        unmeasured = gap.over * WORTH_MEASURING / excess if 0 < excess < math.inf else 0.0
+        harmless = (1.0 if same else _GROWN_FLOAT64) if self._is_erratic(pair) else 0.0
+        saturated = 1.0 if gap.noise > sizes.FAR_OFF else 0.0
+        return _Lines(max(harmless, unmeasured if same else 0.0), max(unmeasured, saturated))
+
+    def _measure(self, pair: Pair) -> _Gap:
         gap = exact_gap(pair, self._evidence.sides)
         if gap is None:
-            return math.inf, 0.0, math.inf
+            return _Gap(math.inf, math.inf, 0.0)
         traces, key = self._results.traces, Key(pair.kind, pair.name)
         theirs, ours = (
             self._sides[s].noise(traces[s].results[key]) for s in (REFERENCE, CANDIDATE)
         )
         exact = pair.exact(REFERENCE, traces[REFERENCE])
         noise = torch.maximum(theirs, ours) if theirs.shape == ours.shape else theirs
-        relative = (sizes.relative(part, exact) for part in (noise, gap))
-        return sizes.excess(gap, noise, exact), next(relative), next(relative)
+        over = sizes.excess(gap, noise, exact)
+        return _Gap(over, sizes.relative(gap, exact), sizes.relative(noise, exact))

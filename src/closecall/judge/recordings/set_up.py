@@ -1,5 +1,6 @@
 """Findings about how the runs were set up, which come before anything about their maths."""
 
+import dataclasses
 import math
 
 from closecall.judge.asks import CANDIDATE, REFERENCE
@@ -65,10 +66,11 @@ def different_start(recordings: Recordings, unlike: list[Start]) -> Finding:
     place = recordings[CANDIDATE].nodes[ours.node].place
     culprit = Culprit(phase="state", tensor=theirs.name, rank=place.rank)
     if theirs.role is Role.WEIGHT:
-        culprit = Culprit(**vars(tensor_culprit(theirs.name)) | {"rank": place.rank})
+        culprit = dataclasses.replace(tensor_culprit(theirs.name), rank=place.rank)
     elif theirs.role is not Role.INPUT:
-        where = {"module": place.module, "function": place.function, "source": place.source}
-        culprit = Culprit(**vars(culprit) | where)
+        culprit = dataclasses.replace(
+            culprit, module=place.module, function=place.function, source=place.source
+        )
     names = list(dict.fromkeys(start.sides[REFERENCE].name for start in unlike))
     others = f"; {count(len(names), 'tensor')} differ: {some(names)}" if len(names) > 1 else ""
     # Devices and versions draw their masks otherwise, and that is no fault.

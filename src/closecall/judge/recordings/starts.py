@@ -64,7 +64,9 @@ class _Pairer:
 
     def pair(self, names: Names | None) -> list[Start]:
         weights = [self._names(side, Role.WEIGHT) for side in (REFERENCE, CANDIDATE)]
-        by_name = [(theirs, ours) for ours, theirs in pair_by_name(*weights, names).items()]
+        by_name = [
+            (theirs, ours) for ours, theirs in pair_by_name(weights[0], weights[1], names).items()
+        ]
         # Where the names do not all line up, a shared one may be chance, or a folded layer.
         trusted = names is not None or len(by_name) == len(weights[0]) == len(weights[1])
         shared = set(self._names(CANDIDATE, Role.INPUT))
