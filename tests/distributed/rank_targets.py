@@ -270,7 +270,7 @@ def troubled(how, pids):
                 os._exit(7)
             if how == "skip":
                 return x
-            time.sleep(how)
+            time.sleep(600)
         dist.all_reduce(x)
         return x / 2
 

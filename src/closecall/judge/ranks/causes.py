@@ -67,12 +67,16 @@ class _Case:
         if rows and not self._found:
             cause = "the ranks' rows are right, but not in the order of the ranks"
             return Blame(Culprit(phase="forward", tensor=self._pair.name, rank=rows[0]), cause)
-        if known := self._terms(culprit) or self._factor(culprit) or self._order():
+        known = self._unjoined() or self._terms(culprit) or self._factor(culprit) or self._order()
+        if known:
             return known
         if self._found and (stray := find_stray(self._wholes, self._found.node.place, index)):
             if stray.node:
                 return Blame(culprit_at(stray.node, self._nodes), stray.cause)
             return Blame(dataclasses.replace(culprit, rank=stray.rank), stray.cause)
+        if index is not None and _takes_statistics_of_a_shard(self._wholes, index):
+            cause = "each rank takes the batch statistics of its own rows alone"
+            return Blame(culprit, cause, ["use nn.SyncBatchNorm, or compare after eval()"])
         if rows and len(rows) < self._count:
             culprit = dataclasses.replace(culprit, rank=rows[0])
         elif index is None or len(self._wholes.peers[index]) > 1:
@@ -80,6 +84,19 @@ class _Case:
         if index is not None and reduction(self._nodes[index]):
             culprit = self._with_tensor(culprit)
         return dataclasses.replace(blame, culprit=culprit)
+
+    def _unjoined(self) -> Blame | None:
+        """An output with a shape that says it is a shard."""
+        theirs, ours = (self._pair.real(*side).shape for side in enumerate(self._evidence.plain))
+        if self._pair.kind is not Kind.OUTPUT or len(theirs) != len(ours):
+            return None
+        axes = [axis for axis in range(len(ours)) if ours[axis] < theirs[axis]]
+        if len(axes) != 1 or ours[axes[0]] != -(-theirs[axes[0]] // self._count):
+            return None
+        cause = f"each rank returns only its own share of axis {axes[0]}"
+        way = f"return a DTensor with Shard({axes[0]})" if axes[0] else 'pass combine="cat"'
+        culprit = Culprit(phase="forward", tensor=self._pair.name)
+        return Blame(culprit, cause, [f"look for a missing all-gather; if it is meant, {way}"])
 
     def _terms(self, culprit: Culprit) -> Blame | None:
         if self._index is None or (term := self._wholes.terms.get(self._index)) is None:
@@ -92,7 +109,11 @@ class _Case:
             "each rank holds only its own term of the reference's value, and no collective "
             "adds them up before they are used"
         )
-        return Blame(self._with_tensor(culprit), cause, ["look for a missing all-reduce"])
+        advice = "look for a missing all-reduce"
+        if self._pair.kind is Kind.OUTPUT:
+            combine = "sum" if term.divisor == 1 else "mean"
+            advice += f'; if the ranks are meant to return terms, pass combine="{combine}"'
+        return Blame(self._with_tensor(culprit), cause, [advice])
 
     def _factor(self, culprit: Culprit) -> Blame | None:
         """A reduction, or else the result, that is a number of ranks times the reference's."""
@@ -160,6 +181,13 @@ def _is_joining(node: Node) -> bool:
     """Of the ranks' outputs, which no line of the user's program asks for."""
     unplaced = node.place.source is None and node.place.module is None
     return node.place.phase == "forward" and unplaced and not node.origin.stored
+
+
+def _takes_statistics_of_a_shard(wholes: Wholes, index: int) -> bool:
+    node = wholes.own[index]
+    if "batch_norm" not in node.op or not dict(node.settings).get("training"):
+        return False
+    return wholes.own[node.parents[0]].shape[:1] < wholes.nodes[node.parents[0]].shape[:1]
 
 
 def _is_multiple(ours: Tensor, theirs: Tensor, factor: float) -> bool:

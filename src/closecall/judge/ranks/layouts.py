@@ -33,23 +33,24 @@ def is_equal(theirs: Tensor, ours: Tensor) -> bool:
 class _Inference:
     def __init__(self, trace: Trace, other: Trace, namesakes: Mapping[str, str]) -> None:
         self._ranks, self._other, self._namesakes = trace.ranks, other, namesakes
-        self._theirs = other.state.tensors
+        self._theirs, self._taken = other.state.tensors, set(namesakes.values())
+        self._names = dict.fromkeys(name for rank in trace.ranks for name in rank.state.tensors)
         self._holders: dict[str, int] = {}
         self._pieces: dict[str | Key, Pieces] = {}
         self._own: set[str] = set()
 
     def layout(self) -> Layout:
         ranks = self._ranks
-        for name in dict.fromkeys(name for rank in ranks for name in rank.state.tensors):
+        for name in self._names:
             parts = {rank: ranks[rank].state.tensors[name] for rank in holders_of(ranks, name)}
             if len(parts) > 1 and not any(name in ranks[rank].pieces for rank in parts):
                 self._place(name, parts)
         for name in ranks[0].inputs:
             self._place_input_gradient(Key(Kind.GRADIENT, name))
         layout = Layout(holders=self._holders, pieces=self._pieces, own=frozenset(self._own))
-        for name, namesake in self._namesakes.items():
+        for name in self._names:
             if name not in self._own:
-                self._choose_holder(layout, name, self._theirs[namesake])
+                self._choose_holder(layout, name)
         return layout
 
     def _place(self, name: str, parts: Parts) -> None:
@@ -61,13 +62,13 @@ class _Inference:
                     rank: Piece(tuple(parts), tuple(part.shape), (None,) * part.ndim, rank)
                     for rank, part in parts.items()
                 }
-            elif not alike and self._are_several(parts):
+            elif not alike and self._are_several(parts, namesake):
                 self._own.add(name)
         elif namesake or not (alike and _alike(self._gradients(name))):
             if pieces := self._sharding(name, parts, namesake):
                 keys = name, Key(Kind.GRADIENT, name), Key(Kind.AFTER, name)
                 self._pieces.update(dict.fromkeys(keys, pieces))
-            elif self._are_several(parts) or not (alike or any(map(self._equals, parts.values()))):
+            elif self._are_several(parts, namesake) or not (alike or self._is_known(parts)):
                 self._own.add(name)
 
     def _are_terms(self, name: str, parts: Parts) -> bool:
@@ -78,17 +79,20 @@ class _Inference:
         held = {rank: part for rank, part in parts.items() if part.any()}
         return bool(held) and _alike(held) and is_equal(theirs, held[min(held)] * len(held))
 
-    def _are_several(self, parts: Parts) -> bool:
+    def _are_several(self, parts: Parts, namesake: str | None) -> bool:
         """Experts and pipeline stages have one name for what are several tensors elsewhere."""
-        equals = [self._equals(part) for part in parts.values()]
+        taken = self._taken - {namesake}
+        equals = [self._equals(part) - taken for part in parts.values()]
         return all(equals) and len(set().union(*equals)) >= len(parts)
+
+    def _is_known(self, parts: Parts) -> bool:
+        return any(map(self._equals, parts.values()))
 
     def _equals(self, part: Tensor) -> set[str]:
         return {name for name, theirs in self._theirs.items() if is_equal(theirs, part)}
 
     def _sharding(self, name: str, parts: Parts, namesake: str | None) -> Pieces | None:
-        taken = set(self._namesakes.values())
-        wholes = [namesake] if namesake else [n for n in self._theirs if n not in taken]
+        wholes = [namesake] if namesake else [n for n in self._theirs if n not in self._taken]
         ways = [(n, way) for n in wholes for way in _shardings(parts, self._theirs[n].shape)]
 
         def right(whole: str, way: Pieces) -> int:
@@ -120,7 +124,7 @@ class _Inference:
             if all(part.any() for part in parts.values()) and not (shares > 1).any():
                 self._pieces[key] = pieces
 
-    def _choose_holder(self, layout: Layout, name: str, theirs: Tensor) -> None:
+    def _choose_holder(self, layout: Layout, name: str) -> None:
         """The copy that is least like the other side's speaks for all."""
         firsts = [
             rank
@@ -128,9 +132,12 @@ class _Inference:
             if (piece := layout.piece(self._ranks, name, rank)) is None or rank == piece.group[0]
         ]
         copies = {rank: whole_state(self._ranks, layout, name, rank) for rank in firsts}
-        if not _alike(copies):
-            relations = {rank: relate(theirs, copy) for rank, copy in copies.items()}
-            self._holders[name] = max(copies, key=lambda rank: relations[rank].value)
+        if len(copies) < 2 or _alike(copies):
+            return
+        equals = (other for copy in copies.values() for other in sorted(self._equals(copy)))
+        other = self._namesakes.get(name) or next(equals, None)
+        theirs = copies[firsts[0]] if other is None else self._theirs[other]
+        self._holders[name] = max(copies, key=lambda rank: relate(theirs, copies[rank]).value)
 
 
 def _alike(parts: Parts) -> bool:

@@ -57,6 +57,11 @@ class Spread:
         )
         return list(dict.fromkeys((*map(unwrapped, self._layout.holders), *results)))
 
+    def added_up(self) -> list[str]:
+        """The inputs of which each rank has the gradient for its own share alone."""
+        keys = (Key(Kind.GRADIENT, name) for name in self._ranks[0].inputs)
+        return [key.name for key in keys if key in self._layout.pieces]
+
     def damage(self, tensor: str | None) -> tuple[int, str | None] | None:
         """The first rank that holds wrong values for a state tensor, and what the others hold."""
         names = [n for n, theirs in self._namesakes.items() if tensor in (theirs, n)]

@@ -46,12 +46,15 @@ def _with_ranks(finding: Finding, rank: int, spreads: dict[int, Spread]) -> Find
             notes.append(f"the {ROLES[side]}'s ranks hold unequal copies of {some(unlike)}{drift}")
         else:
             checked.append(f"{ranks}, whose replicas agree bit for bit")
+        if inputs := spread.added_up():
+            notes.append(f"each rank has its own share of the gradient of {some(inputs)}, no more")
     culprit, cause = finding.culprit, finding.cause
     if culprit and culprit.rank is None and not finding.verdict.safe:
         spread = spreads.get(CANDIDATE) or spreads[REFERENCE]
         found = spread.damage(culprit.tensor) if culprit.phase == "state" else None
         rank, story = found or (rank, None)
-        culprit = dataclasses.replace(culprit, rank=rank)
+        if found or rank or CANDIDATE in spreads:
+            culprit = dataclasses.replace(culprit, rank=rank)
         cause = "; ".join(filter(None, (story, cause))) or None
     return dataclasses.replace(
         finding, culprit=culprit, cause=cause, checked=tuple(checked), notes=tuple(notes)

@@ -134,11 +134,11 @@ class Wholes:
         if how := reduction(node):
             term = self.term_reduced_by(index)
             right = how in ("sum", "avg") and sound == read and not self.excess(index)
-            return term.whole if term and right else None
+            return dataclasses.replace(term.whole, bits=node.bits) if term and right else None
         if same := [parent for parent in sound if _same_sums(self.own[parent], node)]:
             return self.nodes[same[0]]
         if index in self.reduced and (term := self.terms.get(index)):
-            return None if term.repeated else term.whole
+            return None if term.repeated else dataclasses.replace(term.whole, bits=node.bits)
         if index in self.reduced and vanishes(node) and sound == read != []:
             # It is zero in theory, so its terms have no sums to match.
             return self.nodes[sound[0]]

@@ -1,6 +1,5 @@
 """In a rank: its process group, and its side."""
 
-import dataclasses
 import datetime
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -8,17 +7,16 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from closecall.model.errors import Error
-from closecall.model.trace import Key, Kind, RunRequest, Side, Trace
-from closecall.shadow.collectives import private
+from closecall.model.trace import RunRequest, Side, Trace
 from closecall.shadow.collectives.dtensors import in_pieces
 from closecall.shadow.collectives.observer import RankObserver
 from closecall.shadow.ledger import Named
 from closecall.sides.discovery import Holdings, find_roots
 from closecall.sides.distributed import waiting
 from closecall.sides.distributed.wholes import made_whole
+from closecall.sides.distributed.wrappers import Wrappers
 from closecall.sides.job import Job
 from closecall.sides.process import torch_host
 from closecall.sides.torch_side import TorchSide
@@ -60,12 +58,11 @@ class Host(torch_host.Host):
 class _RankSide:
     def __init__(self, role: str, side: Callable[..., Any], job: Job, combine: str) -> None:
         holdings, observers = Holdings(find_roots(side)), list[RankObserver]()
-        self._observers, self._held = observers, holdings.state().tensors
-        self._sharded: list[Any] = [m for _, m in holdings.modules() if private.is_fully_sharded(m)]
+        self._observers, self._wrappers = observers, Wrappers(holdings)
 
         def whole(*args: Any, **kwargs: Any) -> Any:
-            self._reshard()
-            return made_whole(side(*args, **kwargs), combine, _own_groups[0])
+            with self._wrappers.calling():
+                return made_whole(side(*args, **kwargs), combine, _own_groups[0])
 
         class Listed(RankObserver):
             def __init__(
@@ -84,33 +81,5 @@ class _RankSide:
                 observer.exchanges.settle()
         finally:
             self._observers.clear()
-            self._reshard()
-        return in_pieces(self._without_gathered_weights(trace))
-
-    def _reshard(self) -> None:
-        """After a forward pass alone, FSDP keeps weights whole for a backward that never comes."""
-        for module in self._sharded:
-            module.reshard()
-
-    def _without_gathered_weights(self, trace: Trace) -> Trace:
-        """FSDP's whole copies look like further leaves, or like weights that the call replaced."""
-        if not self._sharded:
-            return trace
-        tensors = {
-            n: t for n, t in trace.state.tensors.items() if n in self._held or _has_memory(t)
-        }
-
-        def stays(key: Key) -> bool:
-            if key.kind is Kind.AFTER:
-                return not private.is_dtensor(self._held.get(key.name))
-            return key.name in tensors or key.name not in trace.state.tensors
-
-        state = dataclasses.replace(
-            trace.state, tensors=tensors, parameters=trace.state.parameters.intersection(tensors)
-        )
-        results = {key: result for key, result in trace.results.items() if stays(key)}
-        return dataclasses.replace(trace, state=state, results=results)
-
-
-def _has_memory(tensor: Tensor) -> bool:
-    return private.local(tensor).untyped_storage().nbytes() > 0
+            self._wrappers.restore()
+        return in_pieces(self._wrappers.without_gathered_weights(trace))

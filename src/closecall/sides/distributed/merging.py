@@ -31,6 +31,7 @@ def merge_ranks(traces: Sequence[Trace]) -> Trace:
     """
     nodes, indices = merged_nodes([trace.nodes for trace in traces])
     ranks = tuple(map(_reindexed, traces, indices))
+    notes = (n.replace(f" on rank {r}", "") for r, own in enumerate(traces) for n in own.notes)
     coarsest = max(traces, key=lambda trace: trace.roundoff)
     merged = dataclasses.replace(
         coarsest,
@@ -40,7 +41,7 @@ def merge_ranks(traces: Sequence[Trace]) -> Trace:
         differentiable=any(trace.differentiable for trace in traces),
         backward=any(trace.backward for trace in traces),
         remembers=any(trace.remembers for trace in traces),
-        notes=list(dict.fromkeys(note for trace in traces for note in trace.notes)),
+        notes=list(dict.fromkeys(notes)),
         cotangents=tuple(node for trace in ranks for node in trace.cotangents),
         constants={bits: t for trace in traces for bits, t in trace.constants.items()},
         flips=sum(trace.flips for trace in traces),
