@@ -30,7 +30,8 @@ def jax(folder):
     def model(x):
         return F.gelu((x @ weights[0]).tanh() @ weights[1]) @ weights[2]
 
-    def port(x, w=jax.numpy.asarray(weights.numpy())):  # noqa: B008
+    def port(x):
+        w = weights.numpy()
         return jax.nn.gelu(jax.numpy.tanh(x @ w[0]) @ w[1]) @ w[2]
 
     return closecall.compare(model, jax.jit(port), torch.randn(12, 8))
@@ -47,21 +48,10 @@ def recordings(folder):
     return closecall.compare_recordings(folder / "a", folder / "b")
 
 
-def hardened(state):
+def data_parallel(state):
     model = perceptrons()[0]
     model.load_state_dict(state)
     model[3] = nn.Hardtanh()
-    return model
-
-
-def process(folder):
-    model, _, x = perceptrons()
-    port = closecall.Process(f"{__file__}:hardened", options={"state": model.state_dict()})
-    return closecall.compare(model, port, x)
-
-
-def data_parallel(state):
-    model = hardened(state)
     return lambda x: model(x.chunk(2)[dist.get_rank()])
 
 

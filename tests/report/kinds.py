@@ -173,7 +173,7 @@ def many():
     return closecall.compare_many(sides, torch.randn(6, 30))
 
 
-def _train(model, port, x, steps, loss=lambda model, x: model(x).square().mean()):
+def train(model, port, x, steps, loss=lambda model, x: model(x).square().mean()):
     def optimizer(parameters):
         return torch.optim.SGD(parameters, lr=0.2)
 
@@ -185,14 +185,14 @@ def _train(model, port, x, steps, loss=lambda model, x: model(x).square().mean()
 def training():
     model, port, x = perceptrons()
     port[1] = Apply(spelled_tanh)
-    return _train(model, port, x, 30)
+    return train(model, port, x, 30)
 
 
 @kind
 def late_fault():
     model, port, x = perceptrons()
     port[1] = Apply(lambda x: spelled_tanh(x.clamp(-3, 3)))
-    return _train(model, port, x, 20)
+    return train(model, port, x, 20)
 
 
 @kind

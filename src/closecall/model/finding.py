@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal
 
+from closecall.model.dtypes import FLOAT64_ROUNDOFF, roundoff
 from closecall.model.pictures import Environments, Pictures, Point
 
 Phase = Literal["state", "forward", "backward", "update"]
@@ -64,6 +65,9 @@ class TensorFinding:
 
     def as_point(self, phase: str) -> Point:
         errors = [self.reference_error, self.candidate_error]
+        if roundoff(self.dtype) == FLOAT64_ROUNDOFF:
+            # A float64 value is its own shadow, so its error is not zero but unknown.
+            errors = [error or None for error in errors]
         unexplained = self.verdict in (Verdict.DIFFERENT, Verdict.INCONCLUSIVE)
         if unexplained and self.difference is not None and self.exact_difference is None:
             # With no exact difference to tell them apart, an error may hold the fault as well.

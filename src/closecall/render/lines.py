@@ -28,7 +28,10 @@ def cell(value: str | int | float | None) -> str:
 
 def clipped(name: str, length: int) -> str:
     """The end of a path says more than its start."""
-    return name if len(name) <= length else f"…{name[1 - length :]}"
+    if len(name) <= length:
+        return name
+    end = name[1 - length :]
+    return f"…{end.partition('.')[2] or end}"
 
 
 def tensor_title(name: str, kind: str) -> str:

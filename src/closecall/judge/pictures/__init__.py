@@ -10,8 +10,8 @@ from closecall.judge.asks import CANDIDATE, REFERENCE
 from closecall.judge.evidence import Evidence
 from closecall.judge.pictures.counterparts import Counterparts
 from closecall.judge.pictures.curve import Plotter
-from closecall.judge.pictures.error_map import error_map
 from closecall.judge.pictures.gaps import Run
+from closecall.judge.pictures.maps import error_map
 from closecall.model.finding import Finding, Verdict
 from closecall.model.pictures import Curve, ErrorMap, Pictures, Point
 from closecall.model.trace import Key, Kind, Trace

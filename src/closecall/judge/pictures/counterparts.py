@@ -133,7 +133,7 @@ class Counterparts:
 
 def _line(node: Node) -> object:
     place = node.place
-    return place.phase, public_module(place.module), place.source, node.op, node.output
+    return place.phase, public_module(place.module) or place.source, node.op, node.output
 
 
 def _twins(

@@ -17,6 +17,10 @@ _MOST_TENSORS = 300
 _FEWEST_TENSORS = 3
 _LONGEST_LABEL = 28
 _UNITS = "Each size is an RMS over the value's own."
+_REPLAYED = (
+    "Only the results come from the compiled code or the other runtime as it really runs. The "
+    "values before them come from its program, run op by op, and cannot show a compiler's fault."
+)
 
 
 def along_the_model(finding: Finding) -> Chart | None:
@@ -38,6 +42,7 @@ def along_the_model(finding: Finding) -> Chart | None:
     return Chart(
         title=_title("update" if updating else "model", culprit or Culprit()),
         caption=" ".join(_caption(curve, series)),
+        warning=_REPLAYED if curve.replayed else None,
         lines=lines,
         ticks=scale.ticks(),
         labels=chart.fitting(labels),
@@ -60,13 +65,13 @@ def across_the_tensors(finding: Finding) -> Chart | None:
     ]
     xs, series = chart.spread(len(points)), _series(points, finding.verdict)
     scale, blamed = Scale(series), finding.culprit and finding.culprit.tensor
-    caption = f"Each point is a tensor, measured in every element. {_UNITS}"
+    caption = f"Each point is a whole tensor. {_UNITS}"
     if step > 1:
         caption += f" Of each {step:,} neighbours, the one that differs most is drawn."
     return Chart(
         title="Across the tensors",
         caption=caption,
-        lines=scale.lines(xs, series, range(len(xs)) if len(series) == 1 else ()),
+        lines=scale.lines(xs, series, range(len(xs))),
         ticks=scale.ticks(),
         labels=chart.fitting(
             [Label(x, clipped(p.name, _LONGEST_LABEL)) for x, p in zip(xs, points, strict=True)]
@@ -79,7 +84,7 @@ def across_the_tensors(finding: Finding) -> Chart | None:
 
 
 def _title(subject: str, culprit: Culprit) -> str:
-    parts = (("after stage", culprit.stage), ("in step", culprit.step), ("on rank", culprit.rank))
+    parts = (("after stage", culprit.stage), ("in step", culprit.step))
     return " ".join([f"Along the {subject}", *(f"{a} {b}" for a, b in parts if b is not None)])
 
 
@@ -181,15 +186,10 @@ def _caption(curve: Curve, series: Sequence[Series]) -> Iterator[str]:
     if "exact" in styles:
         yield "The exact difference is what remains when both sides run in float64."
     word = "Noise" if "band" in styles else "The error"
-    yield f"{word} is a side against its own float64 values, in all elements."
+    yield f"{word} is a side against its own float64 values."
     if styles & {"observed", "exact"}:
-        yield "Differences come from all elements of a result, and from a sample of other values."
+        yield "Differences are measured over the whole of a result, and on a sample of other values."
     if any(one.bounds for one in series):
         yield "A ring is a lower bound, from sums over the value."
     if any(None in one.values for one in series if one.style in ("observed", "exact")):
         yield "Where a dot is missing, nothing comparable was measured."
-    if curve.replayed:
-        yield (
-            "Only the results come from the compiled code or the other runtime as it really "
-            "runs; the values before them come from its program, run op by op."
-        )

@@ -9,10 +9,10 @@ from typing import NamedTuple
 # In pixels: the plot, and the lanes for what a log scale cannot hold.
 TOP, BOTTOM, _LANE = 44, 300, 24
 _MOST_TICKS = 7
-# A line bridges no more unmeasured points than this.
+# A line bridges no more unmeasured points than this. It jumps over one at most.
 _LONGEST_BRIDGE = 8
 # The plot's width on a desktop and on a phone, in characters of its labels.
-_WIDE, _NARROW = 110, 40
+_WIDE, _NARROW = 90, 40
 
 
 class Series(NamedTuple):
@@ -43,6 +43,8 @@ class Label(NamedTuple):
 class Chart:
     title: str
     caption: str
+    # What must be known before the chart is read.
+    warning: str | None = None
     lines: list[Line]
     # y, text and CSS class.
     ticks: list[tuple[float, str, str]]
@@ -106,7 +108,7 @@ class Scale:
                 for before, after in itertools.pairwise(spots):
                     if after == before + 1:
                         path += _path(spots[before], spots[after])
-                    else:
+                    elif after == before + 2 or abs(spots[after][1] - spots[before][1]) < _LANE:
                         bridges += _path(spots[before], spots[after])
             if path or dots:
                 lines.append(Line(one.style, one.label, path, bridges, dots))
