@@ -11,6 +11,7 @@ In output, `...` stands for any text. Spacing, measured sizes and source positio
 """
 
 import doctest
+import inspect
 import os
 import re
 import subprocess
@@ -20,6 +21,10 @@ from typing import NamedTuple
 
 import pytest
 import torch
+import typer
+
+import closecall
+from closecall.cli import app
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -130,3 +135,37 @@ def test_links(page):
         assert not anchor or anchor in anchors(target), (target, anchor)
     named = re.findall(r"\b(?:examples|benchmarks|tests)/[\w/]+\.py", page.read_text())
     assert [path for path in named if not (ROOT / path).exists()] == []
+
+
+def test_every_page_is_in_the_index():
+    index = ROOT / "docs" / "README.md"
+    assert set(PAGES[1:]) - {target for target, _ in links(index)} == {index}
+
+
+REFERENCE = (ROOT / "docs" / "reference.md").read_text()
+
+
+@pytest.mark.parametrize("name", closecall.__all__)
+def test_the_reference_has_every_public_name_and_argument(name):
+    assert f"`{name}" in REFERENCE
+    if call := re.search(rf"^\| `{name}(\(.*?\))`", REFERENCE, re.MULTILINE):
+        options = re.search(r"## Options(.*?)##", REFERENCE, re.DOTALL)[1]
+        listed = call[1] + options * ("..." in call[1])
+        arguments = inspect.signature(getattr(closecall, name)).parameters.values()
+        named = {argument.name for argument in arguments if argument.kind != argument.VAR_KEYWORD}
+        assert named <= set(re.findall(r"[`(*, ](\w+)(?=[`=,)])", listed))
+
+
+def test_the_reference_has_every_flag():
+    for name, command in typer.main.get_command(app).commands.items():
+        (row,) = re.findall(rf"^\| `closecall {name}\b.*", REFERENCE, re.MULTILINE)
+        flags = {flag for option in command.params for flag in option.opts if flag[:2] == "--"}
+        assert set(re.findall(r"--[\w-]+", row)) == flags
+
+
+def test_the_reference_has_every_json_field():
+    case = {"reference": torch.sin, "candidate": torch.cos, "args": torch.ones(3)}
+    report = closecall.compare(**case).to_dict()
+    sweep = closecall.sweep(lambda size: case, {"size": [1]}, isolate=False).to_dict()
+    fields = [*report, *report["culprit"], *report["worst"], *sweep]
+    assert [field for field in fields if f"`{field}`" not in REFERENCE] == []
