@@ -16,8 +16,8 @@ from closecall.model.trace import RunRequest, Shake, Trace, Watch
 from closecall.shadow.call import wide_dtype
 from closecall.shadow.private import TorchDispatchMode, has_storage
 from closecall.shadow.storage import laid_over, whole
-from closecall.sides.build import build_side
 from closecall.sides.job import Job
+from closecall.sides.local import build_side
 
 # One float32 rounding is 6e-8, so a shadow that took a single real value is far above this.
 TOLERANCE = 1e-10

@@ -1,20 +1,16 @@
-"""Choosing the adapter for whatever the user passed as a side."""
+"""Opening whatever the user passed as a side, here or in other processes."""
 
 import contextlib
 from collections.abc import Iterator
 
-import torch
-
-from closecall.model.errors import Error
 from closecall.model.trace import Side
 from closecall.sides.distributed.side import open_distributed
 from closecall.sides.distributed.spec import Distributed
-from closecall.sides.jax import jax_side, with_tensors
+from closecall.sides.jax import with_tensors
 from closecall.sides.job import Job
-from closecall.sides.onnx import as_onnx_file, onnx_side
+from closecall.sides.local import build_side
 from closecall.sides.process.opening import open_process
 from closecall.sides.process.spec import Process
-from closecall.sides.torch_side import TorchSide
 
 
 @contextlib.contextmanager
@@ -28,21 +24,3 @@ def open_side(role: str, side: object, job: Job) -> Iterator[Side]:
             yield opened
     else:
         yield build_side(role, side, job)
-
-
-def build_side(role: str, side: object, job: Job) -> Side:
-    if ported := jax_side(role, side, job):
-        return ported
-    job = with_tensors(job)
-    if file := as_onnx_file(side):
-        return onnx_side(role, file, job)
-    if isinstance(side, torch.export.ExportedProgram):
-        side = side.module()
-    if isinstance(side, type) and issubclass(side, torch.nn.Module):
-        raise Error(f"The {role} is the class {side.__name__}. Pass an instance of it.")
-    if not callable(side):
-        raise Error(
-            f"The {role} is a {type(side).__name__}, which cannot be called. Pass the module or "
-            "function that computes the result, and its inputs as args."
-        )
-    return TorchSide(role, side, job)

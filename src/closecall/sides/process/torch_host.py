@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from closecall.model.trace import RunRequest, Side, State, Trace
-from closecall.sides.build import build_side
 from closecall.sides.job import Job
+from closecall.sides.local import build_side
 
 
 class Host:
