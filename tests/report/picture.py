@@ -21,7 +21,7 @@ def photograph(report, target):
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         report.save(saved := Path(folder, "report.html"))
         size = {"width": WIDTH, "height": WIDTH}
-        page = launch(playwright).new_page(viewport=size, device_scale_factor=1.5)
+        page = launch(playwright).new_page(viewport=size, device_scale_factor=1.25)
         page.goto(saved.as_uri())
         chart = page.locator(".chart").first.bounding_box()
         edge = chart["x"] - MARGIN

@@ -28,7 +28,7 @@ def test_each_cell_is_the_largest_of_its_elements(shape, block, turned):
     second = torch.randn_like(first)
     if turned:
         second = second.transpose(0, -1).contiguous().transpose(0, -1)
-    with mock.patch.object(maps, "block_length", lambda _: block):
+    with mock.patch.object(maps, "block_length", return_value=block):
         found = mapped(first, second)
     gap = (first - second).abs()
     assert gap[found.peak_at] == gap.max()

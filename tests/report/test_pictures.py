@@ -131,6 +131,15 @@ def test_a_damaged_weight_and_a_missing_step_are_marked_where_they_show():
     assert split(closecall.compare(model, port, x))[1].module == "2"
 
 
+def test_a_fault_in_a_buffer_is_followed_to_that_buffer():
+    norms = (nn.BatchNorm1d(8, momentum=momentum) for momentum in (0.1, 0.2))
+    found = drawn(closecall.compare(*norms, torch.randn(12, 8))).curve
+    result = next(point for point in found.points if point.is_result)
+    assert result.name.startswith("running_")
+    assert found.points[found.marked].phase == "forward"
+    assert found.points[found.marked].exact_difference > 0.01
+
+
 def test_a_batch_in_slices_is_followed_by_its_sums():
     model, port, x = perceptrons()
     port[2].register_forward_hook(lambda module, args, output: output * 1.5)

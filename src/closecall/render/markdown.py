@@ -22,8 +22,7 @@ def document(title: str, answer: str, environments: Environments, *sections: str
     parts = [f"## {title}", _fenced(answer), *sections]
     if environments:
         table = environment_table(environments)
-        lines = terminal.aligned(table, len(table.rows))
-        parts.append(_folded("Environment", lines if len(environments) > 1 else lines[1:]))
+        parts.append(_folded(table.title, terminal.aligned(table, len(table.rows))))
     return "\n\n".join(parts) + "\n"
 
 

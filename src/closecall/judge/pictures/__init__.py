@@ -12,7 +12,7 @@ from closecall.judge.pictures.counterparts import Counterparts
 from closecall.judge.pictures.curve import Plotter
 from closecall.judge.pictures.gaps import Run
 from closecall.judge.pictures.maps import error_map
-from closecall.model.finding import Finding, Verdict
+from closecall.model.finding import Finding, TensorFinding, Verdict
 from closecall.model.pictures import Curve, ErrorMap, Pictures, Point
 from closecall.model.trace import Key, Kind, Trace
 
@@ -91,7 +91,8 @@ def _along(finding: Finding, evidence: Evidence) -> Along:
         for runs in evidence.sides
     )
     measured = {(tensor.kind, tensor.name): tensor for tensor in finding.tensors}
-    results, ends = {}, []
+    results: dict[int, TensorFinding] = {}
+    ends = []
     for pair in evidence.pairing.pairs:
         its, mine = (pair.nodes(runs.side, runs.exact) for runs in evidence.sides)
         results |= dict.fromkeys(mine, measured[pair.kind, pair.name])

@@ -30,14 +30,14 @@ class Plotter:
         self._finding, self._run, self._nodes, self._results = finding, run, run.nodes, results
         self._counterparts = counterparts
         self._points: dict[int, Point] = {}
-        self._culprit = finding.culprit and self._node_of(finding.culprit, renamed or {})
+        self._culprit = self._node_of(finding.culprit or Culprit(), renamed or {})
         self._chains = Chains(run.nodes, run.cotangents, self._culprit)
 
     def curve(self, *, replayed: bool) -> Curve | None:
         points: list[Point] = []
         length, marked, reached = 0, None, self._chains.reached
-        for phase, kind in (("forward", Kind.OUTPUT), ("backward", Kind.GRADIENT)):
-            if (end := self._end(kind)) is None:
+        for phase in ("forward", "backward"):
+            if (end := self._end(backward=phase == "backward")) is None:
                 continue
             chain = self._chains.to(end)
             first = next((index for index in chain if index in reached), None)
@@ -75,10 +75,13 @@ class Plotter:
         last.pop(None, None)
         return tuple(map(self._point, sorted(last.values())))
 
-    def _end(self, kind: Kind) -> int | None:
-        results, lengths = self._results, self._chains.lengths
-        ends = (index for index, tensor in results.items() if tensor.kind == kind)
-        return max(ends, key=lambda i: (results[i].verdict.severity, lengths[i]), default=None)
+    def _end(self, *, backward: bool) -> int | None:
+        def rank(index: int) -> tuple[int, bool, int]:
+            tensor = self._results[index]
+            return tensor.verdict.severity, tensor.kind != Kind.AFTER, self._chains.lengths[index]
+
+        ends = (i for i, t in self._results.items() if (t.kind == Kind.GRADIENT) == backward)
+        return max(ends, key=rank, default=None)
 
     def _node_of(self, culprit: Culprit, renamed: Mapping[str, str]) -> int | None:
         if culprit.op is None:

@@ -30,7 +30,7 @@ def along_the_model(finding: Finding) -> Chart | None:
     xs, series = chart.spread(len(points)), _series(points, finding.verdict)
     starts = [i for i, point in enumerate(points) if not i or points[i - 1].is_result]
     scale, edges = Scale(series), chart.edges(xs)
-    if not (lines := scale.lines(xs, series, set(starts))):
+    if not any(any(one.values) for one in series):
         return None
     blocks = list(_blocks(points))
     labels = [
@@ -43,7 +43,7 @@ def along_the_model(finding: Finding) -> Chart | None:
         title=_title("update" if updating else "model", culprit or Culprit()),
         caption=" ".join(_caption(curve, series)),
         warning=_REPLAYED if curve.replayed else None,
-        lines=lines,
+        lines=scale.lines(xs, series, set(starts)),
         ticks=scale.ticks(),
         labels=chart.fitting(labels),
         readings=chart.readings(xs, list(map(_reading, points))),
@@ -188,7 +188,7 @@ def _caption(curve: Curve, series: Sequence[Series]) -> Iterator[str]:
     word = "Noise" if "band" in styles else "The error"
     yield f"{word} is a side against its own float64 values."
     if styles & {"observed", "exact"}:
-        yield "Differences are measured over the whole of a result, and on a sample of other values."
+        yield "Differences are taken over the whole of a result, and on a sample of other values."
     if any(one.bounds for one in series):
         yield "A ring is a lower bound, from sums over the value."
     if any(None in one.values for one in series if one.style in ("observed", "exact")):

@@ -18,7 +18,7 @@ def drift_charts(finding: Finding) -> list[Chart]:
     points = finding.pictures.drift
     if not any(any(point[1:]) for point in points):
         return []
-    blamed = finding.culprit and finding.culprit.step
+    blamed = finding.culprit.step if finding.culprit else None
     # Step k is the one that follows k finished steps.
     last = max(points[-1].steps, 0 if blamed is None else blamed + 1)
 
@@ -57,7 +57,7 @@ def drift_charts(finding: Finding) -> list[Chart]:
     sizes = "The norm of the difference in all weights, over that of the weights."
     summed = "The absolute differences between the two losses, summed over the steps so far."
     if last > points[-1].steps:
-        sizes += " Training stopped at the marked step, before its update."
+        sizes += " Training stopped in the marked step."
     return [
         drawn("Drift of the weights", "weights apart", weights, f"{sizes} {_METHOD}"),
         drawn("Drift of the loss", "loss gaps, summed", losses, summed),

@@ -50,7 +50,7 @@ class Account:
             (
                 self._where(spot),
                 outcome.label,
-                outcome.culprit and place(outcome.culprit)[0],
+                place(outcome.culprit)[0] if outcome.culprit else None,
                 outcome.summary.partition("\n")[0],
             )
             for spot, outcome in ranked
