@@ -34,6 +34,7 @@ def test_made_inside(closecall_snapshot, tmp_path, monkeypatch):
         loss.backward()
         run.keep(loss=loss)
 
+@pytest.mark.xdist_group("renames the test")
 class TestFunctions:
     def test_two(self, closecall_snapshot):
         torch.manual_seed(0)
@@ -52,7 +53,7 @@ def stored(pytester):
 
 def test_a_snapshot_survives_another_cpu_but_not_another_formula(pytester, run_pytest):
     pytester.makepyfile(**{"first/test_golden": GOLDEN})
-    made = run_pytest("first", "--closecall-update", "-n", "2")
+    made = run_pytest("first", "--closecall-update", "-n", "2", "--dist", "loadgroup")
     made.assert_outcomes(passed=5)
     assert sum(line.startswith("snapshot made: ") for line in made.outlines) == 6
     shutil.move(pytester.path / "first", pytester.path / "tests")

@@ -1,7 +1,9 @@
-"""File names for tests, whose ids may hold any text."""
+"""Names for tests and their files. A test's id may hold any text."""
 
 import hashlib
 import re
+
+import pytest
 
 # With the digest and a suffix, well inside the 255 bytes that file systems allow.
 _READABLE_LENGTH = 80
@@ -15,3 +17,16 @@ def file_stem(*parts: str) -> str:
     readable = "-".join(words)[-_READABLE_LENGTH:].lstrip("-") or "test"
     digest = hashlib.sha256(ascii(parts).encode()).hexdigest()
     return f"{readable}-{digest[:_DIGEST_LENGTH]}"
+
+
+def name_in_file(item: pytest.Item) -> str:
+    """Not from its id, which depends on pytest's root folder and on xdist's groups."""
+    classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
+    return "::".join((*classes, item.name))
+
+
+def as_argument(item: pytest.Item) -> str:
+    """What selects the test on the command line, in the folder where pytest was started."""
+    folder = item.config.invocation_params.dir
+    path = item.path.relative_to(folder) if item.path.is_relative_to(folder) else item.path
+    return f"{path}::{name_in_file(item)}"

@@ -11,7 +11,7 @@ import pytest
 
 import closecall
 from closecall.files.atomic import make_folder, write_atomically
-from closecall.pytest_plugin.names import file_stem
+from closecall.pytest_plugin.names import as_argument, file_stem, name_in_file
 from closecall.pytest_plugin.summary import note_written
 
 if TYPE_CHECKING:
@@ -45,9 +45,7 @@ class Snapshots:
                 f"This test already has a snapshot named {name!r}. "
                 'Give each its own name: `closecall_snapshot("decoder")`.'
             )
-        # Without the path, so that the name does not depend on pytest's root folder.
-        test = self._item.nodeid.partition("::")[2]
-        file = file_stem(test, name) + _SUFFIX
+        file = file_stem(name_in_file(self._item), name) + _SUFFIX
         stored = self._item.path.parent / "snapshots" / self._item.path.stem / file
         block = self._blocks[name] = _Block(
             self._item, stored, self._scratch / file, allow, options
@@ -73,8 +71,7 @@ class _Block:
     ) -> None:
         self._stored, self._fresh, self._allow, self._options = stored, fresh, allow, options
         self._updating = item.config.getoption(UPDATE_FLAG)
-        test = item.config.cwd_relative_nodeid(item.nodeid)
-        self._update_command = shlex.join(("pytest", UPDATE_FLAG, test))
+        self._update_command = shlex.join(("pytest", UPDATE_FLAG, as_argument(item)))
         self._entered = self._passed = False
 
     def __enter__(self) -> Recorder:
