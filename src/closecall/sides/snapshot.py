@@ -42,7 +42,9 @@ class Snapshot:
         for module in modules:
             registries = [getattr(module, name) for name in _REGISTRIES]
             self._registries += [(registry, dict(registry.items())) for registry in registries]
-            self._remember(vars(module), 0)
+            # DDP's own attributes go with its reducer, which cannot be put back.
+            if not isinstance(module, nn.parallel.DistributedDataParallel):
+                self._remember(vars(module), 0)
         for registry, _ in self._registries:
             self._containers.pop(id(registry), None)
 
