@@ -275,3 +275,103 @@ def troubled(how, pids):
         return x / 2
 
     return side
+
+
+class Handover(torch.autograd.Function):
+    """From the first stage of a pipeline to the second, and back in backward."""
+
+    @staticmethod
+    def forward(ctx, x):
+        if dist.get_rank() == 0:
+            dist.isend(x.contiguous(), 1).wait()
+            return x.clone()
+        received = torch.empty_like(x)
+        dist.irecv(received, 0).wait()
+        return received
+
+    @staticmethod
+    def backward(ctx, gradient):
+        if dist.get_rank() == 1:
+            dist.send(gradient.contiguous(), 0)
+            return None
+        received = torch.empty_like(gradient)
+        dist.recv(received)
+        return received
+
+
+class FromLastStage(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        x = x.clone()
+        dist.broadcast(x, 1)
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+def pipeline(model, fault=None):
+    """Of `model.blocks`: each rank keeps its own block."""
+    if fault:
+        plant(model, fault)
+    rank, blocks = dist.get_rank(), model.blocks
+    blocks[1 - rank] = nn.Identity()
+
+    def stage(x):
+        given = blocks[0](x) if rank == 0 else torch.zeros_like(x, requires_grad=True)
+        return FromLastStage.apply(blocks[1](Handover.apply(given)))
+
+    return stage
+
+
+def exchanging(model):
+    """Each rank's rows go through every collective, and come out as `model` makes them."""
+    from torch.distributed import _functional_collectives as functional
+
+    world, count = dist.group.WORLD, dist.get_world_size()
+
+    def side(x):
+        own, rank = share(x.sin()), dist.get_rank()
+        whole = own.new_empty(x.shape)
+        dist.all_gather_into_tensor(whole, own, async_op=True).wait()
+        work = dist.reduce_scatter_tensor(own := torch.empty_like(own), whole, async_op=True)
+        work.wait()
+        for _ in range(2):
+            dist.all_to_all_single(turned := torch.empty_like(own), own)
+            own = turned
+        parts = [torch.empty_like(own) for _ in range(count)] if rank == 0 else None
+        dist.gather(own / count, parts, 0)
+        dist.scatter(own, parts, 0)
+        around = [(dist.isend, own, (rank + 1) % count), (dist.irecv, turned := own * 0, rank - 1)]
+        requests = [dist.P2POp(op, tensor, peer % count) for op, tensor, peer in around]
+        for work in dist.batch_isend_irecv(requests):
+            work.wait()
+        dist.barrier()
+        whole = functional.all_gather_tensor(turned, 0, world).roll(-len(own), 0)
+        whole = functional.all_reduce_coalesced([whole * 3], "sum", world)[0] / (3 * count)
+        dist.reduce(whole, 0, dist.ReduceOp.MAX)
+        dist.broadcast(whole, 0)
+        return whole
+
+    return side
+
+
+def as_bytes(model):
+    """Floats that travel as bytes leave their shadows behind."""
+
+    def side(x):
+        values = (x.sin() * 3 / 3).view(torch.uint8).clone()
+        dist.broadcast(values, 0)
+        return values.view(x.dtype)
+
+    return side
+
+
+def lossy(model):
+    def side(x):
+        term = (x.sin() / dist.get_world_size()).half()
+        dist.all_reduce(term)
+        return term.float()
+
+    return side

@@ -187,7 +187,8 @@ def _takes_statistics_of_a_shard(wholes: Wholes, index: int) -> bool:
     node = wholes.own[index]
     if "batch_norm" not in node.op or not dict(node.settings).get("training"):
         return False
-    return wholes.own[node.parents[0]].shape[:1] < wholes.nodes[node.parents[0]].shape[:1]
+    twins = (other for other in wholes.theirs.nodes if other.op == node.op and not other.output)
+    return any(twin.shape[1:] == node.shape[1:] and twin.shape > node.shape for twin in twins)
 
 
 def _is_multiple(ours: Tensor, theirs: Tensor, factor: float) -> bool:

@@ -28,11 +28,6 @@ def is_fully_sharded(module: object) -> bool:
     return _is_instance(module, "fsdp", "FSDPModule")
 
 
-def progress_flags(wrapper: object) -> dict[str, bool]:
-    """What DDP has done once and for all, in step with its reducer."""
-    return {k: v for k, v in vars(wrapper).items() if k.startswith("_") and isinstance(v, bool)}
-
-
 def local(tensor: Any) -> Tensor:
     """The plain tensor that this rank holds."""
     tensor = tensor._local_tensor if is_dtensor(tensor) else tensor

@@ -15,8 +15,8 @@ from closecall.shadow.collectives.observer import RankObserver
 from closecall.shadow.ledger import Named
 from closecall.sides.discovery import Holdings, find_roots
 from closecall.sides.distributed import waiting
+from closecall.sides.distributed.shards import Shards
 from closecall.sides.distributed.wholes import made_whole
-from closecall.sides.distributed.wrappers import Wrappers
 from closecall.sides.job import Job
 from closecall.sides.process import torch_host
 from closecall.sides.torch_side import TorchSide
@@ -58,10 +58,10 @@ class Host(torch_host.Host):
 class _RankSide:
     def __init__(self, role: str, side: Callable[..., Any], job: Job, combine: str) -> None:
         holdings, observers = Holdings(find_roots(side)), list[RankObserver]()
-        self._observers, self._wrappers = observers, Wrappers(holdings)
+        self._observers, self._shards = observers, Shards(holdings)
 
         def whole(*args: Any, **kwargs: Any) -> Any:
-            with self._wrappers.calling():
+            with self._shards.calling():
                 return made_whole(side(*args, **kwargs), combine, _own_groups[0])
 
         class Listed(RankObserver):
@@ -81,5 +81,5 @@ class _RankSide:
                 observer.exchanges.settle()
         finally:
             self._observers.clear()
-            self._wrappers.restore()
-        return in_pieces(self._wrappers.without_gathered_weights(trace))
+            self._shards.restore()
+        return in_pieces(self._shards.without_gathered_weights(trace))

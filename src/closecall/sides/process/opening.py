@@ -73,7 +73,9 @@ class _Post:
     def _pack(self, what: str, value: object, whole: list[str]) -> bytes:
         try:
             with by_value(whole):
-                return pack(value, as_arrays=self._as_arrays, bytecode=self._bytecode)
+                return pack(
+                    value, as_arrays=self._as_arrays, bytecode=self._bytecode, file_names=True
+                )
         except Error:
             raise
         except Exception as error:

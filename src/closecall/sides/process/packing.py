@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import io
+import marshal
 import pickle
 import site
 import sys
@@ -18,10 +19,17 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 
-def pack(value: object, *, as_arrays: bool = False, bytecode: bool = True) -> bytes:
-    """`as_arrays` turns tensors into arrays. `bytecode`: the reader runs this Python version."""
+def pack(
+    value: object, *, as_arrays: bool = False, bytecode: bool = True, file_names: bool = False
+) -> bytes:
+    """`as_arrays` turns tensors into arrays. `bytecode`: the reader runs this Python version.
+
+    With `file_names`, code that travels by value still knows the file that it is from.
+    """
     stream = io.BytesIO()
-    _Packer(stream, as_arrays, bytecode).dump(value)
+    packer = _Packer(stream, as_arrays, bytecode)
+    packer.file_names = file_names
+    packer.dump(value)
     return stream.getvalue()
 
 
@@ -38,6 +46,8 @@ def unpack_message(parts: list[bytearray]) -> Any:
 
 
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    file_names = False
+
     def __init__(self, stream: io.BytesIO, as_arrays: bool, bytecode: bool, **more: Any) -> None:
         super().__init__(stream, protocol=5, **more)
         self._as_arrays, self._bytecode = as_arrays, bytecode
@@ -63,6 +73,8 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
                 f"{value.co_name} cannot travel to another version of Python. "
                 "Define it at the top of a module that the worker can import"
             )
+        if isinstance(value, types.CodeType) and self.file_names:
+            return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
 
 

@@ -1,4 +1,4 @@
-"""In a rank: what DDP, FSDP and DTensors keep where a side's own snapshot does not reach."""
+"""In a rank: what FSDP and DTensors keep where a side's own snapshot does not reach."""
 
 import contextlib
 import dataclasses
@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from closecall.model.trace import Key, Kind, Trace
 from closecall.shadow.collectives import private
@@ -14,24 +13,18 @@ from closecall.sides.discovery import Holdings
 from closecall.sides.snapshot import Snapshot
 
 
-class Wrappers:
+class Shards:
     def __init__(self, holdings: Holdings) -> None:
-        modules = [module for _, module in holdings.modules()]
+        modules = (module for _, module in holdings.modules())
         self._held = holdings.state().tensors
         self._sharded: list[Any] = list(filter(private.is_fully_sharded, modules))
-        self._flags: dict[DistributedDataParallel, dict[str, bool]] = {
-            module: {} for module in modules if isinstance(module, DistributedDataParallel)
-        }
-        self._shards = Snapshot(
+        self._values = Snapshot(
             [], [private.local(t) for t in self._held.values() if private.is_dtensor(t)]
         )
 
     @contextlib.contextmanager
     def calling(self) -> Iterator[None]:
-        """DDP's reducer cannot be put back as it was, so neither may the flags that go with it."""
         self._reshard()
-        for module, flags in self._flags.items():
-            vars(module).update(flags)
         try:
             yield
         except Exception:
@@ -40,11 +33,10 @@ class Wrappers:
                 with contextlib.suppress(RuntimeError, AttributeError):
                     module.reset_iter_state()
             raise
-        self._flags = {module: private.progress_flags(module) for module in self._flags}
 
     def restore(self) -> None:
         self._reshard()
-        self._shards.restore()
+        self._values.restore()
 
     def without_gathered_weights(self, trace: Trace) -> Trace:
         """FSDP's whole copies look like further leaves, or like weights that the call replaced."""
