@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from closecall.studies.recordings import Recorder
 
 UPDATE_FLAG = "--closecall-update"
-_SUFFIX = ".closecall"
 
 
 class Snapshots:
@@ -32,6 +31,7 @@ class Snapshots:
     def __call__(self, name: str = "", *, allow: str = "rounding", **options: Any) -> _Block:
         """`name` tells several snapshots of one test apart. The rest is as for `assert_same`."""
         __tracebackhide__ = True
+        from closecall.files.recordings.ranks import SUFFIX
         from closecall.studies.compare import check_allow
 
         check_allow(allow)
@@ -45,7 +45,7 @@ class Snapshots:
                 f"This test already has a snapshot named {name!r}. "
                 'Give each its own name: `closecall_snapshot("decoder")`.'
             )
-        file = file_stem(name_in_file(self._item), name) + _SUFFIX
+        file = file_stem(name_in_file(self._item), name) + SUFFIX
         stored = self._item.path.parent / "snapshots" / self._item.path.stem / file
         block = self._blocks[name] = _Block(
             self._item, stored, self._scratch / file, allow, options
