@@ -119,7 +119,7 @@ def _nodes(rows: list[Fields], places: list[Place], tensors: Tensors) -> list[No
         raise Damage("a sum of magnitudes is negative")
     lengths = [row.number("sample") for row in rows]
     samples = _tensor(tensors, "nodes.samples", torch.float64, (sum(lengths),)).split(lengths)
-    nodes = []
+    nodes: list[Node] = []
     for index, (row, measured) in enumerate(zip(rows, sums.tolist(), strict=True)):
         total, magnitude, energy, ordering, error, kernel_error = measured
         numel, flags = row.number("numel"), row.several("flags", str)
@@ -153,6 +153,8 @@ def _nodes(rows: list[Fields], places: list[Place], tensors: Tensors) -> list[No
         )
         if node.origin is Origin.VIEW and not node.parents:
             raise row.wrong("parents")
+        if node.origin is Origin.VIEW and nodes[node.parents[0]].fingerprint == node.fingerprint:
+            node.sample = node.sample or nodes[node.parents[0]].sample
         if len(node.shape) != len(node.strides) or lengths[index] % 2:
             raise row.wrong("strides or sample")
         nodes.append(node)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from closecall.files.recordings.container import pack
-from closecall.model.graph import Node, Place
+from closecall.model.graph import Node, Origin, Place
 from closecall.model.recording import Numbers, Recording, Value
 
 # Samples serve only the report's picture, which shows the start of a long run.
@@ -22,7 +22,10 @@ def write_recording(path: Path, recording: Recording) -> None:
     places: dict[Place, int] = {}
     nodes, samples = [], bytearray()
     for index, node in enumerate(recording.nodes):
-        sample = node.sample if len(samples) < _SAMPLE_BYTES else b""
+        repeated = (
+            node.origin is Origin.VIEW and node.sample == recording.nodes[node.parents[0]].sample
+        )
+        sample = b"" if repeated or len(samples) >= _SAMPLE_BYTES else node.sample
         samples += sample
         flags = {
             "partial": node.partial,

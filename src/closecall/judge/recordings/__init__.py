@@ -11,7 +11,7 @@ from closecall.judge.maths import judge_maths
 from closecall.judge.pairs import Pairing
 from closecall.judge.pictures import illustrated
 from closecall.judge.recordings import set_up
-from closecall.judge.recordings.culprits import find_culprit
+from closecall.judge.recordings.culprits import find_culprit, first_stage
 from closecall.judge.recordings.noise import RecordedSide
 from closecall.judge.recordings.remarks import with_remarks
 from closecall.judge.recordings.results import Results, lay_out
@@ -77,6 +77,11 @@ def _judge(
         yield from review.settle_accuracy()
     verdict, found, step = yield from find_culprit(recordings, results, evidence, review)
     finding = summary.conclude(evidence, verdict, found, [], options.min_effect)
+    if first := first_stage(results, evidence):
+        earliest = summary.conclude(first, verdict, found, [], options.min_effect)
+        finding = dataclasses.replace(
+            finding, summary=earliest.summary, worst=earliest.worst, bits_lost=earliest.bits_lost
+        )
     return _at_step(illustrated(finding, evidence), recordings, step)
 
 

@@ -7,7 +7,7 @@ from closecall.judge.asks import CANDIDATE, REFERENCE, ROLES, Inquiry
 from closecall.judge.divergence import Divergence, Fault
 from closecall.judge.evidence import Evidence
 from closecall.judge.location import Blame, culprit_at, tensor_culprit
-from closecall.judge.pairs import Pair
+from closecall.judge.pairs import Pair, Pairing
 from closecall.judge.recordings.reasons import FLIPPED
 from closecall.judge.recordings.results import UPDATE, Results
 from closecall.judge.recordings.review import Review
@@ -17,19 +17,27 @@ from closecall.model.recording import Recordings, step_of
 from closecall.model.trace import Kind
 
 
+def first_stage(results: Results, evidence: Evidence) -> Evidence | None:
+    """The part of the evidence that first shows an unsafe verdict. The rest follows from it."""
+    worst = worst_verdict(ruling.verdict for ruling in evidence.rulings.values())
+    if worst.safe:
+        return None
+    shown = [pair for pair in results.rows if evidence.rulings[pair].verdict is worst]
+    pairs = [pair for pair in shown if results.rows[pair].stage == results.rows[shown[0]].stage]
+    rulings = {pair: evidence.rulings[pair] for pair in pairs}
+    return dataclasses.replace(evidence, pairing=Pairing([], pairs), rulings=rulings)
+
+
 def find_culprit(
     recordings: Recordings, results: Results, evidence: Evidence, review: Review
 ) -> Inquiry[tuple[Verdict, Blame, int | None]]:
     """The verdict, the blame and its step."""
-    worst = worst_verdict(ruling.verdict for ruling in evidence.rulings.values())
-    shown = [p for p in results.rows if evidence.rulings[p].verdict is worst]
-    if worst.safe:
+    if (first := first_stage(results, evidence)) is None:
         verdict, found = yield from blame.assign(evidence, [])
         unequal = (row.stage[0] for row in results.rows.values() if not row.same_bits)
         return verdict, found, next(unequal, None)
-    stage = results.rows[shown[0]].stage
-    pairs = [pair for pair in shown if results.rows[pair].stage == stage]
-    first = dataclasses.replace(evidence, rulings={p: evidence.rulings[p] for p in pairs})
+    pairs = first.pairing.pairs
+    stage = results.rows[pairs[0]].stage
     verdict, found = yield from blame.assign(first, [])
     found = _by_ops(pairs, evidence, review) or found
     if reason := review.reasons.get(pairs[0]):

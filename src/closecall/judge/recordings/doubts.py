@@ -116,9 +116,8 @@ class Doubts:
                 mark |= Doubt.UNSEEN
             if index in near:
                 mark |= Doubt.NEAR
-            elif index in partners and node.roundoff and node.fingerprint.energy:
-                # Sums ignore order, so they cannot clear a decision that changed only the order.
-                mark &= ~(Doubt.NEAR | Doubt.LOOSE)
+            if index in partners and node.roundoff and node.fingerprint.energy:
+                mark &= ~Doubt.LOOSE
             marks.append(mark)
         return marks
 

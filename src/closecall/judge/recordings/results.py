@@ -147,8 +147,8 @@ def _add(results: Results, theirs: Outcome, ours: Outcome) -> None:
             numbers.real, exact, outcome.node if made else None
         )
         phases.append(trace.nodes[outcome.node].place.phase)
-    phases += ["backward"] * (pair.kind is Kind.GRADIENT)
-    results.rows[pair] = Row((theirs, ours), (theirs.step, max(map(_ORDER.index, phases))))
+    phase = max(map(_ORDER.index, ["backward"] if pair.kind is Kind.GRADIENT else phases))
+    results.rows[pair] = Row((theirs, ours), (theirs.step, phase))
 
 
 def _trace(recording: Recording, starts: list[Start], side: int) -> Trace:

@@ -129,7 +129,8 @@ class Review:
             pair.kind is Kind.AFTER and changed_settings(self._recordings, step)
         ):
             return
-        doubt, gap = self.doubts.behind(pair), self._measure(pair)
+        doubt = self.doubts.behind(pair)
+        gap = self._measure(pair, typical=bool(doubt) and self._is_erratic(pair))
         if Doubt.FLIP in doubt:
             self.reasons[pair] = FLIPPED
             return
@@ -147,12 +148,12 @@ class Review:
     def _lines_in_doubt(self, pair: Pair, doubt: Doubt) -> _Lines:
         same, doubt = self.likeness(pair).same, doubt & ~Doubt.JUMP
         moved, fine = max(self._moved, 1.0), self._coarsest <= FLOAT32_ROUNDOFF
-        certain = IMPRECISE * moved * (_ERRATIC if same and self._is_erratic(pair) else 1)
+        certain = IMPRECISE * moved * (_ERRATIC if self._is_erratic(pair) else 1)
         if Doubt.UNSEEN in doubt:
             # The same name may stand for another kernel, and half precision hides its bugs.
             passes = fine and (same or doubt is Doubt.UNSEEN)
         elif same:
-            return _Lines(certain, certain)
+            return _Lines(IMPRECISE * moved, certain)
         else:
             telling = not all(map(self._is_few, self._rows))
             passes = fine and doubt is Doubt.NEAR and telling and self._programs.same_epsilons
@@ -169,7 +170,8 @@ class Review:
         saturated = 1.0 if gap.noise > sizes.FAR_OFF else 0.0
         return _Lines(max(harmless, unmeasured if same else 0.0), max(unmeasured, saturated))
 
-    def _measure(self, pair: Pair) -> _Gap:
+    def _measure(self, pair: Pair, *, typical: bool) -> _Gap:
+        """`typical` goes by the median element, unless the worst are beyond any luck."""
         gap = exact_gap(pair, self._evidence.sides)
         if gap is None:
             return _Gap(math.inf, math.inf, 0.0)
@@ -179,5 +181,10 @@ class Review:
         )
         exact = pair.exact(REFERENCE, traces[REFERENCE])
         noise = torch.maximum(theirs, ours) if theirs.shape == ours.shape else theirs
-        over = sizes.excess(gap, noise, exact)
-        return _Gap(over, sizes.relative(gap, exact), sizes.relative(noise, exact))
+        over, size = sizes.excess(gap, noise, exact), sizes.relative(gap, exact)
+        if typical and not self._is_few(pair) and (counted := noise > 0).any():
+            over = max(over / _ERRATIC, float((gap[counted] / noise[counted]).median()))
+            noise = noise.clamp(max=float(noise[counted].median()))
+        elif typical:
+            over /= _ERRATIC
+        return _Gap(over, size, sizes.relative(noise, exact))

@@ -71,7 +71,11 @@ def different_start(recordings: Recordings, unlike: list[Start]) -> Finding:
         culprit = dataclasses.replace(
             culprit, module=place.module, function=place.function, source=place.source
         )
-    names = list(dict.fromkeys(start.sides[REFERENCE].name for start in unlike))
+    names = list(
+        dict.fromkeys(
+            start.sides[REFERENCE].name for start in unlike if start.sides[0].role is theirs.role
+        )
+    )
     others = f"; {count(len(names), 'tensor')} differ: {some(names)}" if len(names) > 1 else ""
     # Devices and versions draw their masks otherwise, and that is no fault.
     masks = theirs.role is Role.DRAW and theirs.name.startswith(_DROPOUT)

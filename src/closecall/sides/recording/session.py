@@ -15,6 +15,7 @@ from torch.optim import optimizer as optimizer_hooks
 
 from closecall.model.dtypes import roundoff
 from closecall.model.errors import Error
+from closecall.model.graph import Node
 from closecall.model.recording import Recording
 from closecall.model.trace import Key, Result, Trace
 from closecall.model.wording import dtype_name
@@ -76,17 +77,9 @@ class Session:
             like = torch.empty(0, dtype=getattr(torch, outcome.value.dtype), device="cpu")
             trace.results[Key(outcome.kind, outcome.name)] = Result(like)
         Run("recording", witness).describe(trace)
-        nodes = list(trace.nodes)
-        for index in (index for update in self._updates for index in update):
-            place = nodes[index].place
-            # A closure runs the model inside the step.
-            if place.phase == "forward" and place.module is None:
-                nodes[index] = dataclasses.replace(
-                    nodes[index], place=place._replace(phase="update")
-                )
         return Recording(
             environment=describe_environment(),
-            nodes=nodes,
+            nodes=_with_updates(trace.nodes, self._updates),
             sources=outcomes.sources.found,
             outcomes=outcomes.found,
             steps=outcomes.steps,
@@ -168,6 +161,21 @@ class Session:
                 self.outcomes.end_step(type(optimizer).__name__, _settings(optimizer.param_groups))
             self._updates.append(range(self._update_start, len(self.witness.ledger.nodes)))
             self.step_ended()
+
+
+def _with_updates(nodes: list[Node], updates: list[range]) -> list[Node]:
+    """An update is the optimizer's step, and before that whatever is done to the gradients."""
+    nodes, start = list(nodes), 0
+    for update in updates:
+        backward = [i for i in range(start, update.stop) if nodes[i].place.phase == "backward"]
+        # A closure runs the model inside the step.
+        for index in range(backward[-1] + 1 if backward else update.start, update.stop):
+            node = nodes[index]
+            fed = any(p >= start and nodes[p].place.phase != "forward" for p in node.parents)
+            if index in update or fed:
+                nodes[index] = dataclasses.replace(node, place=node.place._replace(phase="update"))
+        start = update.stop
+    return nodes
 
 
 def _settings(groups: list[dict[str, Any]]) -> dict[str, str]:
