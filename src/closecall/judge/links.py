@@ -125,6 +125,8 @@ class _Linker:
         relations = {
             name: relate(reference[name], candidate[other]) for name, other in namesakes.items()
         }
+        theirs, ours = (trace.state.drifted for trace in self._traces)
+        relations |= {n: Relation.DIFFERS for n, o in namesakes.items() if n in theirs or o in ours}
         # Where the names do not all line up, a shared one may be chance: "2.weight" after a
         # layer was removed. Values then get their say first.
         trusted = names is not None or len(namesakes) in (len(reference), len(candidate))

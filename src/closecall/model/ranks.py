@@ -147,6 +147,7 @@ def _state(ranks: Sequence[Trace], layout: Layout) -> State:
         tensors=tensors,
         parameters=frozenset(parameters),
         ties=tuple(dict.fromkeys(ties)),
+        drifted=frozenset(layout.holders),
         training={**training, **ranks[layout.rank].state.training},
     )
 

@@ -117,6 +117,8 @@ class State:
     ties: tuple[tuple[str, ...], ...] = ()
     # Module name -> whether it is in training mode.
     training: Mapping[str, bool] = field(default_factory=dict)
+    # Tensors of which the ranks hold unequal copies. No rounding excuses that.
+    drifted: frozenset[str] = frozenset()
 
 
 @dataclass(kw_only=True, eq=False)
