@@ -140,6 +140,26 @@ def test_a_fault_in_a_buffer_is_followed_to_that_buffer():
     assert found.points[found.marked].exact_difference > 0.01
 
 
+def test_a_gradient_that_is_cut_off_is_drawn_too():
+    model, port, x = perceptrons()
+    port[3] = Apply(lambda x: x.tanh().detach())
+    found = drawn(closecall.compare(model, port, x)).curve
+    assert found.points[found.marked].exact_difference == 1
+
+
+def test_terms_that_are_added_in_another_order_are_not_taken_for_a_fault():
+    def summed(x, order, scale):
+        terms = [(x * scale * (turn + 1)).sin() for turn in order]
+        return sum(terms[1:], terms[0])
+
+    report = closecall.compare(
+        lambda x: summed(x, [0, 1, 2, 3], 1.0),
+        lambda x: summed(x, [3, 2, 1, 0], 1.0001),
+        torch.randn(50),
+    )
+    assert 1e-5 < max(split(report)[2]) < 1e-3
+
+
 def test_a_batch_in_slices_is_followed_by_its_sums():
     model, port, x = perceptrons()
     port[2].register_forward_hook(lambda module, args, output: output * 1.5)

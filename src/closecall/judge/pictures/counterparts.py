@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from closecall.judge.names import unwrapped_module
 from closecall.judge.pictures.gaps import RELATED, SAME, Gap, Run, exact_gap, least_gap, sampled_gap
+from closecall.judge.pictures.twins import find_twins
 from closecall.model.graph import Fingerprint, Node, Origin
 
 # How many values to try on each side of the one that is nearest in magnitude.
@@ -25,12 +26,6 @@ class Counterpart(NamedTuple):
 @lru_cache(maxsize=4096)
 def public_module(module: str | None) -> str | None:
     return unwrapped_module(module or "") or None
-
-
-def _base(nodes: list[Node], index: int) -> int:
-    while nodes[index].origin is Origin.VIEW and nodes[index].parents:
-        index = nodes[index].parents[0]
-    return index
 
 
 class _Shelves:
@@ -56,7 +51,7 @@ class Counterparts:
         """`results` has our node and theirs for each result."""
         self.theirs = theirs
         self._mine, self._its = ours.nodes, theirs.nodes
-        self._twins = _twins(self._mine, self._its, results)
+        self._twins = find_twins(self._mine, self._its, results)
         self._sliced: dict[object, Gap | None] = {}
 
     @cached_property
@@ -133,34 +128,5 @@ class Counterparts:
 
 def _line(node: Node) -> object:
     place = node.place
-    return place.phase, public_module(place.module) or place.source, node.op, node.output
-
-
-def _twins(
-    ours: list[Node], theirs: list[Node], results: Iterable[tuple[int, int]]
-) -> dict[int, int]:
-    """From the results backwards: where both sides run the same op, its operands correspond."""
-    twins: dict[int, int] = {}
-    pending = [(_base(ours, mine), _base(theirs, its)) for mine, its in results]
-    while pending:
-        mine, its = pending.pop()
-        node, other = ours[mine], theirs[its]
-        if mine in twins or node.fingerprint.numel != other.fingerprint.numel:
-            continue
-        twins[mine] = its
-        if node.op == other.op and len(node.parents) == len(other.parents):
-            left = [_base(ours, parent) for parent in node.parents]
-            right = [_base(theirs, parent) for parent in other.parents]
-            if len(left) == 2 and _swapped([ours[i] for i in left], [theirs[i] for i in right]):
-                right.reverse()
-            pending += zip(left, right, strict=True)
-    return twins
-
-
-def _swapped(ours: list[Node], theirs: list[Node]) -> bool:
-    """As in `a + b` against `b + a`."""
-    (a, b), (c, d) = ours, theirs
-    if a.op != b.op:
-        return (a.op == d.op) + (b.op == c.op) > (a.op == c.op) + (b.op == d.op)
-    p, q, r, s = a.fingerprint, b.fingerprint, c.fingerprint, d.fingerprint
-    return least_gap(p, s) + least_gap(q, r) < (least_gap(p, r) + least_gap(q, s)) / 4
+    where = public_module(place.module) or place.source
+    return where, place.autograd_node, node.op, node.output

@@ -47,8 +47,9 @@ class Plotter:
                 points.append(self._point(index)._replace(phase=phase))
             if marked is None and end in reached:
                 marked = len(points)
-            points.append(self._results[end].as_point(phase))
-            length += len(chain) + 1
+            results = self._closing(self._results[end])
+            points += (tensor.as_point(phase) for tensor in results)
+            length += len(chain) + len(results)
         if not points:
             return None
         culprit = self._finding.culprit or Culprit()
@@ -82,6 +83,13 @@ class Plotter:
 
         ends = (i for i, t in self._results.items() if (t.kind == Kind.GRADIENT) == backward)
         return max(ends, key=rank, default=None)
+
+    def _closing(self, end: TensorFinding) -> list[TensorFinding]:
+        """No chain leads to a gradient that the candidate never computes."""
+        worst = self._finding.worst
+        if worst and worst.kind == end.kind and worst.verdict.severity > end.verdict.severity:
+            return [end, worst]
+        return [end]
 
     def _node_of(self, culprit: Culprit, renamed: Mapping[str, str]) -> int | None:
         if culprit.op is None:

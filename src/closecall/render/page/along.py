@@ -28,7 +28,7 @@ def along_the_model(finding: Finding) -> Chart | None:
         return None
     points, culprit = curve.points, finding.culprit
     xs, series = chart.spread(len(points)), _series(points, finding.verdict)
-    starts = [i for i, point in enumerate(points) if not i or points[i - 1].is_result]
+    starts = [i for i, point in enumerate(points) if not i or points[i - 1].phase != point.phase]
     scale, edges = Scale(series), chart.edges(xs)
     if not any(any(one.values) for one in series):
         return None
