@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import bisect
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import TYPE_CHECKING, NamedTuple
 
-from closecall.model.graph import Fingerprint, Node, Origin
+from closecall.model.graph import Fingerprint, Node, Origin, Place
 from closecall.model.trace import Kind
 
 if TYPE_CHECKING:
@@ -112,6 +111,8 @@ class Recording:
     training: Mapping[str, bool] = field(default_factory=dict)
     # Compiled code ran as the program that it was compiled from.
     uncompiled: bool = False
+    # A module or an optimizer ran on a thread that the observer was not on.
+    other_threads: bool = False
     notes: tuple[str, ...] = ()
     # Of merged recordings: the first rank's.
     rank: Rank = field(default_factory=Rank)
@@ -124,13 +125,15 @@ def step_of(steps: list[Step], node: int) -> int:
     return bisect.bisect_right(steps, node, key=lambda step: step.end)
 
 
-def gathered(nodes: list[Node], parts: list[int]) -> int:
+def gathered(nodes: list[Node], parts: list[int], op: str) -> int:
     """Adds a node for a value that no rank has. It matches nothing, so blame passes through."""
-    nothing = Fingerprint(0, 0.0, 0.0, 0.0, 0)
     last = nodes[max(parts)]
     nodes.append(
-        dataclasses.replace(
-            last, origin=Origin.MOVED, parents=tuple(parts), fingerprint=nothing, overwrites=None
+        Node(
+            *(op, Origin.MOVED, Place(last.place.phase), tuple(parts), (), ()),
+            *(last.dtype, last.roundoff, Fingerprint(0, 0.0, 0.0, 0.0, 0)),
+            from_input=last.from_input,
+            live=last.live,
         )
     )
     return len(nodes) - 1

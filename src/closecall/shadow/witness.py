@@ -1,10 +1,11 @@
 """An observer for a run that happens only once, with tensors that nobody has listed beforehand."""
 
+import os
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from closecall.model.graph import Node, Origin, Place
 from closecall.model.recording import Read
@@ -33,11 +34,17 @@ class Witness(Observer):
         """`meet` gets each tensor that `is_new` before an op reads it, and `drawn` each draw."""
         super().__init__(RunRequest(watch=Watch.PINNED), (), module_names)
         self.awake = True
+        self._process = os.getpid()
         self.jumps: set[int] = set()
         self.flipped: set[int] = set()
         self.reads: list[Read] = []
         self._is_new, self._meet, self._drawn = is_new, meet, drawn
         self._unseen = _Escapes(self)
+
+    @property
+    def forked(self) -> bool:
+        """A DataLoader's workers inherit the dispatch mode and the hooks."""
+        return os.getpid() != self._process
 
     def settle(self) -> None:
         """Call this once watching is over."""
@@ -56,7 +63,8 @@ class Witness(Observer):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if not self.awake:
+        lazy = bool(args) and nn.parameter.is_lazy(args[0])
+        if not self.awake or self.forked or lazy:
             return func(*args, **kwargs)
         call = Call(func, args, kwargs) if isinstance(func, private.Op) else None
         operands = call.operands() if call else list(tensors_in([args, list(kwargs.values())]))
@@ -100,6 +108,6 @@ class _Escapes(UnseenCode):
         self._witness = witness
 
     def escaped(self, tensor: Tensor, label: str) -> None:
-        if self._witness.awake:
+        if self._witness.awake and not self._witness.forked:
             self._witness.introduce(tensor)
             super().escaped(tensor, label)

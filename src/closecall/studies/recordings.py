@@ -57,7 +57,11 @@ class Recorder:
         self._running.close()
         finished = error is None or (isinstance(error, SystemExit) and error.code in (None, 0))
         if session is not None and finished:
-            _save(self._path, session.finish(), "Pass the results to keep(name=tensor).")
+            _save(
+                self._path,
+                session.finish(),
+                "Compute the results inside the block, and pass them to keep(name=tensor).",
+            )
 
 
 def record(path: str | os.PathLike[str]) -> Recorder:
@@ -128,7 +132,7 @@ def _writable(path: object) -> Path:
 
 
 def _save(path: Path, recording: Recording, hint: str) -> Path:
-    if not recording.outcomes:
+    if all(recording.nodes[outcome.node].origin.stored for outcome in recording.outcomes):
         raise Error(f"Nothing was recorded, so {path.name} was not written. {hint}")
     target = path_of(path, recording.rank)
     write_recording(target, recording)

@@ -97,6 +97,7 @@ def _recording(top: Fields, tensors: Tensors) -> Recording:
         declared=declared,
         training=top.mapping("training", bool),
         uncompiled=top.get("uncompiled", bool),
+        other_threads=top.get("other_threads", bool),
         notes=top.several("notes", str),
         rank=Rank(top.number("rank", world_size), world_size, top.get("launch", str)),
     )

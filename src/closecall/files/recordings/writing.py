@@ -53,6 +53,7 @@ def write_recording(path: Path, recording: Recording) -> None:
         "declared": recording.declared,
         "training": dict(recording.training),
         "uncompiled": recording.uncompiled,
+        "other_threads": recording.other_threads,
         "notes": recording.notes,
         "rank": recording.rank.number,
         "world_size": recording.rank.world_size,

@@ -47,7 +47,9 @@ def _judge(
     pairing, traces = Pairing([], list(results.rows)), results.traces
     unlike = set_up.unlike_starts(recordings, starts)
     alike = not unlike and all(start.kinship is not Kinship.NEAR for start in starts)
-    if not (unlike or pairing.pairs) or (alike and all(r.same_bits for r in results.rows.values())):
+    equal = alike and all(row.same_bits for row in results.rows.values())
+    # A few numbers can come out equal by luck, although the recordings show other maths.
+    if not (unlike or pairing.pairs) or (equal and not results.are_few):
         return summary.identical(pairing, traces)
 
     theirs = yield from observe(REFERENCE, RunRequest(), traces[REFERENCE])
@@ -58,6 +60,8 @@ def _judge(
     review = Review(recordings, results, evidence, starts)
     review.settle_maths()
 
+    if equal and not evidence.ruled(Verdict.DIFFERENT):
+        return summary.identical(pairing, traces)
     if unlike:
         failing = [
             row.stage[0] for p, row in results.rows.items() if not evidence.rulings[p].verdict.safe
@@ -104,20 +108,23 @@ def _unless_incomplete(finding: Finding, recordings: Recordings, results: Result
     ]
     if alone or not results.rows:
         headline = "The two recordings do not hold the same results."
-        cause = "; ".join(alone) or "they have none in common"
+        cause: str | None = "; ".join(alone) or "they have none in common"
         advice = "keep the same names, over as many steps, in both runs"
     elif compiled:
         headline = "The programs agree, but compiled code cannot be recorded."
         cause = f"in the {' and the '.join(compiled)}, torch.compile was set aside while recording"
         advice = "record without torch.compile, and check the compiler with closecall.compare"
+    elif finding.verdict is Verdict.ROUNDING and any(r.other_threads for r in recordings):
+        headline = "The results are close, but part of the run was not recorded."
+        cause, advice = None, "run the model on the thread that records"
     else:
         return finding
-    agreed = [f"what was compared is {finding.verdict}"] * bool(results.rows)
+    notes = (f"what was compared is {finding.verdict}", *finding.notes) if results.rows else ()
     return Finding(
         verdict=Verdict.INCONCLUSIVE,
         summary=headline,
         cause=cause,
-        notes=(*agreed, *finding.notes),
+        notes=notes,
         advice=(advice,),
         tensors=finding.tensors,
     )

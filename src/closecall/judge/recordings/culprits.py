@@ -1,6 +1,7 @@
 """The place to name: in the first step and phase whose results show the verdict."""
 
 import dataclasses
+import re
 
 from closecall.judge import blame, causes
 from closecall.judge.asks import CANDIDATE, REFERENCE, ROLES, Inquiry
@@ -8,6 +9,7 @@ from closecall.judge.divergence import Divergence, Fault
 from closecall.judge.evidence import Evidence
 from closecall.judge.location import Blame, culprit_at, tensor_culprit
 from closecall.judge.pairs import Pair, Pairing
+from closecall.judge.ranks.causes import blame_ranks
 from closecall.judge.recordings.reasons import FLIPPED
 from closecall.judge.recordings.results import UPDATE, Results
 from closecall.judge.recordings.review import Review
@@ -40,6 +42,9 @@ def find_culprit(
     stage = results.rows[pairs[0]].stage
     verdict, found = yield from blame.assign(first, [])
     found = _by_ops(pairs, evidence, review) or found
+    counts = [recording.rank.world_size for recording in recordings]
+    if counts[REFERENCE] == 1 < counts[CANDIDATE]:
+        verdict, found = _among_ranks(first, counts[CANDIDATE], verdict, found)
     if reason := review.reasons.get(pairs[0]):
         flip = review.doubts.first_flip() if reason is FLIPPED else None
         if flip is None:
@@ -56,10 +61,23 @@ def find_culprit(
         culprit = dataclasses.replace(culprit, tensor=row.sides[REFERENCE].name)
     if stage[1] == UPDATE and pairs[0].kind is Kind.AFTER and verdict is Verdict.DIFFERENT:
         culprit, found = _in_update(recordings, stage[0], row.sides[REFERENCE].name, culprit, found)
-    if culprit.rank is None and any(r.rank.world_size > 1 for r in recordings):
+    if culprit.rank is None and max(counts) > 1:
         culprit = dataclasses.replace(culprit, rank=max(side.rank for side in row.sides))
     found.culprit = culprit
     return verdict, found, stage[0]
+
+
+def _among_ranks(
+    evidence: Evidence, count: int, verdict: Verdict, found: Blame
+) -> tuple[Verdict, Blame]:
+    theirs, ours = evidence.sides
+    spread = dataclasses.replace(ours.plain, ranks=(ours.plain,) * count)
+    sides = theirs, dataclasses.replace(ours, plain=spread)
+    verdict, found = blame_ranks(dataclasses.replace(evidence, sides=sides), verdict, found)
+    # `combine=` is an option of `Distributed` alone.
+    clauses = (re.split(r"; |, and ", advice) for advice in found.advice)
+    found.advice = ["; ".join(c for c in own if "combine=" not in c) for own in clauses]
+    return verdict, found
 
 
 def _by_ops(pairs: list[Pair], evidence: Evidence, review: Review) -> Blame | None:
@@ -81,7 +99,9 @@ def _in_update(
 ) -> tuple[Culprit, Blame]:
     theirs, ours = (recording.steps[step].optimizer for recording in recordings)
     # A setting says it better than the scalar that it ends up in.
-    unlike = changed_settings(recordings, step) or list(filter(None, [found.cause]))
+    unlike = changed_settings(recordings, step)
+    if not unlike and found.cause and culprit.phase == "update":
+        unlike = [found.cause]
     if theirs != ours:
         unlike.insert(
             0, f"the reference steps {theirs or 'no optimizer'}, the candidate {ours or 'none'}"

@@ -15,6 +15,8 @@ from closecall.model.recording import Numbers, Outcome, Recordings, Value, gathe
 from closecall.model.trace import Kind
 from closecall.model.wording import some
 
+_JOINED = "the parts were joined"
+
 Join = Callable[[Sequence[Tensor]], Tensor]
 
 
@@ -42,7 +44,9 @@ def joined_over_ranks(
         if value is None:
             dropped.add((Kind.OUTPUT, whole.name, whole.step))
             continue
-        node = gathered(traces[many].nodes, [share.node for share in shares])
+        by_rows = how == _JOINED and _axis(whole.value, [s.value for s in shares]) == 0
+        op = "aten.cat" if by_rows else "the joining of ranks"
+        node = gathered(traces[many].nodes, [share.node for share in shares], op)
         for index, share in zip(indices, shares, strict=True):
             outcomes[many][index] = dataclasses.replace(share, node=node, value=value)
     notes += (
@@ -73,7 +77,7 @@ def _joins(whole: Value, shares: list[Value]) -> Iterator[tuple[str, Join]]:
         yield "the mean was compared", lambda parts: torch.stack(list(parts)).mean(0)
         yield "the sum was compared", lambda parts: torch.stack(list(parts)).sum(0)
         return
-    yield "the parts were joined", lambda parts: torch.cat(list(parts), axis)
+    yield _JOINED, lambda parts: torch.cat(list(parts), axis)
     if axis == 0 and len({share.shape for share in shares}) == 1:
         # As DistributedSampler deals them out.
         yield "the rows were taken in turn", lambda parts: torch.stack(list(parts), 1).flatten(0, 1)

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from closecall.judge.asks import CANDIDATE, REFERENCE, ROLES
+from closecall.judge.matching import ancestors
 from closecall.judge.recordings import values
 from closecall.judge.recordings.reasons import FLIPPED
 from closecall.judge.recordings.results import Results, Row
@@ -81,7 +82,9 @@ def _checked(recordings: Recordings, starts: list[Start], results: Results) -> I
         yield f"{sketched:,} of the results by their sketches"
     yield "the values come from an observed run on each side"
     for role, recording in zip(ROLES, recordings, strict=True):
-        if unseen := dict.fromkeys(n.op for n in recording.nodes if n.origin is Origin.OPAQUE):
+        behind = ancestors(recording.nodes, [outcome.node for outcome in recording.outcomes])
+        nodes = (recording.nodes[index] for index in sorted(behind))
+        if unseen := dict.fromkeys(node.op for node in nodes if node.origin is Origin.OPAQUE):
             yield f"no float64 shadow for {some(unseen)} in the {role}"
 
 
@@ -103,6 +106,8 @@ def _on_runs(recordings: Recordings, results: Results) -> Iterator[str]:
     if names := dict.fromkeys(special):
         yield f"both sides have NaN, infinity or the lowest number in {some(names)}"
     for side, recording in enumerate(recordings):
+        if recording.other_threads:
+            yield f"in the {ROLES[side]}, modules or optimizers ran unrecorded on another thread"
         for note in recording.notes:
             yield note if note in recordings[1 - side].notes else f"in the {ROLES[side]}, {note}"
 

@@ -1,11 +1,13 @@
 """Laying the results of two recordings side by side, as the traces that the judge reads."""
 
 import dataclasses
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 
+from closecall.judge import sizes
 from closecall.judge.asks import CANDIDATE, REFERENCE, ROLES, Traces
 from closecall.judge.links import Assembly
 from closecall.judge.pairs import Pair
@@ -36,6 +38,11 @@ class Row(NamedTuple):
         return values.is_whole(*(outcome.value for outcome in self.sides))
 
     @property
+    def is_few(self) -> bool:
+        """So that the size of its error depends on luck."""
+        return math.prod(self.sides[CANDIDATE].value.shape) < sizes.STEADY_FROM
+
+    @property
     def same_bits(self) -> bool:
         return values.same_bits(*(outcome.value for outcome in self.sides))
 
@@ -47,6 +54,10 @@ class Results:
     # Outputs that only that side has.
     unshared: tuple[list[str], list[str]] = field(default_factory=lambda: ([], []))
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def are_few(self) -> bool:
+        return all(row.is_few for row in self.rows.values())
 
 
 def lay_out(recordings: Recordings, starts: list[Start]) -> Results:
@@ -90,9 +101,13 @@ def _of_sources(
         {(o.kind, o.name, o.step): o for o in side if o.kind is not Kind.OUTPUT} for side in own
     ]
     backward = [{step for kind, _, step in side if kind is Kind.GRADIENT} for side in free]
-    found = []
+    found, unlike = [], dict[str, None]()
     for start in starts:
         if start.kinship is Kinship.OTHER or len({s.value.shape for s in start.sides}) > 1:
+            for side, source in zip(free, start.sides, strict=True):
+                for key in [key for key in side if key[1] == source.name]:
+                    del side[key]
+                    unlike[start.sides[REFERENCE].name] = None
             continue
         latest = [_unchanged(source) for source in start.sides]
         for step in range(steps):
@@ -115,6 +130,8 @@ def _of_sources(
                     for side, key, before in zip(free, keys, latest, strict=True)
                 ]
                 found.append((latest[0], latest[1]))
+    if unlike:
+        notes.append(f"not compared, as the sides hold it otherwise: what became of {some(unlike)}")
     for role, left in zip(ROLES, free, strict=True):
         for kind, words in ((Kind.GRADIENT, "the gradient of"), (Kind.AFTER, "the change to")):
             if names := dict.fromkeys(name for k, name, _ in left if k is kind):

@@ -98,7 +98,7 @@ class Review:
                 ruling.detail = "a bug smaller than this error cannot be ruled out"
             if ruling.excess > IMPRECISE * _ERRATIC:
                 continue
-            few = self._is_few(pair)
+            few = self._rows[pair].is_few
             if self._is_erratic(pair) and (few or 2 * showing[stage] <= sharing[stage]):
                 ruling.verdict = before[pair]
             elif theirs <= FLOAT64_ROUNDOFF < ours or (few and ruling.excess <= IMPRECISE**2):
@@ -117,9 +117,6 @@ class Review:
 
     def _is_erratic(self, pair: Pair) -> bool:
         return self._updated is not None and self._rows[pair].stage >= self._updated
-
-    def _is_few(self, pair: Pair) -> bool:
-        return math.prod(self._rows[pair].sides[CANDIDATE].value.shape) < sizes.STEADY_FROM
 
     def _settle(self, pair: Pair) -> None:
         """Leaves the pair `different`, unless it can pass or gets a reason to be in doubt."""
@@ -155,7 +152,7 @@ class Review:
         elif same:
             return _Lines(IMPRECISE * moved, certain)
         else:
-            telling = not all(map(self._is_few, self._rows))
+            telling = not self._results.are_few
             passes = fine and doubt is Doubt.NEAR and telling and self._programs.same_epsilons
             if doubt is Doubt.NEAR:
                 # Last places of float32 explain little of the noise of half precision.
@@ -182,7 +179,7 @@ class Review:
         exact = pair.exact(REFERENCE, traces[REFERENCE])
         noise = torch.maximum(theirs, ours) if theirs.shape == ours.shape else theirs
         over, size = sizes.excess(gap, noise, exact), sizes.relative(gap, exact)
-        if typical and not self._is_few(pair) and (counted := noise > 0).any():
+        if typical and not self._rows[pair].is_few and (counted := noise > 0).any():
             over = max(over / _ERRATIC, float((gap[counted] / noise[counted]).median()))
             noise = noise.clamp(max=float(noise[counted].median()))
         elif typical:

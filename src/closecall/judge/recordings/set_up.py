@@ -5,6 +5,7 @@ import math
 
 from closecall.judge.asks import CANDIDATE, REFERENCE
 from closecall.judge.location import tensor_culprit
+from closecall.judge.names import unwrapped
 from closecall.judge.recordings import values
 from closecall.judge.recordings.starts import Kinship, Start
 from closecall.model.finding import Culprit, Finding, TensorFinding, Verdict
@@ -66,7 +67,7 @@ def different_start(recordings: Recordings, unlike: list[Start]) -> Finding:
     place = recordings[CANDIDATE].nodes[ours.node].place
     culprit = Culprit(phase="state", tensor=theirs.name, rank=place.rank)
     if theirs.role is Role.WEIGHT:
-        culprit = dataclasses.replace(tensor_culprit(theirs.name), rank=place.rank)
+        culprit = dataclasses.replace(tensor_culprit(unwrapped(theirs.name)), rank=place.rank)
     elif theirs.role is not Role.INPUT:
         culprit = dataclasses.replace(
             culprit, module=place.module, function=place.function, source=place.source

@@ -44,6 +44,7 @@ def merge_recordings(ranks: Sequence[Recording]) -> Recording:
         declared=max((rank.declared for rank in ranks), key=roundoff),
         training=first.training,
         uncompiled=any(rank.uncompiled for rank in ranks),
+        other_threads=any(rank.other_threads for rank in ranks),
         notes=tuple(dict.fromkeys(note for rank in ranks for note in rank.notes)),
         rank=first.rank,
     )
@@ -55,7 +56,7 @@ def _environment(ranks: Sequence[Recording]) -> dict[str, str]:
         name: ", ".join(dict.fromkeys(rank.environment.get(name, "-") for rank in ranks))
         for name in names
     }
-    return found | {"ranks": str(len(ranks))}
+    return found
 
 
 def _entries(ranks: list[list[Entry]], moved: list[list[int]], nodes: list[Node]) -> list[Entry]:
@@ -80,7 +81,9 @@ def _entries(ranks: list[list[Entry]], moved: list[list[int]], nodes: list[Node]
                 "Record the same span on every rank."
             )
         node = (
-            gathered(nodes, [p.node for p in parts]) if isinstance(entry, Outcome) else entry.node
+            gathered(nodes, [p.node for p in parts], "the parts of a DTensor")
+            if isinstance(entry, Outcome)
+            else entry.node
         )
         entries[index] = dataclasses.replace(entry, node=node, value=_sum([p.value for p in parts]))
     return entries

@@ -3,6 +3,7 @@
 import functools
 from collections import Counter
 from contextlib import ExitStack
+from enum import IntEnum, auto
 from types import FrameType
 
 import torch
@@ -23,6 +24,15 @@ _WHOLE_ELEMENTS = 2**18
 _CLEARING = ("aten.zero_", "aten._foreach_zero_")
 
 
+class _Claim(IntEnum):
+    """To be a result. Only outputs with the highest claim are."""
+
+    # Such as a transform in a data set.
+    OTHER = auto()
+    MODEL = auto()
+    KEPT = auto()
+
+
 class Outcomes:
     def __init__(self, frame: FrameType | None, cleanup: ExitStack) -> None:
         self.sources = Sources(frame, self._watch)
@@ -31,7 +41,7 @@ class Outcomes:
         self._witness, self._ledger = self.sources.witness, self.sources.witness.ledger
         self._read = self.sources.reader.read
         self._outputs: list[Outcome] = []
-        self._keeps = False
+        self._claim = _Claim.OTHER
         self._room = _WHOLE_ELEMENTS
         self._uses: Counter[tuple[str, int]] = Counter()
         # Leaves that have got a gradient in this step, and that gradient: `zero_grad` drops it.
@@ -44,22 +54,23 @@ class Outcomes:
         return [*self._outputs, *self._of_sources.values()]
 
     def keep(self, name: str, value: object) -> None:
-        """From now on only what the user keeps counts as an output."""
         tensors = {label: self._kept(label, leaf) for label, leaf in nests.leaves(value, name)}
         if not tensors:
             raise Error(
                 f"keep({name}=...) got a {type(value).__name__} with no tensors, arrays or numbers "
                 "inside. Pass the values that should agree."
             )
-        if not self._keeps:
-            self._keeps, self._outputs, self._room = True, [], _WHOLE_ELEMENTS
-            self._uses.clear()
+        self._outrank(_Claim.KEPT)
         for label, tensor in tensors.items():
             self._add_output(label, tensor)
 
-    def returned(self, name: str, value: object) -> None:
-        for label, leaf in () if self._keeps else nests.leaves(value, name):
-            if is_readable(leaf):
+    def returned(self, name: str, value: object, *, by_a_model: bool) -> None:
+        for label, leaf in () if self._claim is _Claim.KEPT else nests.leaves(value, name):
+            if not is_readable(leaf):
+                continue
+            self._witness.introduce(leaf)
+            node = self._ledger.nodes[self._ledger.node_of(local(leaf), Place("forward"))]
+            if self._outrank(_Claim.MODEL if by_a_model or node.live else _Claim.OTHER):
                 self._add_output(label, leaf)
 
     def take_gradients(self) -> None:
@@ -79,6 +90,13 @@ class Outcomes:
                 value, self._last_nodes[name] = self._read(tensor)
                 self._put(Outcome(Kind.AFTER, name, len(self.steps), self._last_nodes[name], value))
         self.steps.append(Step(len(self._ledger.nodes), optimizer, settings))
+
+    def _outrank(self, claim: _Claim) -> bool:
+        """Drops outputs with a lesser claim, and says whether this one counts."""
+        if claim > self._claim:
+            self._claim, self._outputs, self._room = claim, [], _WHOLE_ELEMENTS
+            self._uses.clear()
+        return claim is self._claim
 
     def _put(self, outcome: Outcome) -> None:
         self._of_sources[outcome.kind, outcome.name, outcome.step] = outcome

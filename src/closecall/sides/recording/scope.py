@@ -1,6 +1,7 @@
 """The names that the user's own code has for its tensors and modules."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from closecall.sides.nests import children
 
-_OURS = str(Path(__file__).parents[2])
+_OURS = str(Path(__file__).parents[2]) + os.sep
 # A batch is a small container; a larger one is a data set, and not worth a search.
 _CONTAINER_ITEMS = 64
 

@@ -15,9 +15,12 @@ from closecall.model.errors import Error, SideError
 from closecall.model.recording import Recording
 from closecall.model.wording import count
 from closecall.sides.recording.session import Session
+from closecall.sides.recording.sources import has_weights
 
 # Gradients are seldom accumulated over more batches. Beyond that the loop is not training.
 _CALLS_PER_STEP = 64
+# A module without weights may be a transform, which is called for each sample of a batch.
+_SAMPLES_PER_STEP = 4096
 _UNWRITTEN = "No recording was written."
 
 
@@ -35,7 +38,11 @@ class _ScriptSession(Session):
 
     def top_level_call(self, module: nn.Module) -> None:
         calls = self._calls[id(module)]
-        if calls >= _CALLS_PER_STEP or (calls and not _is_being_trained(module)):
+        if has_weights(module):
+            again = calls >= _CALLS_PER_STEP or (calls and not _is_being_trained(module))
+        else:
+            again = calls >= _SAMPLES_PER_STEP
+        if again:
             self.outcomes.end_step(None, {})
             self._calls.clear()
         self._stop_at_the_limit()
@@ -55,7 +62,6 @@ class _ScriptSession(Session):
 
 
 def _is_being_trained(module: nn.Module) -> bool:
-    """A loss module has no weights of its own, and follows whatever is being trained."""
     if not torch.is_grad_enabled():
         return False
     weights = set(module.parameters())
@@ -63,7 +69,7 @@ def _is_being_trained(module: nn.Module) -> bool:
     groups = (
         group for optimizer in optimizers for group in vars(optimizer).get("param_groups", ())
     )
-    return not weights or any(not weights.isdisjoint(group["params"]) for group in groups)
+    return any(not weights.isdisjoint(group["params"]) for group in groups)
 
 
 def run_script(script: Path, arguments: Sequence[str], steps: int) -> Recording:

@@ -25,6 +25,7 @@ from closecall.sides import nests
 from closecall.sides.environment import describe_environment
 from closecall.sides.recording.launch import this_rank
 from closecall.sides.recording.outcomes import Outcomes
+from closecall.sides.recording.sources import has_weights
 from closecall.sides.recording.tensors import is_readable, local
 from closecall.sides.run import Run
 
@@ -44,6 +45,7 @@ class Session:
         self._dtypes: set[str] = set()
         self._called: set[int] = set()
         self._rank = this_rank()
+        self._other_threads = False
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -63,6 +65,7 @@ class Session:
             ):
                 cleanup.callback(handle.remove)
             warnings.filterwarnings("ignore", "Using `torch.compile.* global hooks on modules")
+            cleanup.callback(_drop_filter, warnings.filters[0])
             with self.witness.watching():
                 yield
 
@@ -89,6 +92,7 @@ class Session:
             declared=max((trace.declared, *self._dtypes), key=roundoff),
             training=outcomes.sources.training,
             uncompiled=trace.uncompiled,
+            other_threads=self._other_threads,
             notes=tuple(dict.fromkeys(self.notes)),
             rank=self._rank,
         )
@@ -100,10 +104,10 @@ class Session:
         """Likewise."""
 
     def _is_ours(self) -> bool:
-        if private.running_backward_node() is not None:
+        if self.witness.forked or private.running_backward_node() is not None:
             return False
         if not private.is_active(self.witness):
-            self.notes.append("a module or optimizer that ran on another thread was not recorded")
+            self._other_threads = True
             return False
         return True
 
@@ -117,6 +121,8 @@ class Session:
             self.top_level_call(module)
             self._depth = 1
             self.outcomes.sources.name_of(module)
+            if not has_weights(module):
+                return
             if id(module) not in self._called:
                 self._called.add(id(module))
                 # A script may have joined a process group by now.
@@ -133,7 +139,9 @@ class Session:
         if self.witness.awake and not self._depth:
             name = self.outcomes.sources.name_of(module)
             with private.unwatched():
-                self.outcomes.returned(f"{name}.output" if name else "output", returned)
+                self.outcomes.returned(
+                    f"{name}.output" if name else "output", returned, by_a_model=has_weights(module)
+                )
 
     def _before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if not (self._is_ours() and self.witness.awake):
@@ -161,6 +169,11 @@ class Session:
                 self.outcomes.end_step(type(optimizer).__name__, _settings(optimizer.param_groups))
             self._updates.append(range(self._update_start, len(self.witness.ledger.nodes)))
             self.step_ended()
+
+
+def _drop_filter(entry: object) -> None:
+    """`catch_warnings` would also undo the filters that the recorded code has set."""
+    warnings.filters = [other for other in warnings.filters if other is not entry]
 
 
 def _with_updates(nodes: list[Node], updates: list[range]) -> list[Node]:

@@ -132,7 +132,7 @@ class Sources:
 
     def _adopt(self, root: nn.Module) -> None:
         """The first model has the names of its own `state_dict`; later ones add their class."""
-        is_model = next(root.parameters(), None) is not None and "" not in self._roots
+        is_model = has_weights(root) and "" not in self._roots
         prefix = "" if is_model else self._unique(type(root).__name__)
         self._roots[prefix] = root
         for name, module in root.named_modules(prefix=prefix):
@@ -143,16 +143,23 @@ class Sources:
             *holdings.state().tensors.items(),
             *holdings.attribute_tensors().items(),
         ):
-            if tensor not in self._weight_names and not nn.parameter.is_lazy(tensor):
-                name = self._weight_names[tensor] = f"{prefix}.{name}" if prefix else name
+            if tensor in self._weight_names:
+                continue
+            name = self._weight_names[tensor] = f"{prefix}.{name}" if prefix else name
+            if not nn.parameter.is_lazy(tensor):
                 self._ledger.name([Named(name, _origin(tensor), local(tensor))])
-                if private.is_subclass(tensor) and is_readable(tensor):
-                    # No op is ever seen to read the DTensor itself.
-                    self._add(name, Role.WEIGHT, tensor, self._weight_node(name, tensor, _NOWHERE))
+            if private.is_subclass(tensor) and is_readable(tensor):
+                # No op is ever seen to read a DTensor itself.
+                self._add(name, Role.WEIGHT, tensor, self._weight_node(name, tensor, _NOWHERE))
 
     def _unique(self, name: str) -> str:
         self._uses[name] += 1
         return name if self._uses[name] == 1 else f"{name} #{self._uses[name]}"
+
+
+def has_weights(module: nn.Module) -> bool:
+    """Losses and the transforms of a data set are modules too, but no models."""
+    return next(module.parameters(), None) is not None
 
 
 def _origin(weight: Tensor) -> Origin:
