@@ -32,6 +32,14 @@ class Layout:
     pieces: Mapping[str | Key, Mapping[int, Piece]] = field(default_factory=dict)
     # State tensors that are another tensor on each rank. `on_rank` names them.
     own: frozenset[str] = frozenset()
+    # Replicated weights that only this rank reads.
+    users: Mapping[str, int] = field(default_factory=dict)
+
+    def sources(self, ranks: Sequence[Trace], key: Key) -> list[int]:
+        """For a result that belongs to a state tensor, the ranks that should have it."""
+        if key.kind is Kind.GRADIENT and key.name in self.users:
+            return [self.users[key.name]]
+        return [] if key.kind is Kind.OUTPUT else holders_of(ranks, key.name)
 
     def piece(self, ranks: Sequence[Trace], key: str | Key, rank: int) -> Piece | None:
         return self.pieces[key].get(rank) if key in self.pieces else ranks[rank].pieces.get(key)
@@ -78,8 +86,8 @@ def whole_result(
     """A result that is put together gets a node of its own, at the end of `nodes`."""
     piece = layout.piece(ranks, key, rank)
     if piece is None or not any(key in ranks[member].results for member in piece.group):
-        return _result(ranks[rank], key)
-    found = ((layout.piece(ranks, key, r), _result(ranks[r], key)) for r in piece.group)
+        return result_of(ranks[rank], key)
+    found = ((layout.piece(ranks, key, r), result_of(ranks[r], key)) for r in piece.group)
     parts = [(own, result) for own, result in found if own and result]
     real, exact, node = assemble([(own, result.real) for own, result in parts]), None, None
     if any(result.exact is not None for _, result in parts):
@@ -107,7 +115,7 @@ def laid_out(merged: Trace, layout: Layout, state: State | None = None) -> Trace
     ranks, results = merged.ranks, {}
     nodes = [_renamed(node, layout) for node in merged.nodes if node.place.rank is not None]
     for key in result_keys(ranks):
-        having = holders_of(ranks, key.name) if key.kind is not Kind.OUTPUT else []
+        having = layout.sources(ranks, key)
         if key.name in layout.own:
             sources = {on_rank(key.name, rank): rank for rank in having}
         else:
@@ -124,8 +132,8 @@ def laid_out(merged: Trace, layout: Layout, state: State | None = None) -> Trace
     )
 
 
-def _result(trace: Trace, key: Key) -> Result | None:
-    """A rank that leaves a tensor alone, while another changes it, still has a value for it."""
+def result_of(trace: Trace, key: Key) -> Result | None:
+    """A run that leaves a tensor alone, while another changes it, still has a value for it."""
     if key in trace.results or key.kind is not Kind.AFTER:
         return trace.results.get(key)
     untouched = trace.inputs.get(key.name, trace.state.tensors.get(key.name))

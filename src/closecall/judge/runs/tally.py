@@ -7,7 +7,8 @@ from collections import Counter, defaultdict
 from closecall.judge import sizes
 from closecall.judge.asks import Ask, Inquiry
 from closecall.judge.relay import digest
-from closecall.model.trace import Key, Kind, Result, RunRequest, Trace
+from closecall.model.ranks import result_of
+from closecall.model.trace import Key, Result, RunRequest, Trace
 
 
 class Tally:
@@ -40,13 +41,13 @@ class Tally:
         return len(self._digests[key])
 
     def add(self, trace: Trace) -> None:
-        results = {key: _result(trace, key) for key in (*self.first.results, *trace.results)}
+        results = {key: result_of(trace, key) for key in (*self.first.results, *trace.results)}
         digests = {key: digest(result.real) for key, result in trace.results.items()}
         self.outcomes[frozenset(digests.items()), tuple(trace.labels.items())] += 1
         if trace.labels != self.first.labels:
             self._misfit = trace
         for key, result in results.items():
-            original = _result(self.first, key)
+            original = result_of(self.first, key)
             if result is None or original is None:
                 self._misfit = trace
                 continue
@@ -71,13 +72,6 @@ def repeat(request: RunRequest, runs: int, purpose: str, *, hasty: bool = False)
     while tally.runs < runs and not (hasty and tally.varies):
         tally.add((yield Ask(0, request, f"{purpose} {tally.runs + 1} of {runs}")))
     return tally
-
-
-def _result(trace: Trace, key: Key) -> Result | None:
-    if key in trace.results or key.kind is not Kind.AFTER:
-        return trace.results.get(key)
-    untouched = trace.inputs.get(key.name, trace.state.tensors.get(key.name))
-    return None if untouched is None else Result(untouched)
 
 
 def _distance(first: Result, second: Result) -> float:
