@@ -236,6 +236,12 @@ class Row(nn.Module):
         if self.fault in ("bias", "divided bias"):
             return Leave.apply(F.linear(x, self.weight, self.bias), dist.ReduceOp.SUM)
         partial = F.linear(x, self.weight)
+        if self.fault == "bias on rank 0":
+            return Leave.apply(
+                partial if dist.get_rank() else partial + self.bias, dist.ReduceOp.SUM
+            )
+        if self.fault == "detached bias" and dist.get_rank():
+            return Leave.apply(partial, dist.ReduceOp.SUM) + self.bias.detach()
         if self.fault == "no all-reduce":
             return partial + self.bias
         op = dist.ReduceOp.AVG if self.fault == "mean" else dist.ReduceOp.SUM

@@ -46,13 +46,14 @@ def line(culprit):
         ("ddp", {}),
         ("ddp", {"batch": "rows", "rows": 5, "options": {"loss": lambda y: y.square().mean()}}),
         ("ddp", {"batch": "loss", "gradient_as_bucket_view": True, "bucket_cap_mb": 0.002}),
-        ("ddp", {"batch": "rows", "held": torch.bfloat16, "static_graph": True}),
+        ("ddp", {"batch": "rows", "held": torch.bfloat16}),
         ("fsdp", {"batch": "loss", "hidden": 23}),
         ("fsdp", {"batch": "rows", "dtype": torch.bfloat16}),
         ("tensor_parallel", {}),
         ("tensor_parallel", {"held": torch.bfloat16}),
         ("by_hand", {"fault": "divided bias", "hidden": 23}),
         ("by_hand", {"fault": "gather"}),
+        ("by_hand", {"fault": "bias on rank 0"}),
     ],
 )
 def test_a_right_strategy_is_safe(way, settings):
@@ -116,6 +117,7 @@ def test_swapped_rows_are_named():
         ("ddp", {"fault": "backward"}, "backward", "mlp.act"),
         ("fsdp", {"fault": "gelu", "batch": "rows"}, "forward", "mlp.act"),
         ("tensor_parallel", {"fault": "eps", "held": torch.bfloat16}, "forward", "norm2"),
+        ("by_hand", {"fault": "detached bias"}, "backward", "mlp.down"),
         ("by_hand", {"fault": "backward"}, "backward", "mlp.act"),
     ],
 )
@@ -130,6 +132,10 @@ def test_a_replica_is_judged_even_if_its_fault_reaches_no_other_rank():
     report = compare("ddp", fault="gelu", options={"backward": False})
     assert (report.verdict, report.culprit.rank) == ("different", 1)
     assert "unequal copies of output" in " ".join(report.to_dict()["notes"])
+
+
+def test_a_static_graph_can_be_run_again():
+    assert compare("ddp", batch="rows", static_graph=True).passed
 
 
 def test_three_ranks():

@@ -1,17 +1,19 @@
 """A distributed side as the judge knows it: how its tensors lie, and which replicas differ."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from torch import Tensor
 
+from closecall.judge.asks import Ask, Inquiry
 from closecall.judge.names import unwrapped
 from closecall.judge.ranks.layouts import infer_layout, is_equal
 from closecall.model.bits import same_bits
 from closecall.model.errors import SideError
 from closecall.model.pieces import on_rank
 from closecall.model.ranks import holders_of, laid_out, result_keys, same_result, whole_result
-from closecall.model.trace import Key, Kind, RunRequest, State, Trace
+from closecall.model.trace import Key, Kind, Result, RunRequest, State, Trace, Watch
+from closecall.model.wording import some
 
 
 class Spread:
@@ -25,6 +27,27 @@ class Spread:
         self._namesakes = {n: t for n, t in namesakes.items() if holders_of(trace.ranks, n)}
         self._layout = infer_layout(trace, other, self._namesakes)
         self._state: tuple[list[State], State] | None = None
+
+    def find_idle_copies(self, side: int) -> Inquiry[None]:
+        """One rank alone may add a bias. The others' copies then rightly get no gradient."""
+        lone: dict[Key, int] = {}
+        for key in (key for key in result_keys(self._ranks) if key.kind is Kind.GRADIENT):
+            holders = holders_of(self._ranks, key.name)
+            plain = not any(self._layout.piece(self._ranks, key, rank) for rank in holders)
+            if len(holders) > 1 and plain and key.name not in self._layout.own:
+                results = {rank: self._ranks[rank].results.get(key) for rank in holders}
+                trained = [rank for rank, found in results.items() if found and found.real.any()]
+                lone |= {key: trained[0]} if len(trained) == 1 else {}
+        if lone:
+            request = RunRequest(watch=Watch.PINNED, backward=False, fingerprints=False)
+            trace = yield Ask(side, request, "weights in use")
+            read = {(node.name, node.place.rank) for node in trace.nodes}
+            users = {
+                key.name: user
+                for key, user in lone.items()
+                if [r for r in range(self.count) if (key.name, r) in read] == [user]
+            }
+            self._layout = dataclasses.replace(self._layout, users=users)
 
     def seen_from(self, rank: int, trace: Trace, request: RunRequest) -> Trace:
         if not (request.shake or request.probe):
@@ -57,10 +80,13 @@ class Spread:
         )
         return list(dict.fromkeys((*map(unwrapped, self._layout.holders), *results)))
 
-    def added_up(self) -> list[str]:
-        """The inputs of which each rank has the gradient for its own share alone."""
+    def allowances(self) -> Iterator[str]:
+        """Notes on gradients that are whole only over all ranks, or on one."""
         keys = (Key(Kind.GRADIENT, name) for name in self._ranks[0].inputs)
-        return [key.name for key in keys if key in self._layout.pieces]
+        if inputs := [key.name for key in keys if key in self._layout.pieces]:
+            yield f"each rank has only its own share of the gradient of {some(inputs)}"
+        if idle := list(map(unwrapped, self._layout.users)):
+            yield f"only one rank uses {some(idle)}; the other copies get no gradient"
 
     def damage(self, tensor: str | None) -> tuple[int, str | None] | None:
         """The first rank that holds wrong values for a state tensor, and what the others hold."""
@@ -74,10 +100,11 @@ class Spread:
             return None
         due = {rank: self._part(name, rank, whole) for rank in parts}
         wrong = [rank for rank in parts if not is_equal(due[rank], parts[rank])]
+        wrong = wrong or [rank for rank in parts if rank == self._layout.holders.get(name)]
         if not wrong:
             return None
         first, held = wrong[0], "shard" if any(pieces) else "copy"
-        owners = [rank for rank in parts if is_equal(due[rank], parts[first])]
+        owners = [r for r in parts if r != first and any(pieces) and is_equal(due[r], parts[first])]
         if owners:
             return first, f"rank {first} holds the shard that belongs on rank {owners[0]}"
         if right := [rank for rank in parts if rank not in wrong]:
@@ -103,8 +130,8 @@ class Spread:
     def _compare_replicas(self, ranks: tuple[Trace, ...]) -> None:
         layout = self._layout
         for key in (key for key in result_keys(ranks) if key.name not in layout.own):
-            holders = holders_of(ranks, key.name) if key.kind is not Kind.OUTPUT else []
-            distinct = []
+            holders = layout.sources(ranks, key)
+            distinct: list[Result | None] = []
             for rank in holders or range(self.count):
                 piece = layout.piece(ranks, key, rank)
                 if piece and (rank != piece.group[0] or len(piece.group) == self.count):

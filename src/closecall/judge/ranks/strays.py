@@ -20,7 +20,7 @@ def find_stray(wholes: Wholes, place: Place, blamed: int | None) -> Stray | None
     nodes = wholes.own
     here = [index for index, node in enumerate(nodes) if _computes_at(node, place)]
     theirs = Counter(_spelling(node) for node in wholes.theirs.nodes if _computes_at(node, place))
-    ours = [Counter[object]() for _ in range(wholes.count)]
+    ours = [Counter[tuple[object, ...]]() for _ in range(wholes.count)]
     for index in here:
         ours[_rank(nodes[index])][_spelling(nodes[index])] += 1
     peers = [] if blamed is None else wholes.peers[blamed]

@@ -46,8 +46,7 @@ def _with_ranks(finding: Finding, rank: int, spreads: dict[int, Spread]) -> Find
             notes.append(f"the {ROLES[side]}'s ranks hold unequal copies of {some(unlike)}{drift}")
         else:
             checked.append(f"{ranks}, whose replicas agree bit for bit")
-        if inputs := spread.added_up():
-            notes.append(f"each rank has its own share of the gradient of {some(inputs)}, no more")
+        notes += spread.allowances()
     culprit, cause = finding.culprit, finding.cause
     if culprit and culprit.rank is None and not finding.verdict.safe:
         spread = spreads.get(CANDIDATE) or spreads[REFERENCE]
@@ -106,6 +105,8 @@ class _Views:
             if len(self._first) == len(ROLES):
                 self._lay_out(self._first[REFERENCE], self._first[CANDIDATE])
                 self._first = None
+                for side, found in self.spreads.items():
+                    yield from found.find_idle_copies(side)
         spread = self.spreads.get(ask.side)
         return spread.seen_from(rank, trace, ask.request) if spread else trace
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-_REDUCTIONS = {int(op): name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+_REDUCTIONS = {op.value: name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 
 
 def _is_instance(value: object, module: str, kind: str) -> bool:
@@ -58,7 +58,8 @@ def as_finished(returned: Any, outputs: list[Tensor]) -> Any:
     """With a handle that does nothing: some of gloo's copy the result at every `wait()`."""
     future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
     future.set_result(outputs)
-    work = torch._C._distributed_c10d._create_work_from_future(future).boxed()
+    bindings: Any = torch._C._distributed_c10d
+    work = bindings._create_work_from_future(future).boxed()
     return (*returned[:-1], work) if isinstance(returned, tuple) else work
 
 
