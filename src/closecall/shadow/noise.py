@@ -103,7 +103,7 @@ class Shaker:
         return dtype
 
     def _scaled(self, exact: Tensor, size: float) -> Tensor:
-        return exact + (exact * self._normal(exact) * size).nan_to_num(0.0, 0.0, 0.0)
+        return (exact * self._normal(exact)).mul_(size).nan_to_num_(0.0, 0.0, 0.0).add_(exact)
 
     def _signs(self, like: Tensor) -> Tensor:
         return self._normal(like).sign()

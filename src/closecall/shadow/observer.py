@@ -23,6 +23,7 @@ from closecall.shadow.registry import user_rule
 from closecall.shadow.storage import component, covers_storage, whole
 from closecall.shadow.structured import StructuredOps
 from closecall.shadow.unseen import UnseenCode
+from closecall.shadow.vocabularies import piece_by_piece
 
 
 class Observer(TorchDispatchMode):
@@ -190,7 +191,7 @@ class Observer(TorchDispatchMode):
         live: bool,
     ) -> tuple[Any, list[Tensor | None] | None]:
         """What the program gets, and the exact outputs, or None if the op has no shadow."""
-        outputs, shaker = call.outputs(returned), self.ledger.shaker
+        outputs, ledger, shaker = call.outputs(returned), self.ledger, self.ledger.shaker
         if call.plan.family in families.ALLOCATES:
             # Poison shows a read of memory that nothing wrote, and lets every raw write be seen.
             for tensor in filter(is_float, outputs):
@@ -200,19 +201,29 @@ class Observer(TorchDispatchMode):
             return returned, [None] * len(outputs)
         reaches = call.plan.family in families.READS_STORAGE
         for tensor in call.tensors() if reaches else call.written():
-            self.ledger.cell(tensor).materialise(tensor)
-        wide = call.widened(lambda t: scratch[id(t)] if id(t) in scratch else self.ledger.exact(t))
-        if shaker and outputs and not draw:
-            wide = shaker.scalars(wide)
-            if _rounds(call, outputs[0]):
-                wide = shaker.operands(wide, outputs[0].dtype, live)
+            ledger.cell(tensor).materialise(tensor)
+
+        def widened(call: Call) -> Call:
+            wide = call.widened(lambda t: scratch[id(t)] if id(t) in scratch else ledger.exact(t))
+            if shaker and outputs and not draw:
+                wide = shaker.scalars(wide)
+                if _rounds(call, outputs[0]):
+                    wide = shaker.operands(wide, outputs[0].dtype, live)
+            return wide
+
+        exacts: list[Tensor | None]
         try:
             if draw:
-                return returned, draw.exact(wide, returned)
-            returned, exacts = self.decisions.evaluate(call, before, wide, returned)
-        except (Error, MemoryError, torch.OutOfMemoryError):
+                return returned, draw.exact(widened(call), returned)
+            if not user_rule(call.op) and (found := piece_by_piece(call, ledger, widened)) is not None:
+                exacts = [found]
+            else:
+                returned, exacts = self.decisions.evaluate(call, before, widened(call), returned)
+        except Error:
             raise
-        except Exception:
+        except Exception as error:
+            if private.is_out_of_memory(error):
+                raise
             return returned, None
         for index, (real, exact) in enumerate(zip(outputs, exacts, strict=True)):
             if exact is None or not is_float(real):

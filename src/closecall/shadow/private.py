@@ -255,6 +255,11 @@ def with_numbers(like: Tensor, numbers: Tensor) -> Tensor:
     )
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """On the CPU, only the message says so."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "CPUAllocator" in str(error)
+
+
 def restore_version(tensor: Tensor, version: int) -> None:
     """Keeps a graph that the caller built earlier usable after an in-place change is undone."""
     torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
