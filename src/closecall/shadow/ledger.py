@@ -163,15 +163,11 @@ class Ledger:
             cell.views[geometry(view)] = self._add(view, op, Origin.VIEW, place, (parent,))
         else:
             # It shows all of its base, whose sums need not be taken again.
-            self.nodes.append(
-                Node(
-                    *(op, Origin.VIEW, place, (parent,), tuple(view.shape), view.stride()),
-                    *(base.dtype, base.roundoff, base.fingerprint),
-                    *(base.ordering, base.bits, base.error, base.sample),
-                    from_input=base.from_input,
-                    live=base.live,
-                )
-            )
+            found = base.fingerprint, base.ordering, base.bits, base.error, base.sample
+            seen = op, Origin.VIEW, place, (parent,), tuple(view.shape), view.stride()
+            node = Node(*seen, base.dtype, base.roundoff, *found)
+            node.from_input, node.live = base.from_input, base.live
+            self.nodes.append(node)
             cell.views[geometry(view)] = len(self.nodes) - 1
 
     def _add(

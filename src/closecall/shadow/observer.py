@@ -215,7 +215,10 @@ class Observer(TorchDispatchMode):
         try:
             if draw:
                 return returned, draw.exact(widened(call), returned)
-            if not user_rule(call.op) and (found := piece_by_piece(call, ledger, widened)) is not None:
+            if (
+                not user_rule(call.op)
+                and (found := piece_by_piece(call, ledger, widened)) is not None
+            ):
                 exacts = [found]
             else:
                 returned, exacts = self.decisions.evaluate(call, before, widened(call), returned)

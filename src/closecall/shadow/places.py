@@ -13,12 +13,12 @@ import torch
 from torch.fx import GraphModule
 
 from closecall.model.graph import Place
+from closecall.model.stack_traces import user_frames
 from closecall.shadow import private
 
 _TORCH = str(Path(torch.__file__).parent) + os.sep
 _SHADOW = str(Path(__file__).parent) + os.sep
 _SIDES = str(Path(__file__).parents[1] / "sides") + os.sep
-_TRACEBACK_LINE = re.compile(r'File "(.+)", line (\d+), in (.+)')
 # The files whose code has led to an op in this process. A report quotes no others.
 FILES_RUN: set[str] = set()
 
@@ -119,8 +119,7 @@ class Places:
                 (node.meta for node in graph.graph.nodes if node.name == name), {}
             )
             modules = [path for path, _ in (meta.get("nn_module_stack") or {}).values()]
-            frames = _TRACEBACK_LINE.findall(meta.get("stack_trace") or "")
-            frames = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
+            frames = user_frames(meta.get("stack_trace"), lambda file: file.startswith(_TORCH))
             file, number, function = frames[-1] if frames else (None, None, None)
             source = file and f"{file}:{number}"
             self._graph_lines[key] = Place("forward", (modules or [None])[-1], function, source)

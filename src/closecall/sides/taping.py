@@ -21,7 +21,7 @@ class Taped(NamedTuple):
     results: dict[Key, int]
 
 
-def source_name(module: str) -> str:
+def _source_name(module: str) -> str:
     """A module's name without the level that torch.compile adds."""
     return ".".join(part for part in module.split(".") if part != "_orig_mod")
 
@@ -57,7 +57,7 @@ class TapedSide(TorchSide):
         """The inputs are copied by now, so their copying stays off the tape."""
         if self._recording is None:
             return
-        modules = {id(m): source_name(name) for name, m in reversed(self._holdings.modules())}
+        modules = {id(m): _source_name(name) for name, m in reversed(self._holdings.modules())}
         named = {**inputs, **self._state.tensors, **self._holdings.attribute_tensors()}
         self._recorder = recorder = Recorder(named, modules)
         private.admit_higher_order_ops(Recorder)

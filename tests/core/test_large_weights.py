@@ -1,0 +1,108 @@
+"""What saves memory on large weights must change no answer."""
+
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import closecall
+from closecall.judge.links import Relation, relate
+from closecall.shadow import vocabularies
+from closecall.sides.heap import glibc
+from closecall.sides.snapshot import Snapshot
+
+
+def language_model(bias):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Embedding(300, 16), nn.Tanh(), nn.Linear(16, 300, bias=bias))
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_table_widened_in_pieces_gives_the_same_exact_values(bias, monkeypatch):
+    reference = language_model(bias)
+    candidate, ids = copy.deepcopy(reference).bfloat16(), torch.randint(300, (2, 9))
+    whole = closecall.compare(reference, candidate, ids)
+    monkeypatch.setattr(vocabularies, "_PIECE", 1000)
+    pieces = closecall.compare(reference, candidate, ids)
+    assert pieces.verdict == whole.verdict == "rounding"
+    assert "every op has a float64 shadow" in str(pieces)
+    assert [t.candidate_error for t in pieces.tensors] == pytest.approx(
+        [t.candidate_error for t in whole.tensors]
+    )
+    assert not closecall.compare(reference, lambda i: candidate(i) * 1.0001, ids).passed
+
+
+def test_a_rounded_weight_that_the_call_updates_leaves_the_finer_one_alone():
+    class Averaging(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.mean = nn.Parameter(torch.randn(300, 300), requires_grad=False)
+
+        def forward(self, x):
+            before = self.mean[7] * x
+            self.mean[:9].mul_(0.5)
+            return before + self.mean[7] + self.mean[20]
+
+    reference = Averaging()
+    candidate, kept = copy.deepcopy(reference).half(), reference.mean.clone()
+    assert closecall.compare(reference, candidate, torch.randn(300)).verdict == "rounding"
+    assert reference.mean.equal(kept)
+    assert candidate.mean.equal(kept.half())
+
+
+def test_sides_share_a_saved_copy_only_if_every_bit_is_equal():
+    first = torch.randn(300, 300)
+    twin, other = first.clone(), first.clone()
+    other[-1, -1] += 1
+    snapshots = [Snapshot([], [tensor]) for tensor in (first, twin, other)]
+    assert snapshots[0].before(first) is snapshots[1].before(twin)
+    expected = other.clone()
+    for snapshot, tensor in zip(snapshots, (first, twin, other), strict=True):
+        tensor.zero_()
+        snapshot.restore()
+    assert other.equal(expected)
+    assert first.equal(twin)
+    assert not first.equal(other)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_one_other_element_in_the_last_block_is_other_state(dtype):
+    weight = torch.randn(400, 400)
+    cast = weight.to(dtype, copy=True).T.contiguous().T
+    assert relate(weight, cast) is not Relation.DIFFERS
+    cast[-1, -1] += 1
+    assert relate(weight, cast) is Relation.DIFFERS
+
+
+ROOM = """
+import resource, torch
+from closecall.sides.heap import HeapRoom
+
+def faults():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    torch.ones(2**25)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+def resident():
+    return int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
+
+start = resident()
+with HeapRoom() as room:
+    room._faults_before = -10**9
+    room.make_if_needed()
+    counts = [faults() for _ in range(12)]
+    held = resident() - start
+print(min(counts), held, resident() - start)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not glibc(), reason="only glibc's heap is given room")
+def test_the_heap_keeps_its_pages_for_a_study_and_then_gives_them_back():
+    run = subprocess.run([sys.executable, "-c", ROOM], check=True, capture_output=True)
+    faults, held, left = map(int, run.stdout.split())
+    assert faults < 32
+    assert left < 2**25 < held
