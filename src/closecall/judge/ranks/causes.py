@@ -79,7 +79,7 @@ class _Case:
             return Blame(culprit, cause, ["use nn.SyncBatchNorm, or compare after eval()"])
         if rows and len(rows) < self._count:
             culprit = dataclasses.replace(culprit, rank=rows[0])
-        elif index is None or len(self._wholes.peers[index]) > 1:
+        elif self._found and (index is None or len(self._wholes.peers[index]) > 1):
             self._evidence.notes.append("no rank stands out at this step, so the first is named")
         if index is not None and reduction(self._nodes[index]):
             culprit = self._with_tensor(culprit)

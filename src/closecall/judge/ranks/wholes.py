@@ -60,14 +60,22 @@ class Wholes:
             for whole in self._joined(group, scaled=group[0] not in late)
         ]
         graph = Graph([whole for _, whole in trials], self.theirs.roundoff)
+        matches: dict[int, tuple[Node, bool]] = {}
         for trial, partners in Matching(graph, self.theirs).partners.items():
             group, whole = trials[trial]
             twin = self.theirs.nodes[partners[0]]
-            like = twin if len(partners) == 1 else whole
             # Scaled values have other bits for no reason that is worth naming.
-            like = dataclasses.replace(like, bits=whole.bits or twin.bits)
-            for index in group:
-                self._stand_for(index, like)
+            bits, scaled = whole.bits or twin.bits, not whole.bits
+            like = dataclasses.replace(twin if len(partners) == 1 else whole, bits=bits)
+            matches.update({index: (like, scaled) for index in group if index not in matches})
+        # Behind a wrong reduction, a factor is that reduction's doing.
+        spoilt: set[int] = set()
+        for index, node in enumerate(self.own):
+            behind = not spoilt.isdisjoint(node.parents)
+            if index in matches and not (behind and matches[index][1]):
+                self._stand_for(index, matches[index][0])
+            if index not in self.sound and (behind or _reduces_gradients(node)):
+                spoilt.add(index)
 
     def _joined(self, group: list[int], *, scaled: bool) -> Iterator[Node]:
         """A loss over one rank's rows has gradients that are some whole times too large."""
@@ -91,7 +99,7 @@ class Wholes:
         """There a gradient that is too large is the fault: no average is left to come."""
         after, before = set[int](), set[int]()
         for index, node in enumerate(self.own):
-            if (reduction(node) and node.place.phase == "backward") or after & {*node.parents}:
+            if _reduces_gradients(node) or after & {*node.parents}:
                 after.add(index)
         for index, node in reversed(list(enumerate(self.own))):
             if reduction(node) or index in before:
@@ -179,6 +187,10 @@ class Wholes:
             bits=whole.bits,
             error=self.own[index].relative_error * whole.scale,
         )
+
+
+def _reduces_gradients(node: Node) -> bool:
+    return bool(reduction(node)) and node.place.phase == "backward"
 
 
 def _same_sums(first: Node, second: Node) -> bool:

@@ -13,6 +13,7 @@ from closecall.model.trace import RunRequest, Side, Trace
 from closecall.shadow.collectives.dtensors import in_pieces
 from closecall.shadow.collectives.observer import RankObserver
 from closecall.shadow.ledger import Named
+from closecall.sides import nests
 from closecall.sides.discovery import Holdings, find_roots
 from closecall.sides.distributed import waiting
 from closecall.sides.distributed.shards import Shards
@@ -62,7 +63,11 @@ class _RankSide:
 
         def whole(*args: Any, **kwargs: Any) -> Any:
             with self._shards.calling():
-                return made_whole(side(*args, **kwargs), combine, _own_groups[0])
+                returned = made_whole(side(*args, **kwargs), combine, _own_groups[0])
+            outputs = (leaf for _, leaf in nests.leaves(returned, ""))
+            if not (self._backward and any(getattr(t, "requires_grad", False) for t in outputs)):
+                self._shards.reshard()
+            return returned
 
         class Listed(RankObserver):
             def __init__(
@@ -71,10 +76,12 @@ class _RankSide:
                 super().__init__(request, named, modules)
                 observers.append(self)
 
+        self._backward = False
         self._side = TorchSide(role, whole, job, holdings.roots)
         self._side.observer_class = Listed
 
     def run(self, request: RunRequest) -> Trace:
+        self._backward = request.backward
         try:
             trace = self._side.run(request)
             for observer in self._observers:

@@ -24,7 +24,6 @@ class Shards:
 
     @contextlib.contextmanager
     def calling(self) -> Iterator[None]:
-        self._reshard()
         try:
             yield
         except Exception:
@@ -35,7 +34,7 @@ class Shards:
             raise
 
     def restore(self) -> None:
-        self._reshard()
+        self.reshard()
         self._values.restore()
 
     def without_gathered_weights(self, trace: Trace) -> Trace:
@@ -57,7 +56,7 @@ class Shards:
             results={key: r for key, r in trace.results.items() if stays(key, r.real)},
         )
 
-    def _reshard(self) -> None:
+    def reshard(self) -> None:
         """After a forward pass alone, FSDP keeps weights whole for a backward that never comes."""
         for module in self._sharded:
             module.reshard()
