@@ -4,13 +4,13 @@ import dataclasses
 import math
 
 from closecall.judge import summary
-from closecall.judge.asks import CANDIDATE, REFERENCE, ROLES, Inquiry, observe
+from closecall.judge.asks import CANDIDATE, REFERENCE, Inquiry, observe
 from closecall.judge.comparison import Options
 from closecall.judge.evidence import Evidence
 from closecall.judge.maths import judge_maths
 from closecall.judge.pairs import Pairing
 from closecall.judge.pictures import illustrated
-from closecall.judge.recordings import set_up
+from closecall.judge.recordings import caveats, set_up
 from closecall.judge.recordings.culprits import find_culprit, first_stage
 from closecall.judge.recordings.noise import RecordedSide
 from closecall.judge.recordings.remarks import with_remarks
@@ -36,8 +36,12 @@ def _inquiry(
     recordings: Recordings, starts: list[Start], results: Results, options: Options
 ) -> Inquiry[Finding]:
     finding = yield from _judge(recordings, starts, results, options)
+    if all(start.kinship is Kinship.SAME for start in starts):
+        finding = caveats.if_bits_agree(finding, results)
     if finding.passed:
-        finding = _unless_incomplete(finding, recordings, results)
+        finding = caveats.if_incomplete(finding, recordings, results)
+    else:
+        finding = caveats.if_out_of_step(finding, recordings)
     return with_remarks(finding, recordings, starts, results)
 
 
@@ -45,13 +49,6 @@ def _judge(
     recordings: Recordings, starts: list[Start], results: Results, options: Options
 ) -> Inquiry[Finding]:
     pairing, traces = Pairing([], list(results.rows)), results.traces
-    unlike = set_up.unlike_starts(recordings, starts)
-    alike = not unlike and all(start.kinship is not Kinship.NEAR for start in starts)
-    equal = alike and all(row.same_bits for row in results.rows.values())
-    # A few numbers can come out equal by luck, although the recordings show other maths.
-    if not (unlike or pairing.pairs) or (equal and not results.are_few):
-        return summary.identical(pairing, traces)
-
     theirs = yield from observe(REFERENCE, RunRequest(), traces[REFERENCE])
     ours = yield from observe(CANDIDATE, RunRequest(), traces[CANDIDATE])
     evidence = Evidence(pairing, (theirs.beside(ours), ours.beside(theirs)))
@@ -60,9 +57,7 @@ def _judge(
     review = Review(recordings, results, evidence, starts)
     review.settle_maths()
 
-    if equal and not evidence.ruled(Verdict.DIFFERENT):
-        return summary.identical(pairing, traces)
-    if unlike:
+    if unlike := set_up.unlike_starts(recordings, starts):
         failing = [
             row.stage[0] for p, row in results.rows.items() if not evidence.rulings[p].verdict.safe
         ]
@@ -96,35 +91,3 @@ def _at_step(finding: Finding, recordings: Recordings, step: int | None) -> Find
     if finding.culprit is None or not stepped:
         return finding
     return dataclasses.replace(finding, culprit=dataclasses.replace(finding.culprit, step=step))
-
-
-def _unless_incomplete(finding: Finding, recordings: Recordings, results: Results) -> Finding:
-    """What was compared agrees, but the files do not hold all that the question is about."""
-    compiled = [role for role, r in zip(ROLES, recordings, strict=True) if r.uncompiled]
-    alone = [
-        f"only the {role} has {some(dict.fromkeys(names))}"
-        for role, names in zip(ROLES, results.unshared, strict=True)
-        if names
-    ]
-    if alone or not results.rows:
-        headline = "The two recordings do not hold the same results."
-        cause: str | None = "; ".join(alone) or "they have none in common"
-        advice = "keep the same names, over as many steps, in both runs"
-    elif compiled:
-        headline = "The programs agree, but compiled code cannot be recorded."
-        cause = f"in the {' and the '.join(compiled)}, torch.compile was set aside while recording"
-        advice = "record without torch.compile, and check the compiler with closecall.compare"
-    elif finding.verdict is Verdict.ROUNDING and any(r.other_threads for r in recordings):
-        headline = "The results are close, but part of the run was not recorded."
-        cause, advice = None, "run the model on the thread that records"
-    else:
-        return finding
-    notes = (f"what was compared is {finding.verdict}", *finding.notes) if results.rows else ()
-    return Finding(
-        verdict=Verdict.INCONCLUSIVE,
-        summary=headline,
-        cause=cause,
-        notes=notes,
-        advice=(advice,),
-        tensors=finding.tensors,
-    )

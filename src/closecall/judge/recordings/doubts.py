@@ -48,7 +48,8 @@ class Doubts:
             stored = {
                 index
                 for index, node in enumerate(nodes)
-                if node.origin.stored and node.bits in alone[side] and not _is_round(node)
+                if node.origin is Origin.INPUT or (node.origin.stored and node.bits in alone[side])
+                if not _is_round(node)
                 if kinships.get(index, Kinship.OTHER) is Kinship.OTHER
             }
             self._marks.append(self._mark(side, near, stored))

@@ -121,10 +121,10 @@ class Review:
     def _settle(self, pair: Pair) -> None:
         """Leaves the pair `different`, unless it can pass or gets a reason to be in doubt."""
         self._rulings[pair].verdict = Verdict.DIFFERENT
-        step = self._rows[pair].stage[0]
-        if self.is_changed_formula(pair) or (
-            pair.kind is Kind.AFTER and changed_settings(self._recordings, step)
-        ):
+        settings = pair.kind is Kind.AFTER and changed_settings(
+            self._recordings, self._rows[pair].stage[0]
+        )
+        if self.is_changed_formula(pair) or (settings and not self.likeness(pair).same):
             return
         doubt = self.doubts.behind(pair)
         gap = self._measure(pair, typical=bool(doubt) and self._is_erratic(pair))

@@ -52,11 +52,10 @@ def merge_recordings(ranks: Sequence[Recording]) -> Recording:
 
 def _environment(ranks: Sequence[Recording]) -> dict[str, str]:
     names = dict.fromkeys(name for rank in ranks for name in rank.environment)
-    found = {
+    return {
         name: ", ".join(dict.fromkeys(rank.environment.get(name, "-") for rank in ranks))
         for name in names
     }
-    return found
 
 
 def _entries(ranks: list[list[Entry]], moved: list[list[int]], nodes: list[Node]) -> list[Entry]:
