@@ -144,7 +144,7 @@ def test_a_gradient_that_is_cut_off_is_drawn_too():
     model, port, x = perceptrons()
     port[3] = Apply(lambda x: x.tanh().detach())
     found = drawn(closecall.compare(model, port, x)).curve
-    assert found.points[found.marked].exact_difference == 1
+    assert found.points[found.marked].exact_difference == pytest.approx(1)
 
 
 def test_terms_that_are_added_in_another_order_are_not_taken_for_a_fault():

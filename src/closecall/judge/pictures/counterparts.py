@@ -112,7 +112,8 @@ class Counterparts:
         return self._measured(node, max(equal, key=likeness)) if equal else None
 
     def _nearest(self, node: Node, within: float) -> Counterpart | None:
-        options = (self._measured(node, index) for index in self._their_shelves.near(node))
+        near = self._their_shelves.near(node)
+        options = (self._measured(node, i) for i in near if self._its[i].output == node.output)
         best = min(
             (o for o in options if o.exact.aligned), key=lambda o: o.exact.size, default=None
         )

@@ -8,6 +8,7 @@ from closecall.judge.pictures.chain import Chains, thinned
 from closecall.judge.pictures.counterparts import Counterparts, public_module
 from closecall.judge.pictures.gaps import SAME, Run, observed_gap
 from closecall.model.finding import Culprit, Finding, TensorFinding, Verdict
+from closecall.model.graph import Origin
 from closecall.model.pictures import Curve, Point
 from closecall.model.trace import Kind
 
@@ -107,7 +108,12 @@ class Plotter:
             wrong = [i for i, tensor in self._results.items() if not tensor.verdict.safe]
             upstream = ancestors(self._nodes, wrong or list(self._results))
             alike = [index for index in alike if index in upstream] or alike
-        return next(filter(self._shows_it, alike), alike[0] if alike else None)
+        if (shown := next(filter(self._shows_it, alike), None)) is not None or not alike:
+            return shown
+        # A value that is right is not the one meant: that is a namesake which we leave out.
+        node = self._nodes[alike[0]]
+        computes = node.origin is Origin.COMPUTED and node.overwrites is None
+        return None if computes and self._finding.verdict is Verdict.DIFFERENT else alike[0]
 
     def _shows_it(self, index: int) -> bool:
         """A line may run many times, and only some of those be at fault."""
@@ -132,12 +138,20 @@ class Plotter:
             self._points[index] = self._compared(index, point)
         return self._points[index]
 
+    def _may_differ(self, index: int) -> bool:
+        """Elsewhere, a value that is far from another is simply not its counterpart."""
+        if self._finding.verdict not in (Verdict.DIFFERENT, Verdict.INCONCLUSIVE):
+            return False
+        if self._culprit is not None:
+            return index >= self._culprit
+        phase = (self._finding.culprit or Culprit()).phase
+        return phase != "backward" or self._nodes[index].place.phase == phase
+
     def _compared(self, index: int, point: Point) -> Point:
         if self._counterparts is None:
             return point
         ours, theirs, node = self._run, self._counterparts.theirs, self._nodes[index]
-        other_maths = self._finding.verdict in (Verdict.DIFFERENT, Verdict.INCONCLUSIVE)
-        free = (other_maths and index >= (self._culprit or 0)) or ours.tainted[index]
+        free = self._may_differ(index) or ours.tainted[index]
         within = math.inf if free else _FOLDING * max(node.relative_error, node.roundoff)
         if (found := self._counterparts.find(index, within)) is None:
             whole = None if ours.tainted[index] else self._counterparts.as_slice(index)
