@@ -160,6 +160,15 @@ def test_terms_that_are_added_in_another_order_are_not_taken_for_a_fault():
     assert 1e-5 < max(split(report)[2]) < 1e-3
 
 
+def test_another_memory_layout_is_no_difference():
+    x = 1 + torch.randn(9, 20) / 100
+    report = closecall.compare(
+        lambda x: x.exp().tanh(), lambda x: spelled_tanh(x.T.contiguous().T.exp()), x
+    )
+    assert report.verdict == "rounding"
+    assert max(p.exact_difference or 0 for p in drawn(report).curve.points) < FLOAT64_NOISE
+
+
 def test_a_batch_in_slices_is_followed_by_its_sums():
     model, port, x = perceptrons()
     port[2].register_forward_hook(lambda module, args, output: output * 1.5)

@@ -53,7 +53,7 @@ def exact_gap(ours: Node, theirs: Node, *, twins: bool) -> Gap:
     """`twins` are known to stand for the same thing, however far apart they are."""
     least = least_gap(ours.fingerprint, theirs.fingerprint)
     sampled = sampled_gap(ours, theirs, exact=True)
-    if sampled is None or not (sampled < RELATED or (twins and _same_layout(ours, theirs))):
+    if sampled is None or (sampled > SAME and not _line_up(ours, theirs, sampled, least, twins)):
         return Gap(least, at_least=True)
     return Gap(max(sampled, least), least > max(_MISSED * sampled, SAME), aligned=True)
 
@@ -101,8 +101,13 @@ def _both_extreme(first: float, second: float) -> bool:
     return max(first, second) <= -SENTINEL or first == second == math.inf
 
 
-def _same_layout(ours: Node, theirs: Node) -> bool:
+def _line_up(ours: Node, theirs: Node, sampled: float, least: float, twins: bool) -> bool:
+    """Whether two samples that differ show the same elements. They are taken in memory order."""
+
     def steps(node: Node) -> list[tuple[int, int]]:
         return [pair for pair in zip(node.shape, node.strides, strict=False) if pair[0] > 1]
 
-    return steps(ours) == steps(theirs)
+    if steps(ours) == steps(theirs):
+        return twins or sampled < RELATED
+    # Rows can be alike, so a small gap may still be that of other rows. A reshape moves none.
+    return ours.shape != theirs.shape and least > SAME and sampled < RELATED

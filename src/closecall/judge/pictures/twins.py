@@ -22,10 +22,12 @@ def find_twins(
         node, other = ours[mine], theirs[its]
         if mine in twins or node.fingerprint.numel != other.fingerprint.numel:
             continue
-        if node.op != other.op and _is_copy(other):
-            pending.append((mine, _base(theirs, other.parents[0])))
-            continue
         twins[mine] = its
+        while node.op != other.op and _is_copy(other):
+            its = _base(theirs, other.parents[0])
+            other = theirs[its]
+            if theirs[twins[mine]].dtype != node.dtype and other.shape == node.shape:
+                twins[mine] = its
         if node.op != other.op and _is_copy(node):
             pending.append((_base(ours, node.parents[0]), its))
         elif node.op == other.op and len(node.parents) == len(other.parents):
