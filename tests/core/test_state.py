@@ -229,3 +229,27 @@ def test_loss_replaces_the_random_cotangent():
     report = compare(model, rewritten(model), batch(), loss=lambda y: F.cross_entropy(y, target))
     assert report.verdict == "rounding"
     assert "loss" in [tensor.name for tensor in report.tensors]
+
+
+def test_ones_are_not_taken_for_the_rounding_of_a_slightly_wrong_weight():
+    model = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8))
+    port = copy.deepcopy(model)
+    port[0].weight.data *= 1.002
+    report = compare(model, port, torch.randn(4, 8))
+    assert (report.verdict, report.culprit.tensor) == ("different", "0.weight")
+
+
+def test_a_small_change_to_weights_that_came_as_bfloat16_is_not_rounding():
+    model = nn.Linear(8, 8).bfloat16().float()
+    port = copy.deepcopy(model)
+    port.weight.data *= 1.001
+    report = compare(model, port, torch.randn(4, 8))
+    assert (report.verdict, report.culprit.tensor) == ("inconclusive", "weight")
+    assert "swap the two sides" in str(report)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_round_constant_is_not_taken_for_the_rounding_of_its_neighbour(order):
+    one = torch.ones(())
+    sides = [lambda x: x * one, lambda x: x * 1.002][::order]
+    assert compare(*sides, torch.randn(50)).verdict == "different"

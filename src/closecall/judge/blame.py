@@ -9,7 +9,7 @@ from closecall.judge.location import Blame, Locator, culprit_at, tensor_culprit
 from closecall.judge.matching import ancestors
 from closecall.judge.pairs import Pair
 from closecall.judge.probes import WITHIN_NOISE
-from closecall.judge.state_stories import tell_damage
+from closecall.judge.state_stories import swapped_roles, tell_damage
 from closecall.model.finding import Culprit, Verdict, worst_verdict
 from closecall.model.graph import Node, Origin
 from closecall.model.trace import Kind
@@ -17,7 +17,8 @@ from closecall.model.trace import Kind
 
 def assign(evidence: Evidence, damaged: list[Link]) -> Inquiry[tuple[Verdict, Blame]]:
     if damaged:
-        return Verdict.DIFFERENT, _state(evidence, damaged)
+        blame = _state(evidence, damaged)
+        return blame.verdict or Verdict.DIFFERENT, blame
     verdict = worst_verdict([Verdict.ROUNDING, *(r.verdict for r in evidence.rulings.values())])
     locator, pairs = Locator(evidence), evidence.ruled(verdict)
     if verdict is Verdict.ROUNDING:
@@ -46,10 +47,14 @@ def _shows_step_by_step(locator: Locator, pair: Pair) -> bool:
 
 
 def _state(evidence: Evidence, damaged: list[Link]) -> Blame:
-    advice = ["check how this tensor was saved, converted or loaded"]
-    cause, stories = tell_damage(evidence.plain, evidence.pairing.links)
-    name = damaged[0].name
-    return Blame(tensor_culprit(name), cause or stories.get(name), advice, stories=stories)
+    told, name = tell_damage(evidence.plain, evidence.pairing.links), damaged[0].name
+    stories = {tensor.name: tensor.detail for tensor in told.tensors if tensor.detail}
+    blame = Blame(tensor_culprit(name), told.cause or stories.get(name), stories=stories)
+    if told.verdict is Verdict.INCONCLUSIVE and swapped_roles(evidence.plain, damaged):
+        blame.verdict, blame.advice = told.verdict, list(told.advice)
+    else:
+        blame.advice = ["check how this tensor was saved, converted or loaded"]
+    return blame
 
 
 def _harmless(evidence: Evidence, locator: Locator) -> Inquiry[tuple[Verdict, Blame]]:

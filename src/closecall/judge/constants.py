@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from closecall.judge.asks import Observed
+from closecall.judge.asks import CANDIDATE, Observed
 from closecall.judge.evidence import Sides
 from closecall.judge.links import Relation, relate
 from closecall.judge.pairs import Pairing
@@ -74,8 +74,12 @@ def reconciling_changes(sides: Sides, side: int, pairing: Pairing) -> dict[str, 
         if ours is None or node.name in pairing.linked(side):
             continue
         for theirs in finer:
-            alike = theirs.numel() == ours.numel() and theirs.dtype != ours.dtype
-            if alike and relate(theirs.reshape(ours.shape), ours) is Relation.CANDIDATE_ROUNDED:
+            if theirs.numel() != ours.numel() or theirs.dtype == ours.dtype:
+                continue
+            # A single round number is the rounding of all its neighbours.
+            detours = side == CANDIDATE and ours.numel() > 1
+            relation = relate(theirs.reshape(ours.shape), ours, detours=detours)
+            if relation is Relation.CANDIDATE_ROUNDED:
                 seeds[node.bits] = theirs
         single = ours.numel() == 1 and ours.dtype is torch.float32
         if single and node.bits not in seeds and (meant := _formula(float(ours), other)):

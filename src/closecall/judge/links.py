@@ -66,7 +66,12 @@ class Link:
         return self.relation is not Relation.DIFFERS and not self.suspect
 
 
-def relate(reference: Tensor, candidate: Tensor) -> Relation:
+def relate(reference: Tensor, candidate: Tensor, *, detours: bool = True) -> Relation:
+    """With `detours`, the candidate may have been saved in a narrower type than it now has.
+
+    Its loss then shows as its error. The reference gets no such credit, since nothing judges its
+    error: ones, or weights that came as bfloat16, are the rounding of any small change to them.
+    """
     if reference.shape != candidate.shape:
         return Relation.DIFFERS
     candidate = candidate.to(reference.device)
@@ -74,15 +79,11 @@ def relate(reference: Tensor, candidate: Tensor) -> Relation:
         return Relation.EQUAL
     if not (reference.is_floating_point() and candidate.is_floating_point()):
         return Relation.DIFFERS
-    options = (
-        (reference, candidate, Relation.CANDIDATE_ROUNDED),
-        (candidate, reference, Relation.REFERENCE_ROUNDED),
-    )
-    for fine, coarse, relation in options:
-        # Also through a narrower type and back, as weights that were saved in half precision are.
-        for dtype in {coarse.dtype, torch.float32, torch.float16, torch.bfloat16}:
-            if _same_values(fine, coarse, dtype):
-                return relation
+    narrower = (torch.float32, torch.float16, torch.bfloat16) if detours else ()
+    if any(_same_values(reference, candidate, dtype) for dtype in (candidate.dtype, *narrower)):
+        return Relation.CANDIDATE_ROUNDED
+    if _same_values(candidate, reference, reference.dtype):
+        return Relation.REFERENCE_ROUNDED
     units = roundoff(reference.dtype), roundoff(candidate.dtype)
     if reference.dtype != candidate.dtype:
         # Two casts of one original that neither side still has; float16 runs out of range first.

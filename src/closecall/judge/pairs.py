@@ -128,6 +128,11 @@ def _first_aliases(assembly: Assembly, trace: Trace) -> tuple[str, ...]:
 
 
 def _unpaired(pairing: Pairing, traces: tuple[Trace, Trace]) -> Iterator[str]:
+    links = [link for link in pairing.links if link.relation is Relation.DIFFERS]
+    unequal = [{name for link in links for name in link.sides[side].names} for side in (0, 1)]
+    if skipped := [key.name for key in traces[REFERENCE].results if key.name in unequal[REFERENCE]]:
+        names = some(dict.fromkeys(skipped))
+        yield f"not compared, as it starts from other values: any gradient or change of {names}"
     for side in (REFERENCE, CANDIDATE):
         trace, role, linked = traces[side], ROLES[side], pairing.linked(side)
         linked |= {name for tie in trace.state.ties if linked & set(tie) for name in tie}
@@ -145,6 +150,7 @@ def _unpaired(pairing: Pairing, traces: tuple[Trace, Trace]) -> Iterator[str]:
             for key in trace.results
             if Key(key.kind, _first_aliases(Assembly((key.name,)), trace)[0]) not in compared
         ]
+        left = [key for key in left if key.name not in unequal[side]]
         gradients = [key.name for key in left if key.kind is Kind.GRADIENT]
         if gradients and all(trace.backward for trace in traces):
             yield f"not compared, as only the {role} has it: the gradient of {some(gradients)}"

@@ -160,7 +160,7 @@ def conclude(
                 TensorFinding(
                     name=link.name,
                     kind="state",
-                    verdict=Verdict.DIFFERENT,
+                    verdict=verdict,
                     detail=blame.stories.get(link.name),
                 )
                 for link in damaged

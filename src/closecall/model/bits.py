@@ -66,7 +66,7 @@ def _is_plain_memory(tensor: Tensor) -> bool:
         and tensor.is_cpu
         and tensor.is_contiguous()
         and not (tensor.is_conj() or tensor.is_neg())
-        and tensor.data_ptr() != 0
+        and tensor.untyped_storage().data_ptr() != 0
     )
 
 
