@@ -60,6 +60,13 @@ class Plan:
     # It takes a dtype or a device, which the shadow's call must have otherwise.
     typed: bool
 
+    @functools.cached_property
+    def routine(self) -> bool:
+        """Its shadow is the same op on the exact operands, and no more."""
+        tables = families.JUMPS, families.FREE_SIGNS, families.READS_STORAGE, families.ALLOCATES
+        special = self.written or self.unread or self.seeded or self.typed
+        return not (special or any(self.family in table for table in tables))
+
 
 @functools.cache
 def plan_for(op: Op) -> Plan:

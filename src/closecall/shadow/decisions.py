@@ -11,8 +11,7 @@ from closecall.shadow import families, pins, rules
 from closecall.shadow.call import Call, widen
 
 # Adding one of these to a float32 leaves no room for a fraction: a way of rounding to integers.
-_MAGIC_NUMBERS = (2.0**23, 1.5 * 2.0**23)
-_JUMPING = frozenset((*families.STEPS, *families.SAWTEETH, *families.KINKS, *families.INNER_JUMPS))
+MAGIC_NUMBERS = (2.0**23, 1.5 * 2.0**23)
 
 
 class Decisions:
@@ -149,7 +148,7 @@ def needs_operands_kept(call: Call) -> bool:
 
 def may_decide(call: Call) -> bool:
     """Whether a float result of this op can jump."""
-    return call.plan.family in _JUMPING or call["rounding_mode"] is not None
+    return call.plan.family in families.JUMPS or call["rounding_mode"] is not None
 
 
 def _rounds_on_purpose(call: Call, output: Tensor) -> bool:
@@ -159,7 +158,7 @@ def _rounds_on_purpose(call: Call, output: Tensor) -> bool:
     if not roundoff(output.dtype):
         return call.plan.family in ("_to_copy", "copy")
     other = call["other"] if call.plan.family == "add" else None
-    magic = isinstance(other, int | float) and other in _MAGIC_NUMBERS
+    magic = isinstance(other, int | float) and other in MAGIC_NUMBERS
     return magic and output.dtype is torch.float32
 
 

@@ -101,6 +101,8 @@ INNER_JUMPS = _names("""
     cudnn_grid_sampler_backward _segment_reduce_backward
 """)
 
+JUMPS = frozenset((*STEPS, *SAWTEETH, *KINKS, *INNER_JUMPS))
+
 # Return vectors of arbitrary sign -> the outputs that hold them as columns, and as rows.
 FREE_SIGNS: dict[str, tuple[int, int | None]] = {
     "_linalg_svd": (0, 2),

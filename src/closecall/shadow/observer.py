@@ -20,6 +20,7 @@ from closecall.shadow.ledger import BIT_CAST, Ledger, Named, Unseen
 from closecall.shadow.places import Places
 from closecall.shadow.private import Op, TorchDispatchMode
 from closecall.shadow.registry import user_rule
+from closecall.shadow.routine import routine_shadow
 from closecall.shadow.storage import component, covers_storage, whole
 from closecall.shadow.structured import StructuredOps
 from closecall.shadow.unseen import UnseenCode
@@ -133,6 +134,12 @@ class Observer(TorchDispatchMode):
 
         returned = call.run()
 
+        origin = Origin.MOVED if plan.family in families.MOVES else Origin.COMPUTED
+        details: dict[str, Any] = {"settings": call.settings(), "forward_index": forward_index}
+        if not audited and (exact := routine_shadow(call, returned, ledger)) is not None:
+            ledger.start(returned).adopt(returned, exact)
+            ledger.written(returned, plan.label, origin, place, parents, **details)
+            return returned
         outputs = call.outputs(returned)
         if not all(map(private.has_storage, outputs)):
             return self._structured.compute(call, lambda: returned)
@@ -153,9 +160,7 @@ class Observer(TorchDispatchMode):
         if exacts is None:
             self._unseen.restart(outputs, Unseen(plan.label, place, parents))
             return returned
-        origin = Origin.MOVED if plan.family in families.MOVES else Origin.COMPUTED
         checks = kernels.check_kernel(before, returned, outputs) if audited and parents else None
-        settings = call.settings()
         for index, (real, exact) in enumerate(zip(outputs, exacts, strict=True)):
             earlier = overwritten.get(id(real))
             if earlier is None and exact is None and ledger.knows(real):
@@ -171,13 +176,12 @@ class Observer(TorchDispatchMode):
                 Origin.RANDOM if draw else origin,
                 place,
                 (*parents, earlier) if partial and earlier is not None else parents,
-                settings=settings,
                 output=index,
-                forward_index=forward_index,
                 overwrites=earlier,
                 partial=partial,
                 kernel_error=checks[index].error if checks else 0.0,
                 kernel_wrong=checks[index].wrong if checks else False,
+                **details,
             )
         return returned
 
