@@ -1,11 +1,12 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from closecall.shadow import measure as measuring
+from closecall.shadow.backlog import Backlog
 from closecall.shadow.measure import hash_values, measure
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -17,11 +18,16 @@ DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
     st.booleans(),
     st.integers(0, 99),
 )
-def test_both_routes_measure_alike(shape, dtype, turned, seed):
+def test_values_measured_together_or_alone_come_out_alike(shape, dtype, turned, seed):
     exact = torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
     exact = exact.permute(*reversed(range(exact.ndim))) if turned and shape else exact
     real = exact.to(dtype)
-    few, blocks = measuring._measure_few(real, exact), measuring._measure_in_blocks(real, exact)
+    backlog, nodes = Backlog(), [SimpleNamespace() for _ in range(3)]
+    for node, factor in zip(nodes, (1e9, 1, 3), strict=True):
+        backlog.add(node, real * factor, exact * factor)
+    backlog.settle()
+    assert nodes[0].fingerprint == pytest.approx(measure(real * 1e9, exact * 1e9).fingerprint)
+    few, blocks = nodes[1], measure(real, exact)
     assert (few.bits, few.sample) == (blocks.bits, blocks.sample)
     assert few.bits == hash_values(real)
     assert (*few.fingerprint, few.ordering, few.error) == pytest.approx(
@@ -44,5 +50,5 @@ def test_masks_are_counted_and_left_out_of_the_sums(length):
 @pytest.mark.parametrize("length", [50, 200_000])
 def test_a_measured_tensor_can_still_grow(length):
     real, exact = torch.ones(length), torch.ones(length, dtype=torch.float64)
-    measure(real, exact)
+    Backlog().add(SimpleNamespace(), real, exact)
     assert len(real.resize_(2 * length)) == len(exact.resize_(2 * length))

@@ -12,6 +12,7 @@ from closecall.model.graph import Node, Origin, Place
 from closecall.model.trace import RunRequest
 from closecall.model.wording import dtype_name
 from closecall.shadow import private
+from closecall.shadow.backlog import Backlog, fill
 from closecall.shadow.call import widen
 from closecall.shadow.measure import UNMEASURED, hash_values, measure
 from closecall.shadow.noise import Shaker, nudged
@@ -44,7 +45,7 @@ class Ledger:
         self.shaker = Shaker(request.shake) if request.shake else None
         # The latest code to take values out of sight. New values may have come from it.
         self.unseen: Unseen | None = None
-        self._request = request
+        self._request, self._backlog = request, Backlog()
         self._cells: weakref.WeakKeyDictionary[UntypedStorage, Cell] = weakref.WeakKeyDictionary()
         self._foreign = WeakIdKeyDictionary()
         self._named: dict[UntypedStorage, list[Named]] = {}
@@ -56,6 +57,11 @@ class Ledger:
             if private.has_numbers(entry.tensor):
                 entry = entry._replace(tensor=private.numbers_of(entry.tensor))
                 self._named.setdefault(entry.tensor.untyped_storage(), []).append(entry)
+
+    def measured_nodes(self) -> list[Node]:
+        """The latest of `nodes` may still lack their sums, error and bits; these do not."""
+        self._backlog.settle()
+        return self.nodes
 
     def cell(self, tensor: Tensor) -> Cell:
         return self._cells[tensor.untyped_storage()]
@@ -113,7 +119,7 @@ class Ledger:
         cell = self.cell(tensor)
         parents = maker.parents if overwrites is None else (*maker.parents, overwrites)
         if self.shaker and self.shaker.shake.opaque and is_float(tensor):
-            carried = [self.nodes[parent].relative_error for parent in parents]
+            carried = [self.measured_nodes()[parent].relative_error for parent in parents]
             error = min(max(roundoff(tensor.dtype), FLOAT32_ROUNDOFF, *carried), 1.0)
             cell.write(tensor, self.shaker.unseen(cell.read(tensor), error))
         self.written(
@@ -162,12 +168,8 @@ class Ledger:
         elif base.partial or view.numel() * (1 + view.is_complex()) < base.fingerprint.numel:
             cell.views[geometry(view)] = self._add(view, op, Origin.VIEW, place, (parent,))
         else:
-            # It shows all of its base, whose sums need not be taken again.
-            found = base.fingerprint, base.ordering, base.bits, base.error, base.sample
-            seen = op, Origin.VIEW, place, (parent,), tuple(view.shape), view.stride()
-            node = Node(*seen, base.dtype, base.roundoff, *found)
-            node.from_input, node.live = base.from_input, base.live
-            self.nodes.append(node)
+            node = self._blank(view, op, Origin.VIEW, place, (parent,))
+            self._backlog.add_view(node, base)
             cell.views[geometry(view)] = len(self.nodes) - 1
 
     def _add(
@@ -180,33 +182,36 @@ class Ledger:
         **details: Any,
     ) -> int:
         cell, request = self.cell(tensor), self._request
-        found = UNMEASURED
-        if request.fingerprints or request.stored_bits:
-            found = measure(tensor, cell.peek(tensor))
-            if found.bits in request.stored_bits and found.error and not origin.stored:
+        node = self._blank(tensor, op, origin, place, parents, **details)
+        if request.stored_bits:
+            fill(node, measure(tensor, cell.peek(tensor)))
+            if node.bits in request.stored_bits and node.error and not origin.stored:
                 cell.write(tensor, widen(tensor))
-                found = measure(tensor, None)
-        from_input = origin is Origin.INPUT
-        live = origin is Origin.PARAMETER or (from_input and is_float(tensor))
-        for source in map(self.nodes.__getitem__, parents):
-            from_input, live = from_input or source.from_input, live or source.live
-        self.nodes.append(
-            Node(
-                op,
-                origin,
-                place,
-                parents,
-                tuple(tensor.shape),
-                tensor.stride(),
-                dtype_name(tensor.dtype),
-                roundoff(tensor.dtype),
-                *found,
-                from_input=from_input,
-                live=live,
-                **details,
-            )
-        )
+                fill(node, measure(tensor, None))
+        elif request.fingerprints:
+            self._backlog.add(node, tensor, cell.peek(tensor))
         return len(self.nodes) - 1
+
+    def _blank(
+        self,
+        tensor: Tensor,
+        op: str,
+        origin: Origin,
+        place: Place,
+        parents: tuple[int, ...],
+        **details: Any,
+    ) -> Node:
+        """A new node that has not been measured."""
+        layout = tuple(tensor.shape), tensor.stride()
+        kind = dtype_name(tensor.dtype), roundoff(tensor.dtype)
+        node = Node(op, origin, place, parents, *layout, *kind, UNMEASURED.fingerprint, **details)
+        node.from_input = origin is Origin.INPUT
+        node.live = origin is Origin.PARAMETER or (node.from_input and is_float(tensor))
+        for source in map(self.nodes.__getitem__, parents):
+            node.from_input |= source.from_input
+            node.live |= source.live
+        self.nodes.append(node)
+        return node
 
     def _first_sight(self, tensor: Tensor, place: Place) -> Cell:
         named = self._named.get(tensor.untyped_storage())
@@ -251,5 +256,5 @@ class Ledger:
             self.start(tensor)
             self.restart(tensor, maker)
             return self.cell(tensor).node
-        origin = Origin.OPAQUE if self.nodes[cell.node].error else Origin.MOVED
+        origin = Origin.OPAQUE if self.measured_nodes()[cell.node].error else Origin.MOVED
         return self._add(tensor, maker.label, origin, place, maker.parents)

@@ -1,6 +1,5 @@
 """The few numbers that stand for a value once it is gone."""
 
-import ctypes
 import functools
 import math
 from typing import Any, NamedTuple
@@ -19,16 +18,14 @@ from closecall.shadow.call import shadow_device, widen
 _MASK_LEVEL = -6e4
 # Squares of larger values would drown the rest too, and soon overflow.
 _HUGE = 1e30
+# With less energy than this, no value can be either.
+ORDINARY_ENERGY = _MASK_LEVEL**2
 # A permutation moves most elements, so a sample of them shows it.
-_ORDER_SAMPLES = 1021
+ORDER_SAMPLES = 1021
 # Enough to draw the size of a difference on a log scale. A prime does not keep step with rows.
-_KEPT_SAMPLES = 61
-# Up to here NumPy's cheaper calls count for most, and its dot product starts no threads.
-_FEW = 8192
-_ONES = np.ones(_FEW)
-_NUMPY_FLOATS = {torch.float32: np.float32, torch.float64: np.float64}
+KEPT_SAMPLES = 61
 # Squaring pushes the top bits of a float64 out of the word, so they are folded down first.
-_FOLD = 29
+FOLD = 29
 
 
 class Measure(NamedTuple):
@@ -47,47 +44,6 @@ def measure(real: Tensor, exact: Tensor | None) -> Measure:
     if not real.numel():
         return UNMEASURED
     exact = exact if is_float(real) else None
-    return _measure_few(real, exact) or _measure_in_blocks(real, exact)
-
-
-def _measure_few(real: Tensor, exact: Tensor | None) -> Measure | None:
-    """None unless these are a few ordinary floats on the CPU."""
-    numel = real.numel()
-    if numel > _FEW or not (real.is_cpu and real.is_floating_point()):
-        return None
-    reals = _as_array(real, real)
-    with np.errstate(all="ignore"):
-        wide = reals.astype(np.float64)
-        values = wide if exact is None else _as_array(exact, real).astype(np.float64, copy=False)
-        energy, error = float(values.dot(values)), wide - values
-        squared_error = float(error.dot(error))
-    if not (energy < _MASK_LEVEL**2 and squared_error < math.inf):
-        return None
-    if reals.itemsize == 8:
-        words = reals.view(np.int64) ^ (reals.view(np.int64) >> _FOLD)
-    else:
-        words = reals.view(np.int32).astype(np.int64)
-    ones, step = _ONES[:numel], numel // _KEPT_SAMPLES + 1
-    return Measure(
-        Fingerprint(numel, float(values.dot(ones)), float(abs(values).dot(ones)), energy, 0),
-        _ordering(values[:: numel // _ORDER_SAMPLES + 1]),
-        int(words.dot(words)) % 2**64,
-        math.sqrt(squared_error / numel),
-        wide[::step].tobytes() + values[::step].tobytes(),
-    )
-
-
-def _as_array(tensor: Tensor, like: Tensor) -> NDArray[Any]:
-    """A copy: `Tensor.numpy` would forbid the program ever to resize the storage."""
-    if tensor.dtype not in _NUMPY_FLOATS:
-        tensor = tensor.float()
-    if tensor.is_neg() or not (like.is_contiguous() and tensor.is_contiguous()):
-        tensor = in_memory_order(tensor, like).resolve_neg().contiguous()
-    copied = ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
-    return np.frombuffer(copied, _NUMPY_FLOATS[tensor.dtype])
-
-
-def _measure_in_blocks(real: Tensor, exact: Tensor | None) -> Measure:
     flat = _flat(real.detach(), real)
     values = flat if exact is None else _flat(exact, real)
     numel, length = len(flat), block_length(flat)
@@ -101,7 +57,7 @@ def _measure_in_blocks(real: Tensor, exact: Tensor | None) -> Measure:
     # One transfer for the whole tensor: a GPU makes the host wait for each.
     rows, extremes = torch.stack(sums).view(len(blocks), -1).tolist(), 0
     for row, (block, exact_block) in zip(rows, blocks, strict=True):
-        if not row[2] < _MASK_LEVEL**2 and (ordinary := _without_extremes(block, exact_block)):
+        if not row[2] < ORDINARY_ENERGY and (ordinary := _without_extremes(block, exact_block)):
             row[:] = ordinary[0][: len(row)]
             extremes += ordinary[1]
     total, magnitude, energy, *errors = map(sum, zip(*rows, strict=True))
@@ -110,13 +66,13 @@ def _measure_in_blocks(real: Tensor, exact: Tensor | None) -> Measure:
     def every(tensor: Tensor, count: int) -> NDArray[Any]:
         return widen(tensor[:: numel // count + 1]).double().numpy(force=True)
 
-    sample = np.nan_to_num(every(values, _ORDER_SAMPLES), nan=1).clip(_MASK_LEVEL, -_MASK_LEVEL)
+    sample = np.nan_to_num(every(values, ORDER_SAMPLES), nan=1).clip(_MASK_LEVEL, -_MASK_LEVEL)
     return Measure(
         Fingerprint(numel, total, magnitude, energy, extremes),
-        _ordering(sample),
+        float(ordering(sample)),
         int(torch.stack(hashes).sum()) % 2**64,
         math.sqrt(squared_error / max(numel - extremes, 1)),
-        every(flat, _KEPT_SAMPLES).tobytes() + every(values, _KEPT_SAMPLES).tobytes(),
+        every(flat, KEPT_SAMPLES).tobytes() + every(values, KEPT_SAMPLES).tobytes(),
     )
 
 
@@ -161,7 +117,7 @@ def hash_values(tensor: Tensor) -> int:
 def _hash_block(values: Tensor, room: Tensor) -> Tensor:
     if values.dtype is torch.float64:
         given = values.contiguous().view(torch.int64)
-        words = torch.bitwise_right_shift(given, _FOLD, out=room).bitwise_xor_(given)
+        words = torch.bitwise_right_shift(given, FOLD, out=room).bitwise_xor_(given)
     else:
         words = room.copy_(values.float().view(torch.int32))
     if words.is_cpu and len(words) <= CACHED_ELEMENTS:
@@ -171,12 +127,13 @@ def _hash_block(values: Tensor, room: Tensor) -> Tensor:
     return words.mul_(words).sum()
 
 
-def _ordering(sample: NDArray[Any]) -> float:
-    return float(sample.dot(_order_weights()[: len(sample)]))
+def ordering(samples: NDArray[Any]) -> Any:
+    """Along the last axis."""
+    return np.einsum("...j,j", samples, _order_weights()[: samples.shape[-1]])
 
 
 @functools.cache
 def _order_weights() -> NDArray[Any]:
     generator = torch.Generator().manual_seed(0)
-    weights = torch.randn(_ORDER_SAMPLES, dtype=torch.float64, generator=generator, device="cpu")
-    return weights.div(_ORDER_SAMPLES**0.5).numpy()
+    weights = torch.randn(ORDER_SAMPLES, dtype=torch.float64, generator=generator, device="cpu")
+    return weights.div(ORDER_SAMPLES**0.5).numpy()

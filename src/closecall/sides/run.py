@@ -94,7 +94,7 @@ class Run:
         """Add what only an observed run knows."""
         if not self.observer:
             return
-        nodes, decisions = self.observer.ledger.nodes, self.observer.decisions
+        nodes, decisions = self.observer.ledger.measured_nodes(), self.observer.decisions
         trace.nodes, trace.uncompiled = nodes, self.observer.places.compiled
         trace.constants = self.observer.ledger.constants
         trace.decides, trace.fragile = decisions.taken, decisions.fragile
