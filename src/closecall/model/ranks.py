@@ -115,6 +115,11 @@ def laid_out(merged: Trace, layout: Layout, state: State | None = None) -> Trace
     ranks, results = merged.ranks, {}
     nodes = [_renamed(node, layout) for node in merged.nodes if node.place.rank is not None]
     for key in result_keys(ranks):
+        if key in merged.results and _spans_all(ranks, key):
+            known = merged.results[key]
+            results[key] = dataclasses.replace(known, node=known.node and len(nodes))
+            nodes += [merged.nodes[known.node]] if known.node else []
+            continue
         having = layout.sources(ranks, key)
         if key.name in layout.own:
             sources = {on_rank(key.name, rank): rank for rank in having}
@@ -128,8 +133,13 @@ def laid_out(merged: Trace, layout: Layout, state: State | None = None) -> Trace
         results=results,
         nodes=nodes,
         labels=ranks[layout.rank].labels,
-        state=state or _state(ranks, layout),
+        state=state or _state(merged, layout),
     )
+
+
+def _spans_all(ranks: Sequence[Trace], key: str | Key) -> bool:
+    """Then its whole is the same under every layout, and is put together only once."""
+    return key in ranks[0].pieces and len(ranks[0].pieces[key].group) == len(ranks)
 
 
 def result_of(trace: Trace, key: Key) -> Result | None:
@@ -140,13 +150,16 @@ def result_of(trace: Trace, key: Key) -> Result | None:
     return None if untouched is None else Result(untouched)
 
 
-def _state(ranks: Sequence[Trace], layout: Layout) -> State:
+def _state(merged: Trace, layout: Layout) -> State:
+    ranks, known = merged.ranks, merged.state.tensors
     tensors: dict[str, Tensor] = {}
     parameters, ties, training = set[str](), list[tuple[str, ...]](), dict[str, bool]()
     for rank, trace in enumerate(ranks):
         called = {n: on_rank(n, rank) if n in layout.own else n for n in trace.state.tensors}
         for name, new in called.items():
-            if new not in tensors:
+            if name in known and _spans_all(ranks, name):
+                tensors[name] = known[name]
+            elif new not in tensors:
                 tensors[new] = whole_state(ranks, layout, name, layout.holders.get(name, rank))
         parameters |= {called[name] for name in trace.state.parameters & called.keys()}
         ties += [tuple(called.get(name, name) for name in tie) for tie in trace.state.ties]

@@ -12,10 +12,11 @@ from closecall.judge.evidence import Evidence, exact_gap
 from closecall.judge.location import Blame, Locator, culprit_at, tensor_culprit
 from closecall.judge.names import unwrapped
 from closecall.judge.pairs import Pair
+from closecall.judge.ranks.orders import wrong_join
 from closecall.judge.ranks.strays import find_stray
 from closecall.judge.ranks.wholes import SCALINGS, Wholes, reduction
 from closecall.model.finding import Culprit, Verdict
-from closecall.model.graph import Node, Origin
+from closecall.model.graph import Node
 from closecall.model.trace import Kind
 
 # Exact values that are the same agree to far more digits than this, and wrong ones to far fewer.
@@ -134,29 +135,11 @@ class _Case:
         return None
 
     def _order(self) -> Blame | None:
-        """Follow right values in a wrong order back to where a collective's parts were joined."""
-        for index in () if self._index is None else self._nodes[self._index].parents:
-            if not self._is_out_of_order(index, same_layout=True):
-                continue
-            while earlier := [p for p in self._nodes[index].parents if self._is_out_of_order(p)]:
-                index = earlier[0]
-            if _follows_a_collective(self._nodes, index):
-                cause = "the ranks' shards are right, but are put together in a wrong order"
-                return Blame(culprit_at(self._nodes[index], self._nodes), cause)
-        return None
-
-    def _is_out_of_order(self, index: int, *, same_layout: bool = False) -> bool:
-        matching, node = self._locator.matching, self._locator.nodes[index]
-        equal = [
-            other
-            for at, other in enumerate(matching.theirs.nodes)
-            if other.fingerprint.numel == node.fingerprint.numel
-            and matching.exactly_equal(index, at)
-        ]
-        if any(abs(other.ordering - node.ordering) <= _SAME_VALUES * node.scale for other in equal):
-            return False
-        layouts = {(other.shape, other.strides) for other in equal}
-        return (node.shape, node.strides) in layouts if same_layout else bool(equal)
+        index = self._index
+        if index is None or (joiner := wrong_join(self._locator.matching, index)) is None:
+            return None
+        cause = "the ranks' shards are right, but are put together in a wrong order"
+        return Blame(culprit_at(self._nodes[joiner], self._nodes), cause)
 
     def _with_tensor(self, culprit: Culprit) -> Culprit:
         """A reduction of gradients runs in a hook, which is in no module."""
@@ -194,12 +177,3 @@ def _takes_statistics_of_a_shard(wholes: Wholes, index: int) -> bool:
 def _is_multiple(ours: Tensor, theirs: Tensor, factor: float) -> bool:
     alike = theirs.shape == ours.shape
     return alike and sizes.relative(sizes.distance(ours, theirs * factor), ours) < _SAME_VALUES
-
-
-def _follows_a_collective(nodes: list[Node], index: int) -> bool:
-    node = nodes[index]
-    while not node.op.startswith("c10d."):
-        if node.origin not in (Origin.VIEW, Origin.MOVED) or not node.parents:
-            return False
-        node = nodes[node.parents[0]]
-    return True

@@ -38,10 +38,13 @@ class Wholes:
         # For each node, those of the same step on all ranks.
         self.peers = {index: group for group in steps.values() for index in group}
         groups = [group for group in steps.values() if len(self._distinct(group)) > 1]
+        # Behind a wrong reduction of gradients, a factor is that reduction's doing.
+        self._spoilt: set[int] = set()
         self._match_shards([group for group in groups if not self.sound.issuperset(group)])
         finder = Terms(theirs)
         for group in groups:
-            if self.sound.isdisjoint(group) and (term := finder.find(self._distinct(group))):
+            term = finder.find(self._distinct(group)) if self.sound.isdisjoint(group) else None
+            if term and (term.divisor == 1 or self._spoilt.isdisjoint(group)):
                 self.terms |= dict.fromkeys(group, term)
         # Nodes that go into a reduction over the ranks, and are only added or packed on the way.
         self.reduced = self._reduced()
@@ -68,14 +71,12 @@ class Wholes:
             bits, scaled = whole.bits or twin.bits, not whole.bits
             like = dataclasses.replace(twin if len(partners) == 1 else whole, bits=bits)
             matches.update({index: (like, scaled) for index in group if index not in matches})
-        # Behind a wrong reduction, a factor is that reduction's doing.
-        spoilt: set[int] = set()
         for index, node in enumerate(self.own):
-            behind = not spoilt.isdisjoint(node.parents)
+            behind = not self._spoilt.isdisjoint(node.parents)
             if index in matches and not (behind and matches[index][1]):
                 self._stand_for(index, matches[index][0])
             if index not in self.sound and (behind or _reduces_gradients(node)):
-                spoilt.add(index)
+                self._spoilt.add(index)
 
     def _joined(self, group: list[int], *, scaled: bool) -> Iterator[Node]:
         """A loss over one rank's rows has gradients that are some whole times too large."""

@@ -74,12 +74,21 @@ class RankObserver(Observer):
         self._start_if_emptied(tensors)
         if label.startswith("c10d."):
             return self.exchanges.run(call)
+        if label == "aten.empty" and len(call["size"]) == 1 and call["dtype"] is not None:
+            return self._allocate(call)
         if label == "fsdp.all_gather_copy_in" and is_float(call["all_gather_output"]):
             # A mixed-precision policy declares its dtype just as autocast does.
             self.autocast.add(call["all_gather_output"].dtype)
         elif call.plan.builtin and torch_private.running_backward_node() is not None:
             self._start_buckets(call)
         return super().__torch_dispatch__(func, types, args, kwargs)
+
+    def _allocate(self, call: Call) -> Any:
+        """Measuring FSDP's large flat buffers before anything is in them is slow."""
+        buffer = call.run()
+        if torch_private.has_storage(buffer):
+            self._start_blank(buffer, poison=True)
+        return buffer
 
     def _start_buckets(self, call: Call) -> None:
         """DDP's buckets still hold the last run's gradients, which would pass for constants."""
@@ -91,10 +100,11 @@ class RankObserver(Observer):
         for tensor in filter(torch_private.has_storage, tensors) if self._emptied else ():
             if (storage := tensor.untyped_storage()) in self._emptied and storage.nbytes():
                 self._emptied.remove(storage)
-                whole(storage, torch.uint8).zero_()
-                self._start_blank(tensor)
+                self._start_blank(tensor, poison=True)
 
-    def _start_blank(self, tensor: Tensor) -> None:
+    def _start_blank(self, tensor: Tensor, *, poison: bool = False) -> None:
+        if poison and is_float(tensor):
+            whole(tensor.untyped_storage(), torch.uint8).fill_(0xFF)
         place, _ = self.places.here(len(self.ledger.nodes))
         self.ledger.start(tensor)
         nothing = whole(tensor.untyped_storage(), component(tensor.dtype))[:0]

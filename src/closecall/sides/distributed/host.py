@@ -33,7 +33,7 @@ def join_group(folder: Path, rank: int, count: int) -> None:
         torch.cuda.set_device(rank)
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if on_gpus else "gloo",
-        init_method=f"file://{folder}/store",
+        store=dist.FileStore(str(folder / "store"), count),  # type: ignore[attr-defined]
         rank=rank,
         world_size=count,
         timeout=_NEVER,

@@ -17,17 +17,18 @@ from closecall.model.ranks import (
     unlike_state,
     whole_result,
 )
-from closecall.model.trace import Key, Trace
+from closecall.model.trace import Key, State, Trace
 
 # A rank, and the index of a node in that rank's own trace.
 Local = tuple[int, int]
 
 
-def merge_ranks(traces: Sequence[Trace]) -> Trace:
+def merge_ranks(traces: Sequence[Trace], state: State | None = None) -> Trace:
     """Each node keeps its rank, and what a collective gives descends from what all ranks gave it.
 
     Replicas that are unlike the first rank's are results of their own here. A comparison lays
-    `Trace.ranks` out again, once it knows the other side's tensors.
+    `Trace.ranks` out again, once it knows the other side's tensors. `state` is that of an earlier
+    merge, if no rank's has changed since.
     """
     nodes, indices = merged_nodes([trace.nodes for trace in traces])
     ranks = tuple(map(_reindexed, traces, indices))
@@ -36,6 +37,8 @@ def merge_ranks(traces: Sequence[Trace]) -> Trace:
     merged = dataclasses.replace(
         coarsest,
         ranks=ranks,
+        results={},
+        state=state or State(),
         pieces={},
         nodes=nodes,
         differentiable=any(trace.differentiable for trace in traces),

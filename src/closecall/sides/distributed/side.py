@@ -45,6 +45,7 @@ class DistributedSide:
     def __init__(self, crew: Crew, combine: str) -> None:
         self._crew, self._combine = crew, combine
         self._states = [State()] * len(crew)
+        self._whole_state: State | None = None
         # The rank of each node, in the latest run that a kernel audit can refer to.
         self._node_ranks: list[int | None] = []
         self._has_run = False
@@ -63,7 +64,8 @@ class DistributedSide:
             [key for key in gradients if all(key in trace.results for trace in traces)],
             "mean" if self._combine == "cat" else self._combine,
         )
-        merged = merge_ranks(traces)
+        merged = merge_ranks(traces, self._whole_state)
+        self._whole_state = merged.state
         if request.watch is Watch.PINNED:
             self._node_ranks = [node.place.rank for node in merged.nodes]
         return merged
@@ -73,6 +75,7 @@ class DistributedSide:
         traces: list[Trace] = []
         for rank, (trace, same_state) in enumerate(self._crew.call_each("run", requests)):
             self._states[rank] = trace.state = self._states[rank] if same_state else trace.state
+            self._whole_state = self._whole_state if same_state else None
             traces.append(trace)
         return traces
 

@@ -22,6 +22,8 @@ _IDLE = 0.03
 _TORCH = str(Path(torch.__file__).parent) + os.sep
 _OURS = str(Path(__file__).parents[2]) + os.sep
 _COLLECTIVES = (f"{_TORCH}distributed{os.sep}", f"{_TORCH}nn{os.sep}parallel{os.sep}")
+# Reading from a slow disk is idle too.
+_CHECKPOINTS = f"{_TORCH}distributed{os.sep}checkpoint{os.sep}"
 # Calls that block in C++: an op such as `wait_tensor`, and DDP's reduction at the end of backward.
 _BLOCKING = ("__call__", "redispatch", "_engine_run_backward")
 
@@ -88,7 +90,7 @@ def _look(thread: int) -> tuple[object, str | None]:
     file, name = top.f_code.co_filename, top.f_code.co_name
     if not (
         # Python's own locks, sleeps and pipes have a frame or a line that does not match.
-        file.startswith(_COLLECTIVES)
+        (file.startswith(_COLLECTIVES) and not file.startswith(_CHECKPOINTS))
         or (file.startswith(_TORCH) and name in _BLOCKING)
         or "wait()" in linecache.getline(file, top.f_lineno)
     ):
