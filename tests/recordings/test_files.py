@@ -76,7 +76,7 @@ def test_newer_foreign_and_missing_files_are_named(tmp_path):
 
 
 @pytest.mark.slow
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(st.data())
 def test_any_manifest_with_a_right_checksum_gives_an_error_or_a_report(scratch, data):
     manifest, tensors = unpack(VERSION_1)

@@ -57,8 +57,16 @@ def run(*arguments, cwd, **variables):
     )
 
 
-def record(folder, name, *arguments, **variables):
+def record_apart(folder, name, *arguments, **variables):
     return run("-m", "closecall", "record", "-o", name, *arguments, cwd=folder, **variables)
+
+
+def record(folder, name, *arguments):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        patch.setattr(sys, "argv", [])
+        patch.setattr(sys, "path", list(sys.path))
+        return CliRunner().invoke(app, ["record", "-o", name, *arguments])
 
 
 def diff(*arguments):
@@ -70,15 +78,15 @@ def folder(tmp_path_factory):
     path = tmp_path_factory.mktemp("scripts")
     (path / "my script.py").write_text(SCRIPT)
     done = record(path, "here.closecall", "my script.py")
-    assert (done.returncode, done.stdout) == (0, "step 0\nstep 1\n"), done.stderr
+    assert (done.exit_code, done.stdout) == (0, "step 0\nstep 1\n"), done.stderr
     return path
 
 
 @pytest.mark.slow
 def test_an_endless_script_on_another_instruction_set_is_rounding(folder):
-    record(folder, "there", "my script.py", "--workers", "1", ATEN_CPU_CAPABILITY="default")
-    done = run("-m", "closecall", "diff", "here.closecall", "there", cwd=folder)
-    assert done.returncode == 0, done.stdout + done.stderr
+    record_apart(folder, "there", "my script.py", "--workers", "1", ATEN_CPU_CAPABILITY="default")
+    done = diff(folder / "here.closecall", folder / "there")
+    assert done.exit_code == 0, done.stdout + done.stderr
     for words in ("3 outputs", "over 3 steps", "stopped after 3 steps", "ATEN_CPU_CAPABILITY"):
         assert words in " ".join(done.stdout.split())
 
@@ -87,26 +95,42 @@ def test_an_endless_script_on_another_instruction_set_is_rounding(folder):
 def test_a_fault_at_a_later_step_is_placed(folder):
     # The second --steps is the script's own.
     arguments = "--steps", "2", "my script.py", "--steps", "1"
-    record(folder, "late.closecall", *arguments, ATEN_CPU_CAPABILITY="default")
+    record(folder, "late.closecall", *arguments)
     report = closecall.compare_recordings(folder / "here.closecall", folder / "late.closecall")
     assert report.verdict == "different", report
     assert (report.culprit.step, report.culprit.module) == (1, "1")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("then", "code"),
-    [("os.kill(os.getpid(), 9)", -signal.SIGKILL), ("1 / 0", 2), ("sys.exit(3)", 2)],
-)
-def test_a_script_that_dies_leaves_the_earlier_file(folder, then, code):
-    before = (folder / "here.closecall").read_bytes()
-    done = record(folder, "here.closecall", "my script.py", "--then", then)
-    assert done.returncode == code
-    assert "Traceback" not in done.stderr
+def test_a_script_that_fails_or_is_killed_leaves_the_earlier_file(folder):
+    before, arguments = (folder / "here.closecall").read_bytes(), ("here.closecall", "my script.py")
+    for then, words in (("1 / 0", "ZeroDivisionError"), ("sys.exit(3)", "exited with 3")):
+        done = record(folder, *arguments, "--then", then)
+        assert (done.exit_code, words in done.stderr) == (2, True), done.stderr
+    killed = record_apart(folder, *arguments, "--then", "os.kill(os.getpid(), 9)")
+    assert killed.returncode == -signal.SIGKILL
     assert (folder / "here.closecall").read_bytes() == before
 
 
 @pytest.mark.slow
+def test_a_script_may_end_itself(folder):
+    assert record(folder, "short.closecall", "my script.py", "--then", "sys.exit()").exit_code == 0
+    report = closecall.compare_recordings(folder / "here.closecall", folder / "short.closecall")
+    assert report.verdict == "inconclusive"
+    assert "only the reference has output at step 1" in report.cause
+
+
+def test_bad_scripts_are_named(tmp_path):
+    (tmp_path / "plain.py").write_text("import torch; torch.ones(2).exp()")
+    for name, script, words in (
+        ("run.closecall", "plain.py", "called no torch.nn.Module"),
+        ("run.closecall", "absent.py", "no file absent.py"),
+        ("plain.py", "plain.py", "would overwrite"),
+    ):
+        done = record(tmp_path, name, script)
+        assert (done.exit_code, words in done.stderr) == (2, True), done.stderr
+
+
 def test_a_script_without_an_optimizer_is_bounded_too(tmp_path):
     lines = (
         "import torch",
@@ -115,7 +139,7 @@ def test_a_script_without_an_optimizer_is_bounded_too(tmp_path):
     )
     (tmp_path / "serve.py").write_text("\n".join(lines))
     done = record(tmp_path, "run.closecall", "--steps", "2", "serve.py")
-    assert (done.returncode, done.stdout) == (0, "1\n1\n"), done.stderr
+    assert (done.exit_code, done.stdout) == (0, "1\n1\n"), done.stderr
 
 
 def test_diff_takes_recordings_and_explains_bad_ones(tmp_path):

@@ -81,6 +81,40 @@ def test_last_places_do_not_hide_a_formula_that_is_changed_by_less(both, spelled
     assert report.verdict == ("inconclusive" if spelled_out else "different"), report
 
 
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda rows, wrong: rows.unbind()[wrong],
+        lambda rows, wrong: rows[0].to((torch.float8_e4m3fn, torch.float8_e5m2)[wrong]).bfloat16(),
+    ],
+)
+def test_a_cast_of_the_inputs_does_not_hide_another_row_or_format(both, step):
+    def program(path, wrong):
+        rows = torch.randn(64) * (1 + 0.01 * torch.randn(2, 64))
+        rows = rows.bfloat16() if wrong else rows
+        with closecall.record(path) as run:
+            run.keep(y=step(rows, wrong) / 3)
+
+    assert not both(program, 0, 1).passed
+
+
+def test_a_small_half_precision_weight_has_no_room_for_last_places(both):
+    def program(path, scale):
+        x, gain = torch.randn(64).bfloat16(), torch.tensor(scale).bfloat16()
+        with closecall.record(path) as run:
+            run.keep(y=x * gain)
+
+    report = both(program, 0.5, 0.504)
+    assert (report.verdict, report.culprit.tensor) == ("different", "gain")
+
+
+def test_the_report_has_its_pictures(both, tmp_path):
+    report = both(variant, {}, {"tanh": True})
+    report.save(tmp_path / "report.html")
+    assert report._finding.pictures.failures == ()
+    assert report._finding.pictures.curve.marked is not None
+
+
 def test_a_loss_with_equal_bits_does_not_hide_other_maths(both):
     def program(path, eps):
         model, x = mlp(eps), torch.randn(8, 16)

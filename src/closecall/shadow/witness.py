@@ -78,19 +78,23 @@ class Witness(Observer):
 
         if call is None or returned is NotImplemented:
             return returned
-        made = [i for i in range(first, len(nodes)) if nodes[i].op == call.plan.label]
+        made = {i for i in range(first, len(nodes)) if nodes[i].op == call.plan.label}
         if call.plan.view:
-            for index in made:
-                nodes[index].settings = call.settings()
+            # Without these, two slices of one shape would be the same step of a program.
+            views = list(filter(private.has_storage, tensors_in(returned)))
+            for part, view in enumerate(views) if made else ():
+                index = self.ledger.node_of(view, Place("forward"), verify=False)
+                if index in made:
+                    nodes[index].settings = call.settings() + (("part", part),) * (len(views) > 1)
         elif call.plan.seeded:
-            for index in filter(lambda index: _is_pure_draw(nodes[index]), made):
+            for index in filter(lambda index: _is_pure_draw(nodes[index]), sorted(made)):
                 self._drawn(call.outputs(returned)[nodes[index].output], index)
         if isinstance(returned, bool | int | float | complex) and call.plan.reads_values:
             for tensor in filter(private.has_storage, operands):
                 self.reads.append(Read(self.ledger.node_of(tensor, Place("forward")), len(nodes)))
         if decisions.taken:
             # The values of max or topk are continuous; only their indices jump.
-            jumping = [index for index in made if not nodes[index].roundoff] or made
+            jumping = {index for index in made if not nodes[index].roundoff} or made
             self.jumps.update(jumping)
             if decisions.flips > flips or decisions.fragile:
                 self.flipped.update(jumping)

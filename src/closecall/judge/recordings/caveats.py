@@ -1,6 +1,7 @@
 """Where the judge's finding is not yet the answer, because of what the files hold or lack."""
 
 import dataclasses
+import math
 
 from closecall.judge import summary
 from closecall.judge.asks import ROLES
@@ -8,7 +9,7 @@ from closecall.judge.pairs import Pairing
 from closecall.judge.recordings.results import Results
 from closecall.judge.recordings.updates import changed_settings
 from closecall.model.finding import Finding, Verdict
-from closecall.model.recording import Recordings
+from closecall.model.recording import Recording, Recordings
 from closecall.model.trace import Kind
 from closecall.model.wording import count, some
 
@@ -62,6 +63,8 @@ def if_out_of_step(finding: Finding, recordings: Recordings) -> Finding:
     """With two optimizers for one, or updates by hand, a step is not the same stretch of work."""
     theirs, ours = (sum(bool(step.optimizer) for step in r.steps) for r in recordings)
     culprit = finding.culprit
+    if len(set(map(_first_step, recordings))) == 1:
+        return finding
     if theirs == ours or max(theirs, ours) < 2 or finding.verdict is not Verdict.DIFFERENT:
         return finding
     # Inputs, weights and the first outputs come before any step has ended.
@@ -74,6 +77,12 @@ def if_out_of_step(finding: Finding, recordings: Recordings) -> Finding:
         f"there are {count(theirs, 'optimizer step')} in the reference and {ours} in the candidate",
         "record as many steps in both runs, or only one",
     )
+
+
+def _first_step(recording: Recording) -> tuple[bool, int]:
+    """Whether an optimizer ends it, and how many elements it changes."""
+    changed = (o for o in recording.outcomes if o.kind is Kind.AFTER and not (o.step or o.rank))
+    return bool(recording.steps[0].optimizer), sum(math.prod(o.value.shape) for o in changed)
 
 
 def _undecided(finding: Finding, headline: str, cause: str, advice: str) -> Finding:

@@ -132,7 +132,9 @@ def floats_of(node: Node) -> Iterator[float]:
 
 def _outline(node: Node) -> object:
     names = [name for name, _ in node.settings]
-    return node.op, node.output, node.shape, len(node.parents), names
+    # Casts to integers and to 8-bit floats are part of the maths.
+    dtype = None if node.roundoff or node.origin.stored else node.dtype
+    return node.op, node.output, node.shape, dtype, len(node.parents), names
 
 
 def _gap(theirs: object, ours: object) -> float | None:

@@ -146,18 +146,17 @@ class Review:
         same, doubt = self.likeness(pair).same, doubt & ~Doubt.JUMP
         moved, fine = max(self._moved, 1.0), self._coarsest <= FLOAT32_ROUNDOFF
         certain = IMPRECISE * moved * (_ERRATIC if self._is_erratic(pair) else 1)
+        # Last places of float32 explain little of the noise of half precision.
+        reach = IMPRECISE * _ERRATIC * self._moved if doubt is Doubt.NEAR else math.inf
         if Doubt.UNSEEN in doubt:
             # The same name may stand for another kernel, and half precision hides its bugs.
             passes = fine and (same or doubt is Doubt.UNSEEN)
         elif same:
-            return _Lines(IMPRECISE * moved, certain)
+            return _Lines(min(IMPRECISE * moved, reach), certain)
         else:
-            telling = not self._results.are_few
-            passes = fine and doubt is Doubt.NEAR and telling and self._programs.same_epsilons
-            if doubt is Doubt.NEAR:
-                # Last places of float32 explain little of the noise of half precision.
-                certain = min(certain, IMPRECISE * _ERRATIC * self._moved)
-        return _Lines(min(WITHIN_NOISE * moved, certain) if passes else 0.0, certain)
+            telling = not self._results.are_few and self._programs.same_epsilons
+            passes = fine and doubt is Doubt.NEAR and telling
+        return _Lines(min(WITHIN_NOISE * moved, reach) if passes else 0.0, min(certain, reach))
 
     def _float64_lines(self, pair: Pair, gap: _Gap) -> _Lines:
         """Only float64's own rounding is left to excuse the gap."""

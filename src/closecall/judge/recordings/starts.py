@@ -131,10 +131,18 @@ def _kinship(recordings: Recordings, sides: tuple[Source, Source]) -> tuple[Kins
     coarse = max(roundoff(theirs.dtype), roundoff(ours.dtype))
     if theirs.dtype != ours.dtype:
         allowed += coarse
-    elif coarse > FLOAT32_ROUNDOFF:
+    elif coarse > FLOAT32_ROUNDOFF and not _too_many_differ(theirs, ours):
         # Cast to half precision, last places of float32 move a few elements by a whole place.
         allowed += 4 * coarse * math.sqrt(min(1, 1 / numel + LAST_PLACES / coarse / 4))
     return Kinship.NEAR if gap <= allowed else Kinship.OTHER, gap
+
+
+def _too_many_differ(theirs: Value, ours: Value) -> bool:
+    """In a small tensor even one moved element is rare."""
+    if theirs.whole is None or ours.whole is None or theirs.shape != ours.shape:
+        return False
+    differing = int((theirs.whole.real != ours.whole.real).sum())
+    return differing > (theirs.whole.real.numel() >= sizes.STEADY_FROM)
 
 
 def _parts(recording: Recording, source: Source) -> list[Node]:
