@@ -31,6 +31,8 @@ SECTIONS = {
 
 @pytest.fixture(scope="module")
 def browser():
+    # As patient as Playwright's actions are, for a busy machine.
+    expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
         yield launch(playwright)
 
