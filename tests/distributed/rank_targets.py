@@ -242,6 +242,8 @@ class Row(nn.Module):
             )
         if self.fault == "detached bias" and dist.get_rank():
             return Leave.apply(partial, dist.ReduceOp.SUM) + self.bias.detach()
+        if self.fault == "reduced twice":
+            return Enter.apply(Leave.apply(partial, dist.ReduceOp.SUM), True) + self.bias
         if self.fault == "no all-reduce":
             return partial + self.bias
         op = dist.ReduceOp.AVG if self.fault == "mean" else dist.ReduceOp.SUM

@@ -74,6 +74,7 @@ def test_a_right_strategy_is_safe(way, settings):
         ("by_hand", {"fault": "no all-reduce in backward"}, "backward", "mlp.up", "no collective"),
         ("by_hand", {"fault": "bias"}, "forward", "mlp.down", "adds blocks.1.mlp.down.bias"),
         ("by_hand", {"fault": "mean"}, "forward", "mlp.down", "exactly 1/2 of"),
+        ("by_hand", {"fault": "reduced twice"}, "backward", "mlp.down", "exactly 2 times"),
         ("by_hand", {"fault": "gather order"}, "forward", "mlp.up", "in a wrong order"),
     ],
 )
@@ -101,6 +102,14 @@ def test_swapped_shards_are_named(way):
     report = compare(way, fault="shard order")
     assert (report.verdict, report.culprit.tensor) == ("different", "blocks.1.mlp.up.weight")
     assert "rank 0 holds the shard that belongs on rank 1" in report.to_dict()["cause"]
+
+
+def test_a_loss_with_a_reduction_of_its_own_is_no_collective():
+    labels = torch.randint(7, (30,))
+    options = {"loss": lambda y: nn.functional.cross_entropy(y.flatten(0, 1), labels)}
+    report = compare("ddp", batch="rows", fault="no sync", options=options)
+    assert report.culprit.module == "head"
+    assert "no collective" in report.to_dict()["cause"]
 
 
 def test_swapped_rows_are_named():

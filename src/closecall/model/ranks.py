@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 # The names, among a node's settings, of how it reduces over ranks and of the exchange it is in.
-REDUCTION, EXCHANGE = "reduction", "exchange"
+REDUCTION, EXCHANGE = "reduce_op", "exchange"
 
 
 @dataclass(frozen=True, kw_only=True)
