@@ -89,7 +89,7 @@ class Doubts:
         recording, nodes = self._recordings[side], self._nodes[side]
         theirs = {_decision(self._nodes[1 - side], i) for i in self._recordings[1 - side].flipped}
         flipped = {i for i in recording.flipped if _decision(nodes, i) not in theirs}
-        their_scalars = {value for node in self._nodes[1 - side] for value in floats_of(node)}
+        trusted = {value for node in self._nodes[1 - side] for value in floats_of(node)}
         tainted, partners = self._evidence.sides[side].tainted, self._matchings[side].partners
         reads: dict[int, list[int]] = {}
         for read in recording.reads:
@@ -109,10 +109,12 @@ class Doubts:
             if index in recording.jumps and mark:
                 mark |= Doubt.JUMP
             if index in stored or any(
-                value in self._scalars[side] or (rounded and value not in their_scalars)
+                value in self._scalars[side] or (rounded and value not in trusted)
                 for value in floats_of(node)
             ):
                 mark |= Doubt.LOOSE
+            if not rounded:
+                trusted.update(floats_of(node))
             if tainted[index]:
                 mark |= Doubt.UNSEEN
             if index in near:

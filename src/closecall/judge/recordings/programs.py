@@ -54,16 +54,18 @@ class Programs:
     def same_epsilons(self) -> bool:
         """A changed epsilon is the commonest bug that hides under float32's noise."""
         theirs, ours = (
-            Counter(
-                f"{value:.5g}"
+            [
+                (f"{value:.5g}", node.place.module)
                 for node in nodes
                 if node.place.phase == "forward" and not node.output
                 for value in floats_of(node)
                 if 0 < value <= LARGEST_EPSILON
-            )
+            ]
             for nodes in self._nodes
         )
-        return theirs == ours
+        # One side may call its modules more often, or have other names for them.
+        counts = [Counter(value for value, _ in found) for found in (theirs, ours)]
+        return set(theirs) == set(ours) or counts[0] == counts[1]
 
     def likeness(self, theirs: int, ours: int) -> Likeness:
         """Walks both graphs in step, without recursion: they can be thousands of ops deep."""

@@ -18,7 +18,7 @@ from closecall.model.dtypes import is_float, roundoff
 from closecall.model.finding import Phase
 from closecall.model.graph import Origin
 from closecall.model.pieces import on_rank
-from closecall.model.recording import Outcome, Recording, Recordings, Source
+from closecall.model.recording import Outcome, Recording, Recordings, Source, step_of
 from closecall.model.trace import Key, Kind, Result, State, Trace
 from closecall.model.wording import some
 
@@ -169,7 +169,15 @@ def _add(results: Results, theirs: Outcome, ours: Outcome) -> None:
 
 
 def _trace(recording: Recording, starts: list[Start], side: int) -> Trace:
-    nodes = list(recording.nodes)
+    # The judge adds up what one line makes, as slices of a whole. Steps are no such slices.
+    nodes = [
+        dataclasses.replace(
+            node, place=node.place._replace(call_path=hash((step, node.place.call_path)))
+        )
+        if (step := step_of(recording.steps, index))
+        else node
+        for index, node in enumerate(recording.nodes)
+    ]
     for start in starts:
         source = start.sides[side]
         if start.kinship is Kinship.NEAR:
