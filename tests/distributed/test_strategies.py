@@ -74,7 +74,7 @@ def test_a_right_strategy_is_safe(way, settings):
         ("by_hand", {"fault": "no all-reduce in backward"}, "backward", "mlp.up", "no collective"),
         ("by_hand", {"fault": "bias"}, "forward", "mlp.down", "adds blocks.1.mlp.down.bias"),
         ("by_hand", {"fault": "mean"}, "forward", "mlp.down", "exactly 1/2 of"),
-        ("by_hand", {"fault": "reduced twice"}, "backward", "mlp.down", "exactly 2 times"),
+        ("by_hand", {"fault": "reduced twice"}, "backward", "mlp.down", "already holds"),
         ("by_hand", {"fault": "gather order"}, "forward", "mlp.up", "in a wrong order"),
     ],
 )

@@ -132,6 +132,9 @@ class _Case:
                     cause = f"it is exactly {words} the reference's, as if the ranks {mistake}"
                     advice = "check the reduction, and that combine= says what each rank returns"
                     return Blame(self._with_tensor(culprit), cause, [advice])
+        if self._index is not None and self._wholes.sums_replicas(self._index):
+            cause = "every rank already holds the whole value, so their sum is a multiple of it"
+            return Blame(self._with_tensor(culprit), cause, ["leave this all-reduce out"])
         return None
 
     def _order(self) -> Blame | None:

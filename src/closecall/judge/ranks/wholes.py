@@ -161,6 +161,12 @@ class Wholes:
     def term_reduced_by(self, index: int) -> Term | None:
         return self.terms.get(next(iter(self.own[index].parents), -1))
 
+    def sums_replicas(self, index: int) -> bool:
+        given = list(self.own[index].parents)
+        whole = all(p in self.sound and _same_sums(self.nodes[p], self.own[p]) for p in given)
+        alike = len(given) > 1 and len(self._distinct(given)) == 1
+        return reduction(self.own[index]) == "sum" and whole and alike
+
     def excess(self, index: int) -> float | None:
         """How many times too large a reduction of terms is. None if it is right, or unknown."""
         term, how = self.term_reduced_by(index), reduction(self.own[index])
