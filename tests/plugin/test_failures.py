@@ -91,14 +91,6 @@ def test_failures_are_shown_and_saved(pytester, run_pytest, workers):
         assert re.search(rf"(?is)<html.*{verdict}", path.read_text())
 
 
-@pytest.mark.slow
-def test_a_folder_that_cannot_be_made_does_not_hide_the_failure(pytester, run_pytest):
-    pytester.makepyfile(test_port=FAILURES)
-    result = run_pytest("--closecall-report", "test_port.py/reports", "-k", "plain")
-    result.assert_outcomes(failed=1)
-    result.stdout.fnmatch_lines(["E*DIFFERENT*", "Cannot create*reports*"])
-
-
 def test_a_file_for_a_folder_is_bad_usage(pytester, run_pytest):
     result = run_pytest(f"--closecall-report={pytester.makefile('.txt', 'taken')}")
     assert result.ret == pytest.ExitCode.USAGE_ERROR

@@ -131,11 +131,24 @@ def test_only_a_test_that_passes_rewrites_its_snapshot(pytester, run_pytest):
     assert rewritten.name.startswith("test_passes-")
     assert f"snapshot rewritten: {rewritten}" in result.outlines
 
-    (damaged,) = (path for path in before if "fails_after" in path.name)
+    # One more process meets a lost file, a damaged one, a stale one and a folder it cannot make.
+    lost, damaged = (next(p for p in before if end in p.name) for end in ("inside-", "after-"))
+    lost.unlink()
     damaged.write_bytes(before[damaged][:-9])
-    result = run_pytest("-k", "passes or fails_after", STAGE="new")
-    result.assert_outcomes(passed=1, failed=1)
-    result.stdout.fnmatch_lines([f"E*Error: *{damaged.name}*", "E*--closecall-update*fails_after"])
+    chosen = "passes or inside or after or teardown"
+    result = run_pytest("-k", chosen, "--closecall-report", f"{damaged}/reports", STAGE="new")
+    result.assert_outcomes(passed=1, failed=3)
+    result.stdout.fnmatch_lines(
+        [
+            f"E*There is no snapshot {lost}.",
+            "E*To make it: pytest --closecall-update tests/test_unhappy.py::test_fails_inside",
+            f"E*Error: *{damaged.name}*",
+            "E*--closecall-update*fails_after",
+            "E*AssertionError: DIFFERENT*",
+            "Cannot create*reports*",
+        ]
+    )
+    assert not lost.exists()
 
 
 MISUSED = """
@@ -179,13 +192,4 @@ def test_misuse_fails_and_stores_nothing(pytester, run_pytest):
             "E*AssertionError: INCONCLUSIVE*",
         ]
     )
-    assert not stored(pytester)
-
-
-def test_a_missing_snapshot_says_how_to_make_it(pytester, run_pytest):
-    pytester.makepyfile(**{"tests/test_golden": GOLDEN})
-    result = run_pytest("-k", "two")
-    result.assert_outcomes(failed=1)
-    command = "pytest --closecall-update tests/test_golden.py::TestFunctions::test_two"
-    result.stdout.fnmatch_lines(["E*There is no snapshot*", f"E*To make it: {command}"])
     assert not stored(pytester)
