@@ -11,7 +11,7 @@ from torch import nn
 import closecall
 from closecall.judge.links import Relation, relate
 from closecall.shadow import vocabularies
-from closecall.sides.heap import glibc
+from closecall.sides.heap import HeapRoom, glibc
 from closecall.sides.snapshot import Snapshot
 
 
@@ -106,3 +106,11 @@ def test_the_heap_keeps_its_pages_for_a_study_and_then_gives_them_back():
     faults, held, left = map(int, run.stdout.split())
     assert faults < 32
     assert left < 2**25 < held
+
+
+def test_no_room_is_taken_from_an_allocator_that_fills_every_block(monkeypatch):
+    monkeypatch.setenv("MALLOC_PERTURB_", "1")
+    with HeapRoom() as room:
+        room._faults_before = -(10**9)
+        room.make_if_needed()
+        assert not room._blocks

@@ -11,6 +11,7 @@ import os
 import platform
 import sys
 import threading
+from pathlib import Path
 from types import TracebackType
 
 # glibc takes a block from the heap once it has seen one of its size freed, up to 32 MiB.
@@ -39,6 +40,19 @@ def _faults() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
+def _address_space_is_free() -> bool:
+    """Not under a limit, which it would use up, nor with an allocator that the user has tuned."""
+    import resource
+
+    limits = {resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)}
+    tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    try:
+        counted = Path("/proc/sys/vm/overcommit_memory").read_text().strip() == "2"
+    except OSError:
+        return False
+    return limits == {resource.RLIM_INFINITY} and not (tuned or counted)
+
+
 class HeapRoom:
     """Gives the memory back to the system when the block ends."""
 
@@ -53,6 +67,8 @@ class HeapRoom:
         libc = self._libc
         if not libc or self._blocks or _faults() - self._faults_before < _MANY_FAULTS:
             return
+        if not _address_space_is_free():
+            return
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         refusals = 0
         for _ in range(min(int(memory * _SHARE_OF_MEMORY) // _BLOCK, _MOST_BLOCKS)):
@@ -60,7 +76,7 @@ class HeapRoom:
                 self._blocks.append(block)
                 continue
             libc.free(block)
-            # The second time, address space is limited, or the allocator is not glibc's.
+            # The second time, the allocator is not glibc's, or the heap cannot grow.
             if (refusals := refusals + 1) > 1:
                 break
         # The last block keeps the heap from shrinking.
