@@ -26,3 +26,4 @@ def test_a_fault_on_top_is_named(dtype, fault, module, phase):
     report = closecall.compare(**case(fault, dtype))
     assert report.verdict == "different", report
     assert (report.culprit.module, report.culprit.phase) == (module, phase)
+    assert (report.culprit.function == "ForgetfulNorm.backward") == (fault == "backward")

@@ -60,6 +60,8 @@ def find_divergence(ours: Suspects, theirs: Suspects) -> Divergence | None:
         return blaming(combiner, Fault.COMBINES)
     if twin is None and (odd := odd_constants(ours.region(), theirs.region())):
         return blaming(odd[0], Fault.COMPUTES)
+    if twin is None and (by_hand := _hand_written_user(ours, index)):
+        return blaming(by_hand, Fault.COMPUTES)
     return blaming(ours.nodes[index], Fault.COMPUTES, twin)
 
 
@@ -191,6 +193,19 @@ def _combiner(ours: Suspects, theirs: Suspects, index: int, twin: int) -> Node |
         return None
     users = (ours.nodes[later] for later in ours.active if index in ours.nodes[later].parents)
     return next(users, None)
+
+
+def _hand_written_user(ours: Suspects, index: int) -> Node | None:
+    """A step of autograd's own that only leads into a hand-written backward is not to blame."""
+
+    def by_hand(node: Node) -> bool:
+        return node.place.phase == "backward" and str(node.place.function).endswith(".backward")
+
+    node = ours.nodes[index]
+    if node.place.phase != "backward" or node.place.module is None or by_hand(node):
+        return None
+    users = (user for user in ours.region() if index in user.parents)
+    return next(filter(by_hand, users), None)
 
 
 def _moves_behind(nodes: list[Node], index: int) -> list[Node]:

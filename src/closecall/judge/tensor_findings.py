@@ -120,4 +120,5 @@ def _pattern(pair: Pair, traces: Traces, gap: Tensor | None) -> str | None:
         ":" if (low, high + 1) == (0, length) else str(low) if low == high else f"{low}:{high + 1}"
         for (low, high), length in zip(spans, gap.shape, strict=True)
     )
-    return f"only {number:,} of {count(gap.numel(), 'element')} differ, all within [{box}]"
+    within = f", all within [{box}]" if box.strip(":, ") else ""
+    return f"only {number:,} of {count(gap.numel(), 'element')} differ{within}"
