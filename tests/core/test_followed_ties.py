@@ -58,6 +58,7 @@ def test_one_shadow_run_of_each_side_is_enough(ending, requests):
     assert report.verdict == "rounding"
     assert any("near-tie" in note for note in report.notes)
     assert [ask.watch for ask in requests if ask.watch is not Watch.PLAIN] == [Watch.PINNED] * 2
+    assert any("the flips move the gradient of args[0]" in note for note in report.notes)
     gradient = report.tensors[-1]
     assert gradient.difference > 1e-3
     assert gradient.candidate_error < 1e-6

@@ -74,3 +74,11 @@ def test_progress_shows_on_a_terminal_only(monkeypatch, terminal):
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
     compare(torch.sin, torch.cos, torch.randn(4))
     assert ("running the candidate" in stream.getvalue()) == terminal
+
+
+def test_a_result_of_integers_alone_comes_with_a_warning():
+    x = torch.randn(4, 9)
+    picks = compare(lambda x: x.argmax(1), lambda x: (x * 1.01).argmax(1), x)
+    assert picks.verdict == "identical"
+    assert any("only integers" in note for note in picks.notes)
+    assert not compare(torch.neg, torch.neg, torch.arange(3)).notes

@@ -31,6 +31,9 @@ def on_plain_runs(pairing: Pairing, traces: Traces) -> Iterator[str]:
     reals = {pair: [pair.real(*side) for side in enumerate(traces)] for pair in pairing.pairs}
     if not any(reals[pair][REFERENCE].numel() for pair in outputs):
         yield "every output is empty, so only shapes were compared"
+    given = [t for trace in traces for t in (*trace.state.tensors.values(), *trace.inputs.values())]
+    if any(map(is_float, given)) and not any(is_float(t) for both in reals.values() for t in both):
+        yield "only integers were compared, which hide a small bug; return the scores behind them"
     if broken := [p.name for p, both in reals.items() if all(map(_has_nan, both))]:
         yield f"both sides have NaN in {some(dict.fromkeys(broken))}; nothing can be compared there"
     for pair in outputs:
@@ -66,6 +69,8 @@ def on_evidence(
     for runs in evidence.sides:
         yield from _flips(runs)
         yield from _narrowing(runs)
+    if any(runs.pinned.flips for runs in evidence.sides):
+        yield from _cost_of_flips(list(tensors.values()))
     yield from _errors([tensor for tensor in tensors.values() if tensor.kind == Kind.OUTPUT])
 
 
@@ -80,6 +85,16 @@ def _flips(runs: Observed) -> Iterator[str]:
         )
         flips = count(runs.pinned.flips, "near-tie")
         yield f"rounding flips {flips} in the {ROLES[runs.side]}{where}"
+
+
+def _cost_of_flips(tensors: list[TensorFinding]) -> Iterator[str]:
+    def unexplained(tensor: TensorFinding) -> bool:
+        parts = tensor.exact_difference, tensor.reference_error, tensor.candidate_error
+        return None not in parts and (tensor.difference or 0.0) > 2 * sum(filter(None, parts))
+
+    if worst := max(filter(unexplained, tensors), key=lambda t: t.difference or 0.0, default=None):
+        what = f"the gradient of {worst.name}" if worst.kind == Kind.GRADIENT else worst.name
+        yield f"the flips move {what} by {_error(worst.difference or 0.0)}; errors leave them out"
 
 
 def _narrowing(runs: Observed) -> Iterator[str]:
