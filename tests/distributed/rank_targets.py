@@ -161,6 +161,8 @@ def plant(model, fault):
         return
     if fault == "drift":
         block.norm2.bias.data += 1e-4
+    elif fault == "frozen":
+        block.norm2.bias.requires_grad_(False)
     elif fault == "eps":
         block.norm2.eps = 1e-6
     elif fault == "gelu":
@@ -260,7 +262,7 @@ def by_hand(model, fault=None):
         gather = own in ("gather", "gather order")
         mlp.up = Column(mlp.up, own, gather)
         mlp.down = mlp.down if gather else Row(mlp.down, own)
-    if fault in ("drift", "eps", "gelu", "backward"):
+    if fault in ("drift", "frozen", "eps", "gelu", "backward"):
         plant(model, fault)
     return model
 

@@ -127,6 +127,7 @@ def test_swapped_rows_are_named():
         ("fsdp", {"fault": "gelu", "batch": "rows"}, "forward", "mlp.act"),
         ("tensor_parallel", {"fault": "eps", "held": torch.bfloat16}, "forward", "norm2"),
         ("by_hand", {"fault": "detached bias"}, "backward", "mlp.down"),
+        ("by_hand", {"fault": "frozen"}, "backward", "norm2"),
         ("by_hand", {"fault": "backward"}, "backward", "mlp.act"),
     ],
 )

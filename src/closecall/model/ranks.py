@@ -128,6 +128,9 @@ def laid_out(merged: Trace, layout: Layout, state: State | None = None) -> Trace
         for name, rank in sources.items():
             if result := whole_result(ranks, layout, key, rank, nodes):
                 results[Key(key.kind, name)] = result
+            elif key.kind is Kind.GRADIENT and having and key.name not in layout.own:
+                # A copy that is frozen while another trains has a wrong gradient.
+                results[key] = Result(whole_state(ranks, layout, key.name, rank).mul(0))
     return dataclasses.replace(
         merged,
         results=results,
