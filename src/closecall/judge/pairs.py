@@ -138,7 +138,7 @@ def _unpaired(pairing: Pairing, traces: tuple[Trace, Trace]) -> Iterator[str]:
         linked |= {name for tie in trace.state.ties if linked & set(tie) for name in tie}
         if alone := [name for name in trace.state.tensors if name not in linked]:
             renamed = traces[1 - side].state.tensors.keys() - pairing.linked(1 - side)
-            hint = "; names= pairs tensors that were renamed" if renamed else ""
+            hint = "; names= pairs tensors that were renamed" * (len(renamed) == len(alone))
             yield f"only the {role} has {some(alone)}{hint}"
         compared = {
             Key(pair.kind, name)

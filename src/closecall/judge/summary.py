@@ -223,7 +223,7 @@ def _counts(pairing: Pairing, traces: Traces) -> str:
     kinds = [pair.kind for pair in pairing.pairs]
     gradients = count(kinds.count(Kind.GRADIENT), "gradient")
     if not any(trace.differentiable for trace in traces):
-        gradients = "no gradients (no result has any)"
+        gradients = "no gradients"
     parts = [count(kinds.count(Kind.OUTPUT), "output"), gradients]
     parts.append(count(len(pairing.links), "state tensor"))
     if changed := kinds.count(Kind.AFTER):

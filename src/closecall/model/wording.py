@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable
 
 # More names than this make a line that nobody reads; the JSON report lists every tensor.
 NAMES_SHOWN = 3
+_LINE = 90
 
 
 def count(number: int, noun: str) -> str:
@@ -13,9 +14,11 @@ def count(number: int, noun: str) -> str:
 
 def some(names: Iterable[str]) -> str:
     listed = list(names)
-    shown = ", ".join(listed[:NAMES_SHOWN])
-    hidden = len(listed) - NAMES_SHOWN
-    return f"{shown} and {hidden:,} more" if hidden > 0 else shown
+    shown = listed[:NAMES_SHOWN]
+    while len(shown) > 1 and sum(map(len, shown)) > _LINE:
+        shown.pop()
+    hidden = len(listed) - len(shown)
+    return ", ".join(shown) + (f" and {hidden:,} more" if hidden else "")
 
 
 def size(value: float) -> str:
