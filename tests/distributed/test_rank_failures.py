@@ -74,7 +74,9 @@ def test_a_slow_rank_is_waited_for_until_the_timeout(pids, monkeypatch):
 @linux
 @pytest.mark.slow
 @pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGKILL])
-def test_ranks_end_with_their_caller(pids, blow):
+def test_ranks_end_with_their_caller(pids, blow, monkeypatch):
+    # A killed caller cannot remove the folder in which its ranks met.
+    monkeypatch.setenv("TMPDIR", str(pids.parent))
     script = (
         "import closecall, signal, torch; signal.signal(signal.SIGINT, signal.default_int_handler);"
         f"options = dict(how='sleep', pids={str(pids)!r});"
