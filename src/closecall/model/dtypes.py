@@ -21,6 +21,8 @@ _ROUNDOFF = {
 }
 FLOAT64_ROUNDOFF = _ROUNDOFF["float64"]
 FLOAT32_ROUNDOFF = _ROUNDOFF["float32"]
+# From one seed, `randn` is 3 roundoffs apart between instruction sets, and `orthogonal_` 12.
+ONE_SEED_ROUNDOFFS = 32
 
 
 @functools.cache

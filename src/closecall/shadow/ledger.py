@@ -154,7 +154,7 @@ class Ledger:
         **details: Any,
     ) -> None:
         cell = self.cell(tensor)
-        cell.node = self._add(tensor, op, origin, place, parents, **details)
+        cell.node = self._measure(tensor, self._add(tensor, op, origin, place, parents, **details))
         cell.views.clear()
         cell.remember(tensor)
 
@@ -166,33 +166,26 @@ class Ledger:
         if alike and covers_storage(view) and not base.partial:
             cell.views[geometry(view)] = parent
         elif base.partial or view.numel() * (1 + view.is_complex()) < base.fingerprint.numel:
-            cell.views[geometry(view)] = self._add(view, op, Origin.VIEW, place, (parent,))
+            node = self._add(view, op, Origin.VIEW, place, (parent,))
+            cell.views[geometry(view)] = self._measure(view, node)
         else:
-            node = self._blank(view, op, Origin.VIEW, place, (parent,))
+            node = self._add(view, op, Origin.VIEW, place, (parent,))
             self._backlog.add_view(node, base)
             cell.views[geometry(view)] = len(self.nodes) - 1
 
-    def _add(
-        self,
-        tensor: Tensor,
-        op: str,
-        origin: Origin,
-        place: Place,
-        parents: tuple[int, ...],
-        **details: Any,
-    ) -> int:
+    def _measure(self, tensor: Tensor, node: Node) -> int:
+        """Returns the index of `node`, which is the latest."""
         cell, request = self.cell(tensor), self._request
-        node = self._blank(tensor, op, origin, place, parents, **details)
         if request.stored_bits:
             fill(node, measure(tensor, cell.peek(tensor)))
-            if node.bits in request.stored_bits and node.error and not origin.stored:
+            if node.bits in request.stored_bits and node.error and not node.origin.stored:
                 cell.write(tensor, widen(tensor))
                 fill(node, measure(tensor, None))
         elif request.fingerprints:
             self._backlog.add(node, tensor, cell.peek(tensor))
         return len(self.nodes) - 1
 
-    def _blank(
+    def _add(
         self,
         tensor: Tensor,
         op: str,
@@ -247,7 +240,9 @@ class Ledger:
                 cell.write(values, self.shaker.constant(cell.read(values), tensor.dtype))
         if is_float(tensor) and request.nudge:
             cell.write(values, nudged(cell.read(values)))
-        return self._add(tensor, "stored", origin, place, (), name=name or None)
+        return self._measure(
+            tensor, self._add(tensor, "stored", origin, place, (), name=name or None)
+        )
 
     def _reinterpreted(self, tensor: Tensor, cell: Cell, place: Place) -> int:
         """The shadow has no bits to cast, so whatever is made of them has none either."""
@@ -257,4 +252,4 @@ class Ledger:
             self.restart(tensor, maker)
             return self.cell(tensor).node
         origin = Origin.OPAQUE if self.measured_nodes()[cell.node].error else Origin.MOVED
-        return self._add(tensor, maker.label, origin, place, maker.parents)
+        return self._measure(tensor, self._add(tensor, maker.label, origin, place, maker.parents))

@@ -16,7 +16,7 @@ from closecall.model.graph import Place
 from closecall.model.stack_traces import user_frames
 from closecall.shadow import private
 
-_TORCH = str(Path(torch.__file__).parent) + os.sep
+TORCH_FOLDER = str(Path(torch.__file__).parent) + os.sep
 _SHADOW = str(Path(__file__).parent) + os.sep
 _SIDES = str(Path(__file__).parents[1] / "sides") + os.sep
 # The files whose code has led to an op in this process. A report quotes no others.
@@ -42,7 +42,7 @@ def _classify(file: str, name: str) -> _Code:
         return _Code.OURS
     if file.startswith("<eval_with_key>"):
         return _Code.GRAPH
-    if file.startswith(_TORCH):
+    if file.startswith(TORCH_FOLDER):
         return _Code.COMPILER if name == "compile_wrapper" else _Code.TORCH
     return _Code.USER
 
@@ -119,7 +119,9 @@ class Places:
                 (node.meta for node in graph.graph.nodes if node.name == name), {}
             )
             modules = [path for path, _ in (meta.get("nn_module_stack") or {}).values()]
-            frames = user_frames(meta.get("stack_trace"), lambda file: file.startswith(_TORCH))
+            frames = user_frames(
+                meta.get("stack_trace"), lambda file: file.startswith(TORCH_FOLDER)
+            )
             file, number, function = frames[-1] if frames else (None, None, None)
             source = file and f"{file}:{number}"
             self._graph_lines[key] = Place("forward", (modules or [None])[-1], function, source)

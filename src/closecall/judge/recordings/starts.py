@@ -11,12 +11,11 @@ from closecall.judge.asks import CANDIDATE, REFERENCE
 from closecall.judge.maths import SAME_MATHS
 from closecall.judge.names import Names, pair_by_name
 from closecall.judge.recordings import values
-from closecall.model.dtypes import FLOAT32_ROUNDOFF, FLOAT64_ROUNDOFF, roundoff
+from closecall.model.dtypes import FLOAT32_ROUNDOFF, FLOAT64_ROUNDOFF, ONE_SEED_ROUNDOFFS, roundoff
 from closecall.model.graph import Node
 from closecall.model.recording import Recording, Recordings, Role, Source, Value
 
-# From one seed, `randn` is 3 roundoffs apart between instruction sets, and `orthogonal_` 12.
-LAST_PLACES = 32 * FLOAT32_ROUNDOFF
+LAST_PLACES = ONE_SEED_ROUNDOFFS * FLOAT32_ROUNDOFF
 # A few numbers may be small beside the range that they were drawn from, or have been computed.
 _BY_LUCK = 8
 # Only so many tensors of the same shape are tried for each that has no namesake.

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from closecall.judge.names import Names
+from closecall.judge.pictures import illustrated_state
 from closecall.judge.state.blocks import plain
 from closecall.judge.state.common import in_common
-from closecall.judge.pictures import illustrated_state
 from closecall.judge.state.explain import explain
 from closecall.judge.state.matching import Matching, match_values, pair_names
 from closecall.judge.state.memory import tie_stories

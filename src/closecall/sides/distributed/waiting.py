@@ -12,18 +12,17 @@ from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
-import torch
+from closecall.shadow.places import TORCH_FOLDER
 
 _SECONDS_PER_TICK = 0.5
 # Ranks that have all been idle in a collective for this long have nothing on its way to them.
 _SECONDS_TO_DEADLOCK = 4
 # The share of a core that gloo's polling and this watcher use is far below this.
 _IDLE = 0.03
-_TORCH = str(Path(torch.__file__).parent) + os.sep
 _OURS = str(Path(__file__).parents[2]) + os.sep
-_COLLECTIVES = (f"{_TORCH}distributed{os.sep}", f"{_TORCH}nn{os.sep}parallel{os.sep}")
+_COLLECTIVES = (f"{TORCH_FOLDER}distributed{os.sep}", f"{TORCH_FOLDER}nn{os.sep}parallel{os.sep}")
 # Reading from a slow disk is idle too.
-_CHECKPOINTS = f"{_TORCH}distributed{os.sep}checkpoint{os.sep}"
+_CHECKPOINTS = f"{TORCH_FOLDER}distributed{os.sep}checkpoint{os.sep}"
 # Calls that block in C++: an op such as `wait_tensor`, and DDP's reduction at the end of backward.
 _BLOCKING = ("__call__", "redispatch", "_engine_run_backward")
 
@@ -91,13 +90,13 @@ def _look(thread: int) -> tuple[object, str | None]:
     if not (
         # Python's own locks, sleeps and pipes have a frame or a line that does not match.
         (file.startswith(_COLLECTIVES) and not file.startswith(_CHECKPOINTS))
-        or (file.startswith(_TORCH) and name in _BLOCKING)
+        or (file.startswith(TORCH_FOLDER) and name in _BLOCKING)
         or "wait()" in linecache.getline(file, top.f_lineno)
     ):
         return spot, None
     for frame in frames:
         code = frame.f_code
-        if not code.co_filename.startswith((_TORCH, _OURS, "<")):
+        if not code.co_filename.startswith((TORCH_FOLDER, _OURS, "<")):
             return spot, f"{code.co_filename}:{frame.f_lineno}, in {code.co_qualname}"
     in_backward = any(frame.f_code.co_name == _BLOCKING[-1] for frame in frames)
     return spot, "a reduction of gradients" if in_backward else "the joining of the results"

@@ -2,12 +2,9 @@
 
 import dataclasses
 import functools
-import os
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
 from closecall.judge.names import unwrapped
@@ -17,10 +14,9 @@ from closecall.model.stack_traces import user_frames
 from closecall.model.trace import Watch
 from closecall.model.wording import NAMES_SHOWN
 from closecall.shadow.measure import hash_values
+from closecall.shadow.places import TORCH_FOLDER
 from closecall.sides.compiled_graphs import Graph, Plan, Recompiler, Step
 from closecall.studies.diagnosis.compiled_symptom import Bench
-
-_TORCH = str(Path(torch.__file__).parent) + os.sep
 
 
 def narrow(steps: Sequence[Step], shows: Callable[[Sequence[Step]], bool]) -> Sequence[Step]:
@@ -110,4 +106,6 @@ def culprit_of(steps: Sequence[Step], names: Mapping[int, str], phase: Phase) ->
 
 
 def _user_lines(step: Step) -> list[tuple[str, str, str]]:
-    return user_frames(step.nodes[0].meta.get("stack_trace"), lambda file: file.startswith(_TORCH))
+    return user_frames(
+        step.nodes[0].meta.get("stack_trace"), lambda file: file.startswith(TORCH_FOLDER)
+    )

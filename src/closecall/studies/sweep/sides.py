@@ -12,6 +12,7 @@ from torch import Tensor
 
 from closecall.judge.asks import CANDIDATE, ROLES
 from closecall.judge.sweep.axes import Spot
+from closecall.model.dtypes import ONE_SEED_ROUNDOFFS
 from closecall.model.errors import SideError
 from closecall.model.trace import RunRequest, Side, Trace
 from closecall.sides.ambient import seeded_and_restored
@@ -30,8 +31,6 @@ from closecall.studies.sweep.parcel import Setup
 from closecall.studies.sweep.pool import leased
 from closecall.studies.sweep.switches import Settings, SwitchedSide, out_of_reach, switched_job
 
-# Under other vector instructions, one seed draws normal values that are a few last places apart.
-_LAST_PLACES = 16
 _ROLE = ROLES[CANDIDATE]
 
 
@@ -154,6 +153,7 @@ def _drawn_alike(ours: Tensor, theirs: Tensor) -> bool:
     wide = torch.complex128 if ours.is_complex() else torch.float64
     one, other = ours.to("cpu", wide), theirs.to("cpu", wide)
     # Narrower values are drawn in float32 and then rounded, which few of them notice.
-    roundoff = torch.finfo(ours.dtype).eps
-    places = _LAST_PLACES if ours.dtype.itemsize > 2 else 1
-    return bool(0 < (one - other).norm() <= places * roundoff * other.norm())
+    roundoffs = ONE_SEED_ROUNDOFFS if ours.dtype.itemsize > 2 else 2
+    return bool(
+        0 < (one - other).norm() <= roundoffs * torch.finfo(ours.dtype).eps / 2 * other.norm()
+    )
