@@ -190,3 +190,19 @@ def test_frequencies_cast_with_the_model_are_named():
     model = named(rotary=Rotary(), body=mlp())
     report = compare(model, copy.deepcopy(model).bfloat16(), batch(rows=2048))
     assert (report.verdict, report.culprit.tensor) == ("imprecise", "rotary.rates")
+
+
+@pytest.mark.slow
+def test_a_gap_that_folding_may_explain_is_not_blamed_on_the_first_folded_weight():
+    model = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64), nn.Linear(64, 64)).eval()
+    model[1].running_var.uniform_(0.5, 2)
+    folded = copy.deepcopy(model)
+    folded[0], folded[1] = nn.utils.fuse_linear_bn_eval(folded[0], folded[1]), nn.Identity().eval()
+    x = torch.randn(64, 64)
+    reports = [
+        compare(model, lambda x, gain=1 + step * 5e-8: folded(x) * gain, x, backward=False)
+        for step in range(1, 12)
+    ]
+    undecided = [report for report in reports if report.verdict == "inconclusive"]
+    assert undecided
+    assert not any(report.culprit and report.culprit.phase == "state" for report in undecided)

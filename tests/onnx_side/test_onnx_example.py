@@ -16,6 +16,7 @@ def test_distilgpt2_and_its_export_differ_by_rounding(case):
     report = closecall.compare(**case())
     assert report.verdict == "rounding"
     assert "every op has a float64 shadow" in report.to_dict()["checked"]
+    assert "only above its noise" in report.to_dict()["checked"][-1]
 
 
 def test_one_changed_epsilon_is_placed(case):

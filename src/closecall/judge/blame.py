@@ -100,7 +100,8 @@ def _other_maths(evidence: Evidence, locator: Locator, pairs: list[Pair]) -> Bla
     read = {node.name for node in (*found.ours, *found.theirs) if node.origin.stored}
     unequal = [link for link in evidence.pairing.links if not link.settled]
     if blamed := [link for link in unequal if read & {n for s in link.sides for n in s.names}]:
-        return _state(evidence, blamed)
+        # Folded weights differ for no harm, so without a clear fault they are no lead.
+        return _state(evidence, blamed) if evidence.ruled(Verdict.DIFFERENT) else Blame()
     blame = locator.other_maths(pairs, found)
     return (
         usual_causes.wrong_mode(evidence, found)

@@ -132,7 +132,7 @@ def _named(node: Node) -> str:
     return f"{node.name or node.op}" + (f" in {node.place.module}" if node.place.module else "")
 
 
-def shadow_coverage(evidence: Evidence) -> str:
+def shadow_coverage(evidence: Evidence) -> Iterator[str]:
     gaps = []
     for runs in evidence.sides:
         unseen = dict.fromkeys(n.op for n in runs.pinned.nodes if n.origin is Origin.OPAQUE)
@@ -140,7 +140,9 @@ def shadow_coverage(evidence: Evidence) -> str:
             unseen["compiled code"] = None
         if unseen:
             gaps.append(f"{some(unseen)} in the {ROLES[runs.side]}")
-    return f"no float64 shadow for {' or '.join(gaps)}" if gaps else "every op has a float64 shadow"
+    yield f"no float64 shadow for {' or '.join(gaps)}" if gaps else "every op has a float64 shadow"
+    if not gaps and any(runs.foreign for runs in evidence.sides):
+        yield "a fault of the runtime itself shows only above its noise"
 
 
 def top_prediction(pairing: Pairing, traces: Traces) -> str | None:

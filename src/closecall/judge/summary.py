@@ -152,7 +152,7 @@ def conclude(
         bits_lost=bits_lost,
         detection_limit=_detection_limit(evidence) if verdict is Verdict.ROUNDING else None,
         prediction=remarks.top_prediction(pairing, traces),
-        checked=(_counts(pairing, traces), remarks.shadow_coverage(evidence)),
+        checked=(_counts(pairing, traces), *remarks.shadow_coverage(evidence)),
         notes=tuple(dict.fromkeys((*notes, *evidence.notes, *pairing.notes))),
         advice=tuple(blame.advice or _advice(evidence, verdict, blame)),
         tensors=(
