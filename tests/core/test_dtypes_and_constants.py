@@ -206,3 +206,20 @@ def test_a_gap_that_folding_may_explain_is_not_blamed_on_the_first_folded_weight
     undecided = [report for report in reports if report.verdict == "inconclusive"]
     assert undecided
     assert not any(report.culprit and report.culprit.phase == "state" for report in undecided)
+
+
+def test_among_folded_weights_the_cause_speaks_of_the_faulty_one_alone():
+    layers = [
+        kind(16, 16) if kind is nn.Linear else kind(16) for kind in [nn.Linear, nn.BatchNorm1d] * 3
+    ]
+    model = nn.Sequential(*layers).eval()
+    for norm in model[1::2]:
+        norm.running_var.uniform_(0.5, 2)
+    folded = copy.deepcopy(model)
+    folded[3].running_var *= 1.02
+    for index in (0, 2, 4):
+        folded[index] = nn.utils.fuse_linear_bn_eval(folded[index], folded[index + 1])
+        folded[index + 1] = nn.Identity().eval()
+    report = compare(model, folded, torch.randn(8, 16), backward=False)
+    assert (report.verdict, report.culprit.module) == ("different", "2")
+    assert "folded into it" in report.cause

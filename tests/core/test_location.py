@@ -217,3 +217,13 @@ def test_torchscript_and_exported_models(convert):
     port.norm.eps = 1e-6
     report = compare(model, convert(port), x)
     assert (report.verdict, report.culprit.module) == ("different", "norm")
+
+
+@pytest.mark.slow
+def test_where_bits_part_is_not_guessed_from_the_source_of_compiled_code():
+    def other_rounding(graph, inputs):
+        return lambda x: tuple(y.float() for y in graph(x.double()))
+
+    compiled = torch.compile(lambda x: x.sin().exp().cos() * (1 / 3), backend=other_rounding)
+    report = compare(lambda x: x.sin().exp().cos() / 3, compiled, torch.randn(500))
+    assert (report.verdict, report.culprit) == ("rounding", None)

@@ -100,8 +100,7 @@ def _other_maths(evidence: Evidence, locator: Locator, pairs: list[Pair]) -> Bla
     read = {node.name for node in (*found.ours, *found.theirs) if node.origin.stored}
     unequal = [link for link in evidence.pairing.links if not link.settled]
     if blamed := [link for link in unequal if read & {n for s in link.sides for n in s.names}]:
-        # Folded weights differ for no harm, so without a clear fault they are no lead.
-        return _state(evidence, blamed) if evidence.ruled(Verdict.DIFFERENT) else Blame()
+        return _stored_otherwise(evidence, blamed, len(unequal))
     blame = locator.other_maths(pairs, found)
     return (
         usual_causes.wrong_mode(evidence, found)
@@ -109,6 +108,20 @@ def _other_maths(evidence: Evidence, locator: Locator, pairs: list[Pair]) -> Bla
         or usual_causes.padding(evidence, pairs, blame)
         or blame
     )
+
+
+def _stored_otherwise(evidence: Evidence, blamed: list[Link], unequal: int) -> Blame:
+    """The candidate's code expects other values, as where a norm is folded into its weights."""
+    if not evidence.ruled(Verdict.DIFFERENT):
+        # Such weights differ for no harm, so without a clear fault they are no lead.
+        return Blame(advice=["compare a form in which no weights are folded"])
+    blame = _state(evidence, blamed)
+    if unequal > len(blamed) and (story := blame.stories.get(blamed[0].name)):
+        blame.cause = (
+            f"the results first part where this tensor is read ({story.rstrip('.')}); "
+            "if something is folded into it, check that too"
+        )
+    return blame
 
 
 def _out_of_sight(evidence: Evidence, locator: Locator, pairs: list[Pair]) -> Blame:

@@ -171,6 +171,11 @@ class Locator:
 
     def first_other_bits(self, pairs: list[Pair]) -> Culprit | None:
         """The first value that is the same in exact arithmetic and not in real."""
+        evidence = self._evidence
+        compiled = [runs.side for runs in evidence.sides if runs.pinned.uncompiled]
+        if not all(evidence.watched(pair, side) for side in compiled for pair in pairs):
+            # The nodes hold the source program's bits, not those of the compiled code.
+            return None
         theirs, matching = self._graphs[REFERENCE].nodes, self.matching
         for index in sorted(ancestors(self.nodes, self.results(pairs))):
             node = self.nodes[index]

@@ -41,8 +41,10 @@ def on_plain_runs(pairing: Pairing, traces: Traces) -> Iterator[str]:
         if theirs != ours:
             yield f"{pair.name} is {theirs} in the reference and {ours} in the candidate"
             break
-    if unlike := [name or "the model" for name in unlike_modes(traces)]:
-        yield f"one side is in training mode and the other in evaluation mode: {some(unlike)}"
+    for side, role in enumerate(ROLES):
+        modes = unlike_modes(traces).items()
+        if alone := [name or "the model" for name, theirs in modes if theirs != bool(side)]:
+            yield f"in training mode only in the {role}: {some(alone)}"
     for side, names in lost_ties(pairing.links, traces):
         yield f"{' and '.join(names)} are one tensor only in the {ROLES[side]}"
 
