@@ -53,7 +53,7 @@ def test_a_mode_that_changes_nothing_is_a_note():
     model = mlp()
     report = compare(model, copy.deepcopy(model).eval(), batch())
     assert report.verdict == "identical"
-    assert "evaluation mode" in notes(report)
+    assert "in training mode only in the reference" in notes(report)
 
 
 def test_a_lost_tie():

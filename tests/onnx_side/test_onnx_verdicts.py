@@ -198,3 +198,18 @@ def test_the_optimisers_pass_is_named(tmp_path):
     report = closecall.compare(reference, write(tmp_path, text), randn(8, 64) / 2 - 2)
     assert (report.verdict, report.culprit.function) == ("different", "node_gelu")
     assert "pass GeluFusionL1 changes the result of node node_gelu" in report.to_dict()["cause"]
+
+
+def test_another_epsilon_is_no_rounding_of_a_constant_however_late_it_shows(tmp_path):
+    graph = """g (float[16, 64] x) => (float[16, 64] y) {
+        n = LayerNormalization <epsilon = 0.000001> (x, gain)
+        close = Mul(x, unit)
+        gap = Sub(n, close)
+        y = Tanh(gap)
+    }"""
+    x = F.layer_norm(randn(16, 64), (64,), eps=0) * 8
+    file = write(
+        tmp_path, graph, "model.onnx", {"gain": torch.ones(64), "unit": torch.tensor(0.125)}
+    )
+    report = closecall.compare(lambda x: (F.layer_norm(x, (64,)) - x * 0.125).tanh(), file, x)
+    assert (report.verdict, report.culprit.op) == ("different", "onnx.LayerNormalization")

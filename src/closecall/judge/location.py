@@ -7,7 +7,7 @@ from functools import cached_property
 
 from closecall.judge import causes, losses
 from closecall.judge.asks import CANDIDATE, REFERENCE, Inquiry
-from closecall.judge.divergence import Divergence, Fault, find_divergence
+from closecall.judge.divergence import Divergence, Fault, find_divergence, odd_constants
 from closecall.judge.evidence import Evidence
 from closecall.judge.matching import Graph, Matching, ancestors
 from closecall.judge.names import unwrapped_module
@@ -77,6 +77,8 @@ def _may_be_rounding(
 ) -> bool:
     if any(node.origin is Origin.OPAQUE for node in (*found.theirs, *found.ours)):
         return True
+    if odd_constants(found.ours, found.theirs):
+        return False
     stored = []
     for region, (tensors, scalars) in zip((found.theirs, found.ours), loose, strict=True):
         if any(value in scalars for node in region for _, value in node.settings):

@@ -61,7 +61,9 @@ class Graph:
             slack = max(
                 (self.singles[parent].slack for parent in node.parents), default=_EXACT_SLACK
             )
-            if node.origin is Origin.OPAQUE or (node.origin.stored and node.bits in loose):
+            # A mask of zeros and minus infinity has no last place to be unsure of.
+            rounded = node.origin.stored and node.bits in loose and node.fingerprint.energy
+            if node.origin is Origin.OPAQUE or rounded:
                 slack = max(slack, 2 * node.roundoff, 4 * FLOAT32_ROUNDOFF)
             elif loose_scalars and any(value in loose_scalars for _, value in node.settings):
                 slack = max(slack, 4 * FLOAT32_ROUNDOFF)
