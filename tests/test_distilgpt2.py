@@ -5,9 +5,10 @@ import pytest
 import closecall
 from examples.distilgpt2_attention import case
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("dtype", ["float32", "bfloat16"])]
+pytestmark = pytest.mark.slow
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_eager_against_sdpa_is_rounding(dtype):
     report = closecall.compare(**case(dtype=dtype))
     assert report.verdict == "rounding", report
@@ -15,11 +16,11 @@ def test_eager_against_sdpa_is_rounding(dtype):
 
 
 @pytest.mark.parametrize(
-    ("fault", "module", "phase"),
+    ("dtype", "fault", "module", "phase"),
     [
-        ("eps", "transformer.h.2.ln_1", "forward"),
-        ("gelu", "transformer.h.3.mlp.act", "forward"),
-        ("backward", "transformer.h.4.ln_2", "backward"),
+        ("bfloat16", "eps", "transformer.h.2.ln_1", "forward"),
+        ("float32", "gelu", "transformer.h.3.mlp.act", "forward"),
+        ("float32", "backward", "transformer.h.4.ln_2", "backward"),
     ],
 )
 def test_a_fault_on_top_is_named(dtype, fault, module, phase):

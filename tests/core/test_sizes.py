@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from closecall import compare
+from closecall.model.bits import same_bits
 from tests.core.models import DTYPES, SEEDS, Apply, batch, mlp, named, notes, rewritten
 
 
@@ -187,3 +188,9 @@ def test_an_unstable_formula_in_float64_is_imprecise():
         lambda x: x.var(-1, correction=0), lambda x: (x * x).mean(-1) - x.mean(-1) ** 2, x
     )
     assert report.verdict == "imprecise"
+
+
+def test_the_bits_of_a_tensor_without_memory_can_be_compared():
+    zeros = torch._efficientzerotensor((3, 4))
+    assert same_bits(zeros, torch.zeros(3, 4))
+    assert not same_bits(zeros[1:], torch.ones(2, 4))

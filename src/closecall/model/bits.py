@@ -66,7 +66,8 @@ def _is_plain_memory(tensor: Tensor) -> bool:
         and tensor.is_cpu
         and tensor.is_contiguous()
         and not (tensor.is_conj() or tensor.is_neg())
-        and tensor.untyped_storage().data_ptr() != 0
+        # Zero tensors and freed storages start at a null pointer.
+        and tensor.data_ptr() > int(tensor.storage_offset()) * tensor.element_size()
     )
 
 
