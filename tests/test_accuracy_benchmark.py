@@ -25,7 +25,7 @@ def test_rewrites_keep_the_maths(name):
     architecture, rng = ARCHITECTURES[name], Random(0)
     torch.manual_seed(0)
     reference = Side(make_model(architecture, rng), architecture.inputs)
-    inputs = make_inputs(architecture, rng, torch.float32)
+    inputs = make_inputs(architecture, rng, torch.float32, "cpu")
     exact = measure.run_float64(reference, inputs)
     for rewrite in sorted(architecture.rewrites):
         candidate = copy.deepcopy(reference)

@@ -8,6 +8,7 @@ import multiprocessing
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import torch
 from rich.console import Console
@@ -23,13 +24,21 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _judge_all(seeds: range, jobs: int) -> Iterator[Outcome]:
+def _prepare() -> None:
+    # The thread count changes bits, and so which faults count.
+    torch.set_num_threads(1)
+    # TF32 is a real loss of digits, and a harmless rewrite can make cuDNN choose it.
+    torch.backends.cudnn.allow_tf32 = False
+
+
+def _judge_all(seeds: range, jobs: int, device: str) -> Iterator[Outcome]:
+    judge = partial(judge_seed, device=device)
     if jobs == 1:
-        yield from map(judge_seed, seeds)
+        yield from map(judge, seeds)
         return
     context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(jobs, context, torch.set_num_threads, (1,)) as pool:
-        yield from pool.map(judge_seed, seeds)
+    with ProcessPoolExecutor(jobs, context, _prepare) as pool:
+        yield from pool.map(judge, seeds)
 
 
 def main() -> int:
@@ -38,18 +47,18 @@ def main() -> int:
     parser.add_argument("--pairs", type=_positive, default=1000, help="how many (default: 1000)")
     parser.add_argument("--jobs", type=_positive, default=1, help="processes (default: 1)")
     parser.add_argument("--show", type=int, metavar="SEED", help="print one pair's full report")
+    parser.add_argument("--device", default="cpu", help="such as cuda (default: cpu)")
     options = parser.parse_args()
-    # The thread count changes bits, and so which faults count.
-    torch.set_num_threads(1)
+    _prepare()
 
     if options.show is not None:
-        outcome = judge_seed(options.show)
+        outcome = judge_seed(options.show, options.device)
         answers = ", ".join(f"{judge}: {outcome.answers[judge]}" for judge in JUDGES)
         print(outcome.label, answers, "", outcome.report, sep="\n")
         return 0
 
     seeds = range(options.first, options.first + options.pairs)
-    judged, console = _judge_all(seeds, options.jobs), Console(stderr=True)
+    judged, console = _judge_all(seeds, options.jobs, options.device), Console(stderr=True)
     outcomes = list(track(judged, "Judging", len(seeds), console=console, transient=True))
     print(summarise(outcomes))
     return 1 if missed_targets(outcomes) else 0

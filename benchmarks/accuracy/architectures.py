@@ -171,16 +171,18 @@ def make_model(architecture: Architecture, rng: Random) -> nn.Module:
     return model.train(architecture.training)
 
 
-def make_inputs(architecture: Architecture, rng: Random, dtype: torch.dtype) -> tuple[Tensor, ...]:
+def make_inputs(
+    architecture: Architecture, rng: Random, dtype: torch.dtype, device: str
+) -> tuple[Tensor, ...]:
     batch, length = rng.randint(2, 4), rng.randint(6, 12)
     shapes = {"pixel_values": (3, 16, 16), "input_features": (8, 24), "input_values": (120,)}
 
     def make(name: str) -> Tensor:
         if name in shapes:
-            return torch.randn(batch, *shapes[name]).to(dtype).requires_grad_()
+            return torch.randn(batch, *shapes[name]).to(device, dtype).requires_grad_()
         if name == "attention_mask":
             # Padding on the right leaves no row fully masked, where kernels really differ.
             return (torch.arange(length) < torch.randint(3, length + 1, (batch, 1))).long()
         return torch.randint(3, VOCABULARY, (batch, length))
 
-    return tuple(map(make, architecture.inputs))
+    return tuple(make(name).to(device) for name in architecture.inputs)

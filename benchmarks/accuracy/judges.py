@@ -49,8 +49,8 @@ class Outcome:
         return fault is not None and self.caught and self.verdict != fault.verdict
 
 
-def judge_seed(seed: int) -> Outcome:
-    pair = make_pair(seed)
+def judge_seed(seed: int, device: str = "cpu") -> Outcome:
+    pair = make_pair(seed, device)
     answers = baselines(pair)
     try:
         report = closecall.compare(pair.reference, pair.candidate, pair.inputs, loss=measure.loss)

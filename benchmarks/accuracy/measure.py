@@ -21,7 +21,7 @@ SCALE_FLOOR = 1e-3
 def loss(output: Tensor) -> Tensor:
     """A fixed, uneven weighting, with weights that every dtype holds exactly."""
     weights = torch.randint(-64, 65, output.shape, generator=torch.Generator().manual_seed(0))
-    return (output * (weights / 64)).sum()
+    return (output * (weights.to(output.device) / 64)).sum()
 
 
 def run(side: Side, inputs: tuple[Tensor, ...]) -> Results:
@@ -29,8 +29,8 @@ def run(side: Side, inputs: tuple[Tensor, ...]) -> Results:
     leaves = {f"input {i}": x for i, x in enumerate(inputs)} | dict(side.named_parameters())
     leaves = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
     buffers = [(buffer, buffer.clone()) for buffer in side.buffers()]
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+    with torch.random.fork_rng(devices=[inputs[0].device] if inputs[0].is_cuda else []):
+        torch.manual_seed(0)
         output = side(*inputs)
         gradients = torch.autograd.grad(loss(output), [*leaves.values()], materialize_grads=True)
     for buffer, before in buffers:

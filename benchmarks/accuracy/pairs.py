@@ -60,7 +60,7 @@ class Pair:
     inputs: tuple[Tensor, ...]
 
 
-def make_pair(seed: int) -> Pair:
+def make_pair(seed: int, device: str = "cpu") -> Pair:
     rng = Random(seed)
     harmless = rng.random() < HARMLESS_SHARE
     name, dtype_name = rng.choice(list(ARCHITECTURES)), rng.choice(DTYPES)
@@ -70,8 +70,9 @@ def make_pair(seed: int) -> Pair:
     reference_dtype = torch.float32 if set(rewrites) & set(NARROWING) else dtype
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        reference = Side(make_model(architecture, rng), architecture.inputs).to(reference_dtype)
-        inputs = make_inputs(architecture, rng, reference_dtype)
+        reference = Side(make_model(architecture, rng), architecture.inputs)
+        reference.to(device, reference_dtype)
+        inputs = make_inputs(architecture, rng, reference_dtype, device)
         candidate, fault = copy.deepcopy(reference), None
         for rewrite in rewrites:
             REWRITES[rewrite](candidate, dtype, rng)

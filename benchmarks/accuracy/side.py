@@ -26,7 +26,9 @@ class Side(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         inputs = tuple(map(self._prepare, inputs))
-        with torch.autocast("cpu", self.autocast, enabled=self.autocast is not None):
+        with torch.autocast(
+            inputs[0].device.type, self.autocast, enabled=self.autocast is not None
+        ):
             if self.split_at is None:
                 return self._evaluate(inputs)
             parts = zip(*(x.tensor_split([self.split_at]) for x in inputs), strict=True)

@@ -27,7 +27,7 @@ def _buffers(module: nn.Module) -> list[Tensor]:
 @fault("perturbed weight", lambda module: bool(_weights(module)))
 def _perturbed_weight(module: nn.Module, rng: Random) -> str:
     weight, size = rng.choice(_weights(module)), rng.choice((1e-2, 1e-3, 1e-4))
-    weight.copy_(weight * (1 + size * torch.randn(weight.shape)))
+    weight.copy_(weight * (1 + size * torch.randn(weight.shape).to(weight.device)))
     return f"relative noise of {size:g}"
 
 

@@ -15,7 +15,7 @@ from closecall.judge.pictures import illustrated_audit
 from closecall.model.bits import same_bits
 from closecall.model.dtypes import FLOAT64_ROUNDOFF
 from closecall.model.finding import Finding, Table, TensorFinding, Verdict
-from closecall.model.graph import Origin
+from closecall.model.graph import Node, Origin
 from closecall.model.trace import Key, Kind, RunRequest, Trace, Watch
 from closecall.model.wording import count, dtype_name, some
 
@@ -37,10 +37,10 @@ def _judged(plain: Trace, trace: Trace, request: RunRequest) -> Inquiry[Finding]
     tensors = {key: _measured(key, trace) for key in trace.results}
     ranked = losses.ranked_losses(trace.nodes, _upstream(trace, tensors), trace.roundoff)
     ranked = [loss for loss in ranked if loss.bits > _ORDINARY_BITS][:_PLACES_RANKED]
-    kernel_errors = yield from _kernel_errors(ranked, trace, request)
+    audited = yield from _audited(ranked, trace, request)
     reasons = [
-        losses.explain_loss(loss, trace.nodes, trace, error)
-        for loss, error in zip(ranked, kernel_errors, strict=True)
+        losses.explain_loss(loss, trace.nodes, trace, node)
+        for loss, node in zip(ranked, audited, strict=True)
     ]
     unseen = list(_unseen(plain, trace))
     kinds = [key.kind for key in tensors]
@@ -58,8 +58,8 @@ def _judged(plain: Trace, trace: Trace, request: RunRequest) -> Inquiry[Finding]
     limit = IMPRECISE * trace.roundoff
     harmed = [key for key, tensor in tensors.items() if (tensor.candidate_error or 0) > limit]
     reaching = _upstream(trace, harmed)
-    for loss, reason, kernel_error in zip(ranked, reasons, kernel_errors, strict=True):
-        if loss.index in reaching and _is_serious(loss, trace, kernel_error):
+    for loss, reason, node in zip(ranked, reasons, audited, strict=True):
+        if loss.index in reaching and _is_serious(loss, trace, node):
             for key in harmed:
                 tensors[key] = dataclasses.replace(tensors[key], verdict=Verdict.IMPRECISE)
             return dataclasses.replace(
@@ -70,7 +70,7 @@ def _judged(plain: Trace, trace: Trace, request: RunRequest) -> Inquiry[Finding]
                 cause=reason,
                 worst=max(tensors.values(), key=_badness),
                 bits_lost=loss.bits,
-                advice=(losses.ADVICE,),
+                advice=(losses.advice(node),),
                 tensors=tuple(tensors.values()),
             )
     if unseen:
@@ -84,19 +84,19 @@ def _upstream(trace: Trace, keys: Iterable[Key]) -> set[int]:
     return ancestors(trace.nodes, [node for node in nodes if node is not None])
 
 
-def _kernel_errors(ranked: list[Loss], trace: Trace, request: RunRequest) -> Inquiry[list[float]]:
+def _audited(ranked: list[Loss], trace: Trace, request: RunRequest) -> Inquiry[list[Node]]:
     if not ranked:
         return []
     asked = frozenset(loss.index - loss.node.output for loss in ranked)
     replay = yield Ask(0, dataclasses.replace(request, check_kernels=asked), "kernel audit")
     audited = replay if len(replay.nodes) == len(trace.nodes) else trace
-    return [audited.nodes[loss.index].kernel_error for loss in ranked]
+    return [audited.nodes[loss.index] for loss in ranked]
 
 
-def _is_serious(loss: Loss, trace: Trace, kernel_error: float) -> bool:
+def _is_serious(loss: Loss, trace: Trace, audited: Node) -> bool:
     """Gradients cancel by their nature, so in backward only error that is made there counts."""
     if loss.node.place.phase == "backward" and not losses.error_made(
-        loss, trace.nodes, trace, kernel_error
+        loss, trace.nodes, trace, audited
     ):
         return False
     return 2**loss.bits > IMPRECISE or loss.node.error == math.inf

@@ -168,8 +168,8 @@ class Locator:
                 "to round; in float64 it is right"
             )
             return Blame(culprit, cause, verdict=Verdict.DIFFERENT)
-        cause = losses.explain_loss(loss, self.nodes, runs.pinned, node.kernel_error)
-        return Blame(culprit, cause, [losses.ADVICE])
+        cause = losses.explain_loss(loss, self.nodes, runs.pinned, node)
+        return Blame(culprit, cause, [losses.advice(node)])
 
     def first_other_bits(self, pairs: list[Pair]) -> Culprit | None:
         """The first value that is the same in exact arithmetic and not in real."""

@@ -19,8 +19,8 @@ _TABLE_ERROR = 1 / 32
 # An op this many roundoffs from exact on its own inputs is itself the loss.
 LOSSY_KERNEL = 8
 _CANCELLING = {"sub", "rsub", "add", "sum", "mean", "mm", "bmm", "addmm"}
-
-ADVICE = "do this step in a wider dtype, or in a form that is stable"
+# TF32 costs some 3,000 roundings of float32. A kernel far below that did not use it.
+_TF32_KERNEL = 200
 
 
 @dataclass(frozen=True)
@@ -158,9 +158,20 @@ def hidden_losses(matching: Matching, results: list[int]) -> Iterator[tuple[int,
             yield index, ratio
 
 
-def explain_loss(loss: Loss, nodes: list[Node], trace: Trace, kernel_error: float) -> str:
+def advice(audited: Node) -> str:
+    if _used_tf32(audited):
+        return f"set torch.backends.{audited.tf32}.allow_tf32 = False, unless TF32 is meant"
+    return "do this step in a wider dtype, or in a form that is stable"
+
+
+def _used_tf32(audited: Node) -> bool:
+    return audited.tf32 is not None and audited.kernel_error > _TF32_KERNEL
+
+
+def explain_loss(loss: Loss, nodes: list[Node], trace: Trace, audited: Node) -> str:
+    """`audited` is the loss's node from a run that checked its kernel."""
     node = loss.node
-    if made := error_made(loss, nodes, trace, kernel_error):
+    if made := error_made(loss, nodes, trace, audited):
         return made
     cancels = node.op.rpartition(".")[2].rstrip("_").lower() in _CANCELLING
     if cancels and any(nodes[parent].error for parent in node.parents):
@@ -168,7 +179,7 @@ def explain_loss(loss: Loss, nodes: list[Node], trace: Trace, kernel_error: floa
     return f"{node.op} magnifies the rounding error of its {node.dtype} operands"
 
 
-def error_made(loss: Loss, nodes: list[Node], trace: Trace, kernel_error: float) -> str | None:
+def error_made(loss: Loss, nodes: list[Node], trace: Trace, audited: Node) -> str | None:
     """How a place makes error of its own. None if it only magnifies what it is given."""
     node = loss.node
     if node.error == math.inf:
@@ -177,8 +188,10 @@ def error_made(loss: Loss, nodes: list[Node], trace: Trace, kernel_error: float)
         return "it holds the reference's values, rounded to a narrower dtype than it is stored in"
     if node.roundoff > trace.roundoff:
         return f"{node.op} rounds to {node.dtype}, although the declared dtype is {trace.declared}"
+    if _used_tf32(audited):
+        return f"{node.op} runs in TF32, which keeps 11 of float32's 24 bits of each operand"
     if loss.steps > 1 and loss.bits > 2 * _jump(nodes, loss.index, trace.roundoff):
         return f"{node.op} accumulates {loss.steps:,} times in {node.dtype}, rounding at every step"
-    if kernel_error > LOSSY_KERNEL:
+    if (kernel_error := audited.kernel_error) > LOSSY_KERNEL:
         return f"the kernel of {node.op} is {kernel_error:,.0f} roundings off on its own inputs"
     return None

@@ -50,8 +50,9 @@ def on_plain_runs(pairing: Pairing, traces: Traces) -> Iterator[str]:
 
 
 def _has_nan(tensor: Tensor) -> bool:
-    # A sum is ten times as quick, but 8-bit floats have none.
-    if not is_float(tensor) or (tensor.element_size() > 1 and not tensor.sum().isnan()):
+    # A sum is ten times as quick, but 8-bit floats and half-precision complex numbers have none.
+    summable = tensor.is_floating_point() and tensor.element_size() > 1
+    if not is_float(tensor) or (summable and not tensor.sum().isnan()):
         return False
     return bool(tensor.isnan().any())
 

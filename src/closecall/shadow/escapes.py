@@ -1,14 +1,17 @@
 """Ways in which a program can get out from under a dispatch mode."""
 
 import contextlib
+import functools
+import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from closecall.model.dtypes import is_float
 from closecall.shadow import private
+from closecall.shadow.call import tensors_in
 
 _EXITS = {
     "numpy": "a NumPy round trip",
@@ -21,6 +24,8 @@ _EXITS = {
 def uncompiled() -> Iterator[None]:
     """Run the source program. Left alone, compiled code would fall back to eager for good."""
     with (
+        # Autograd gives each GPU a thread, which would race on a mode and number its nodes anew.
+        torch.autograd.set_multithreading_enabled(False),
         torch.compiler.set_stance("force_eager"),
         private.unfused_torchscript(),
         private.plain_control_flow(),
@@ -43,31 +48,58 @@ def dispatched() -> Iterator[None]:
         yield
 
 
+class Listener(Protocol):
+    def escaped(self, tensor: Tensor, label: str) -> None: ...
+    def launched(self, label: str, operands: list[Tensor], run: Callable[[], Any]) -> Any: ...
+    def replayed(self, label: str) -> None: ...
+
+
 @contextlib.contextmanager
-def noticing_escapes(
-    mode: private.TorchDispatchMode, notice: Callable[[Tensor, str], None]
+def noticing_escapes(mode: private.TorchDispatchMode, unseen: Listener) -> Iterator[None]:
+    """NumPy, Python lists, Triton and CUDA graphs get at values without passing the dispatcher."""
+
+    def leave(label: str, original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if private.has_storage(tensor) and is_float(tensor):
+            with private.unwatched():
+                unseen.escaped(tensor.detach(), label)
+        return original(tensor, *args, **kwargs)
+
+    def launch(original: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        operands = list(filter(private.has_storage, tensors_in((*args, *kwargs.values()))))
+        run = functools.partial(original, kernel, *args, **kwargs)
+        return unseen.launched(f"the Triton kernel {kernel.__name__}", operands, run)
+
+    def replay(original: Any, graph: object) -> Any:
+        unseen.replayed("the replay of a CUDA graph")
+        return original(graph)
+
+    with contextlib.ExitStack() as stack:
+        for name, label in _EXITS.items():
+            stack.enter_context(_diverted(mode, Tensor, name, functools.partial(leave, label)))
+        if jit := sys.modules.get("triton.runtime.jit"):
+            stack.enter_context(_diverted(mode, jit.JITFunction, "run", launch))
+        if torch.cuda.is_initialized():
+            stack.enter_context(_diverted(mode, torch.cuda.CUDAGraph, "replay", replay))
+        yield
+
+
+@contextlib.contextmanager
+def _diverted(
+    mode: private.TorchDispatchMode, kind: type, name: str, instead: Callable[..., Any]
 ) -> Iterator[None]:
-    """Values leave for NumPy and for Python lists without passing the dispatcher."""
+    """While `mode` is active, `instead` gets the method and its arguments."""
+    original, override = getattr(kind, name), vars(kind).get(name)
 
-    def noticing(name: str) -> Callable[..., Any]:
-        original = getattr(Tensor, name)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if private.is_active(mode):
+            return instead(original, *args, **kwargs)
+        return original(*args, **kwargs)
 
-        def method(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-            if private.is_active(mode) and private.has_storage(tensor) and is_float(tensor):
-                with private.unwatched():
-                    notice(tensor.detach(), _EXITS[name])
-            return original(tensor, *args, **kwargs)
-
-        return method
-
-    overrides = {name: vars(Tensor).get(name) for name in _EXITS}
+    setattr(kind, name, method)
     try:
-        for name in _EXITS:
-            setattr(Tensor, name, noticing(name))
         yield
     finally:
-        for name, override in overrides.items():
-            if override:
-                setattr(Tensor, name, override)
-            elif name in vars(Tensor):
-                delattr(Tensor, name)
+        if override:
+            setattr(kind, name, override)
+        else:
+            delattr(kind, name)

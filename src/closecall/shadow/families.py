@@ -126,3 +126,12 @@ HOUSEKEEPING_ARGUMENTS = _names("""
     dtype layout device pin_memory non_blocking memory_format generator output_mask half_to_float
     input_dtype
 """)
+
+# May round float32 operands to TF32 on a GPU -> the part of `torch.backends` that allows it.
+TF32_SWITCHES = {
+    **dict.fromkeys(_names("mm addmm bmm baddbmm addbmm _addmm_activation"), "cuda.matmul"),
+    **dict.fromkeys(
+        _names("convolution _convolution convolution_backward _cudnn_rnn _cudnn_rnn_backward"),
+        "cudnn",
+    ),
+}

@@ -1,5 +1,6 @@
 """The audit of one kernel: the op alone, on its real inputs, against float64."""
 
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from closecall.model.dtypes import is_float, roundoff
-from closecall.shadow import rules
+from closecall.shadow import families, rules
 from closecall.shadow.call import Call, widen
 
 # No rounding of a handful of terms costs this share of the result: it is 8 roundoffs of bfloat16.
@@ -61,6 +62,22 @@ def check_kernel(before: Call, returned: Any, outputs: list[Tensor]) -> list[Ker
         score = error / terms if terms else float("inf") if error else 0.0
         checks.append(KernelCheck(score, score > _SOUND_KERNEL and _fails_probe(before, index)))
     return checks
+
+
+def tf32_switch(call: Call) -> str | None:
+    """The backend that lets this call use TF32, if one does."""
+    backend = families.TF32_SWITCHES.get(call.plan.family)
+    if not backend or not any(t.is_cuda and t.dtype is torch.float32 for t in call.tensors()):
+        return None
+    owner = operator.attrgetter(backend)(torch.backends)
+    try:
+        allowed = owner.allow_tf32
+    except RuntimeError:
+        # The program has used the newer switches, which cuDNN has for each kind of op.
+        if backend == "cudnn":
+            owner = owner.rnn if "rnn" in call.plan.family else owner.conv
+        allowed = owner.fp32_precision == "tf32"
+    return backend if allowed else None
 
 
 def _fails_probe(before: Call, index: int) -> bool:

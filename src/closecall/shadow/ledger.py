@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, UntypedStorage
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -16,7 +17,16 @@ from closecall.shadow.backlog import Backlog, fill
 from closecall.shadow.call import widen
 from closecall.shadow.measure import UNMEASURED, hash_values, measure
 from closecall.shadow.noise import Shaker, nudged
-from closecall.shadow.storage import Cell, component, covers_storage, distinct, geometry, whole
+from closecall.shadow.storage import (
+    Cell,
+    component,
+    copy_of_storage,
+    covers_storage,
+    distinct,
+    geometry,
+    laid_over,
+    whole,
+)
 
 RAW_WRITE = "a write through a raw pointer"
 BIT_CAST = "a bit cast"
@@ -36,6 +46,8 @@ class Unseen(NamedTuple):
     label: str
     place: Place
     parents: tuple[int, ...]
+    # It may have written to any buffer, even the values that were there already.
+    anywhere: bool = False
 
 
 class Ledger:
@@ -50,6 +62,13 @@ class Ledger:
         self._foreign = WeakIdKeyDictionary()
         self._named: dict[UntypedStorage, list[Named]] = {}
         self.name(named)
+        # Raw kernels write into buffers and inputs, even before any op has read them.
+        # Weights are too large to keep twice.
+        self._at_start = {
+            storage: copy_of_storage(first.tensor)
+            for storage, (first, *_) in self._named.items()
+            if first.origin is not Origin.PARAMETER
+        }
 
     def name(self, named: Iterable[Named]) -> None:
         """A name counts only if it is given before an op first reads its tensor."""
@@ -207,11 +226,22 @@ class Ledger:
         return node
 
     def _first_sight(self, tensor: Tensor, place: Place) -> Cell:
-        named = self._named.get(tensor.untyped_storage())
+        storage = tensor.untyped_storage()
+        named, at_start = self._named.get(storage), self._at_start.pop(storage, None)
         cell = self.start(tensor)
-        if not named and self.unseen:
+        if self.unseen and (
+            not named or (self.unseen.anywhere and named[0].origin is Origin.CONSTANT)
+        ):
             self.restart(tensor, self.unseen)
             return cell
+        if at_start is not None and at_start.nbytes() == storage.nbytes():
+            cell.snapshot = at_start
+            if named and cell.was_overwritten(whole(storage, torch.uint8)):
+                self._cells[at_start] = cell
+                named = [
+                    entry._replace(tensor=laid_over(at_start, entry.tensor, entry.tensor.dtype))
+                    for entry in named
+                ]
         unnamed = Named("", Origin.PARAMETER if tensor.requires_grad else Origin.CONSTANT, tensor)
         for name, origin, stored in named or [unnamed]:
             if component(stored.dtype) == cell.dtype and geometry(stored) not in cell.views:
@@ -219,8 +249,7 @@ class Ledger:
         if not cell.views:
             cell.views[geometry(tensor)] = self._add_stored(tensor, "", Origin.CONSTANT, place)
         cell.node = next(iter(cell.views.values()))
-        if self.nodes[cell.node].origin is not Origin.PARAMETER:
-            # Raw kernels write into buffers and inputs. Weights are too large to keep twice.
+        if cell.snapshot is None and self.nodes[cell.node].origin is not Origin.PARAMETER:
             cell.remember(tensor)
         return cell
 

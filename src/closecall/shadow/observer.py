@@ -45,7 +45,7 @@ class Observer(TorchDispatchMode):
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         private.admit_higher_order_ops(Observer)
-        with uncompiled(), noticing_escapes(self, self._unseen.escaped), self:
+        with uncompiled(), noticing_escapes(self, self._unseen), self:
             yield
 
     def expect_unseen(self, label: str) -> None:
@@ -119,6 +119,9 @@ class Observer(TorchDispatchMode):
 
     def _compute(self, call: Call) -> Any:
         ledger, plan = self.ledger, call.plan
+        if call.named.get("non_blocking"):
+            # The result is measured at once, so it must have arrived.
+            call = call.replace(non_blocking=False)
         place, forward_index = self.places.here(len(ledger.nodes))
         if _copies_bytes(call) and ledger.copied_bytes(call["self"], call["src"], place):
             call.run()
@@ -181,6 +184,7 @@ class Observer(TorchDispatchMode):
                 partial=partial,
                 kernel_error=checks[index].error if checks else 0.0,
                 kernel_wrong=checks[index].wrong if checks else False,
+                tf32=kernels.tf32_switch(call) if checks else None,
                 **details,
             )
         return returned

@@ -19,6 +19,7 @@ from closecall.shadow import private
 TORCH_FOLDER = str(Path(torch.__file__).parent) + os.sep
 _SHADOW = str(Path(__file__).parent) + os.sep
 _SIDES = str(Path(__file__).parents[1] / "sides") + os.sep
+_TRITON = f"{os.sep}triton{os.sep}runtime{os.sep}"
 # The files whose code has led to an op in this process. A report quotes no others.
 FILES_RUN: set[str] = set()
 
@@ -42,7 +43,7 @@ def _classify(file: str, name: str) -> _Code:
         return _Code.OURS
     if file.startswith("<eval_with_key>"):
         return _Code.GRAPH
-    if file.startswith(TORCH_FOLDER):
+    if file.startswith(TORCH_FOLDER) or _TRITON in file:
         return _Code.COMPILER if name == "compile_wrapper" else _Code.TORCH
     return _Code.USER
 

@@ -49,7 +49,8 @@ def _copy(target: Tensor, values: Tensor) -> None:
     target.copy_(values)
 
 
-def _duplicate(real: Tensor, storage: UntypedStorage) -> UntypedStorage:
+def copy_of_storage(real: Tensor) -> UntypedStorage:
+    storage = real.untyped_storage()
     size = storage.nbytes()
     if not real.is_cpu or not 0 < size <= CACHED_ELEMENTS:
         return whole(storage, torch.uint8).clone().untyped_storage()
@@ -146,7 +147,7 @@ class Cell:
     def remember(self, real: Tensor) -> None:
         storage = real.untyped_storage()
         if self.snapshot is None or self.snapshot.nbytes() != storage.nbytes():
-            self.snapshot = _duplicate(real, storage)
+            self.snapshot = copy_of_storage(real)
         else:
             _copy(laid_over(self.snapshot, real, real.dtype), laid_over(storage, real, real.dtype))
 

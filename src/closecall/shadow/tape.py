@@ -1,6 +1,6 @@
 """A run as a list of op calls with their real operands, so that any part can be run again."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -99,6 +99,13 @@ class Recorder(TorchDispatchMode):
 
     def escaped(self, tensor: Tensor, label: str) -> None:
         self._unseen, self.tape.reads = label, True
+
+    def launched(self, label: str, operands: list[Tensor], run: Callable[[], Any]) -> Any:
+        self._unseen = label
+        return run()
+
+    def replayed(self, label: str) -> None:
+        self._unseen = label
 
     def value_of(self, tensor: Tensor) -> int:
         memory, values = self._memory.get(tensor.untyped_storage()), self.tape.values

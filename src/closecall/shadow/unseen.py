@@ -64,12 +64,32 @@ class UnseenCode:
         try:
             with mode:
                 returned = private.call_kernel(call.op, device, call.args, call.kwargs)
-            ledger.unseen = maker
-            for tensor in filter(private.has_storage, call.outputs(returned)):
-                ledger.node_of(tensor, maker.place)
         finally:
             ledger.unseen = outer
+        self._credit(maker, call.outputs(returned))
         return returned
+
+    def launched(self, label: str, operands: list[Tensor], run: Callable[[], Any]) -> Any:
+        """A kernel that may write to any of its operands."""
+        with private.unwatched():
+            operands = [tensor.detach() for tensor in operands]
+            maker = self.maker(label, operands)
+            # Weights have no copy that would show a write, and an optimizer's kernel makes one.
+            weights = [t for t in operands if self._ledger.cell(t).snapshot is None]
+            for weight in weights:
+                self._ledger.cell(weight).remember(weight)
+            returned = run()
+            self._credit(maker, operands)
+            for weight in weights:
+                self._ledger.cell(weight).snapshot = None
+        return returned
+
+    def replayed(self, label: str) -> None:
+        """Recorded kernels, whose operands nobody tells. The latest value is the best guess."""
+        ledger = self._ledger
+        place, _ = self._places.here(len(ledger.nodes))
+        latest = tuple(range(len(ledger.nodes))[-1:])
+        ledger.unseen = Unseen(label, place, latest, anywhere=True)
 
     def escaped(self, tensor: Tensor, label: str) -> None:
         maker, earlier = self.maker(label, [tensor]), self._ledger.unseen
@@ -77,3 +97,13 @@ class UnseenCode:
         if earlier and earlier.place[:3] == maker.place[:3]:
             maker = maker._replace(parents=(*earlier.parents[-_ESCAPES_KEPT:], *maker.parents))
         self._ledger.unseen = maker
+
+    def _credit(self, maker: Unseen, tensors: list[Tensor]) -> None:
+        """Whatever is new or changed in these tensors came from `maker`."""
+        ledger = self._ledger
+        outer, ledger.unseen = ledger.unseen, maker
+        try:
+            for tensor in filter(private.has_storage, tensors):
+                ledger.node_of(tensor, maker.place)
+        finally:
+            ledger.unseen = outer

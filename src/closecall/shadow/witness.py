@@ -112,6 +112,18 @@ class _Escapes(UnseenCode):
         self._witness = witness
 
     def escaped(self, tensor: Tensor, label: str) -> None:
-        if self._witness.awake and not self._witness.forked:
+        if self._watched:
             self._witness.introduce(tensor)
             super().escaped(tensor, label)
+
+    def launched(self, label: str, operands: list[Tensor], run: Callable[[], Any]) -> Any:
+        if not self._watched:
+            return run()
+        with private.unwatched():
+            for tensor in operands:
+                self._witness.introduce(tensor)
+        return super().launched(label, operands, run)
+
+    @property
+    def _watched(self) -> bool:
+        return self._witness.awake and not self._witness.forked

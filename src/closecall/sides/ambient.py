@@ -33,6 +33,11 @@ _FLAGS: tuple[Setting, ...] = (
     (torch.backends.cuda.flash_sdp_enabled, torch.backends.cuda.enable_flash_sdp),
     (torch.backends.cuda.math_sdp_enabled, torch.backends.cuda.enable_math_sdp),
     (torch.backends.cuda.mem_efficient_sdp_enabled, torch.backends.cuda.enable_mem_efficient_sdp),
+    (torch.backends.cuda.cudnn_sdp_enabled, torch.backends.cuda.enable_cudnn_sdp),
+    *(
+        _attribute(torch.backends.cuda.matmul, f"allow_{dtype}_reduced_precision_reduction")
+        for dtype in ("fp16", "bf16")
+    ),
     _attribute(torch.backends.mkldnn, "enabled"),
     *(
         _attribute(torch.backends.cudnn, name)

@@ -62,5 +62,5 @@ class TapedSide(TorchSide):
         self._recorder = recorder = Recorder(named, modules)
         private.admit_higher_order_ops(Recorder)
         self._recording.enter_context(uncompiled())
-        self._recording.enter_context(noticing_escapes(recorder, recorder.escaped))
+        self._recording.enter_context(noticing_escapes(recorder, recorder))
         self._recording.enter_context(recorder)
