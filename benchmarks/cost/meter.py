@@ -1,11 +1,13 @@
 """Processor time and peak memory, each figure from a process of its own."""
 
-import multiprocessing
+import pickle
 import resource
+import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -38,12 +40,19 @@ def compared(case: dict[str, Any], verdict: str) -> closecall.Report:
 
 
 def in_new_process(work: Callable[..., T], *args: object) -> T:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _prepare) as pool:
-        return pool.submit(work, *args).result()
+    """Not through multiprocessing, in whose children torchlens refuses to run."""
+    with tempfile.TemporaryDirectory() as folder:
+        parcel = Path(folder, "parcel")
+        parcel.write_bytes(pickle.dumps((work, args)))
+        subprocess.run([sys.executable, "-m", __name__, parcel], check=True)
+        return pickle.loads(parcel.read_bytes())
 
 
-def _prepare() -> None:
+if __name__ == "__main__":
     torch.set_num_threads(1)
     # The first dispatch mode in a process imports the compiler, which takes seconds.
     closecall.compare(torch.sin, torch.cos, torch.ones(1))
     torch.manual_seed(0)
+    parcel = Path(sys.argv[1])
+    work, args = pickle.loads(parcel.read_bytes())
+    parcel.write_bytes(pickle.dumps(work(*args)))
