@@ -58,6 +58,8 @@ def load_by_way_of_the_cpu(data, device):
 
 def case(faulty=True, device="cpu"):
     torch.manual_seed(0)
+    # Recent GPUs run cuDNN in TF32, whose own error would make the move `imprecise`.
+    torch.backends.cudnn.allow_tf32 = False
     x = torch.randn(2, 8, 6)
     load = faulty_load if faulty else load_by_way_of_the_cpu
     return {

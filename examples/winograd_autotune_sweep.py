@@ -52,6 +52,8 @@ def tuned_convolution(x, w, b=None):
 
 def case(x_req="null", w_req="null", b_req="null", bias=True, device="cpu"):
     torch.manual_seed(0)
+    # Recent GPUs run cuDNN in TF32, whose own error would be as large as Winograd's.
+    torch.backends.cudnn.allow_tf32 = False
     shapes = (2, 64, 7, 7), (64, 64, FILTER, FILTER), (64,)
     args = [
         torch.randn(shape).to(device).requires_grad_(request != "null")

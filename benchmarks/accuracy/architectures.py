@@ -37,7 +37,8 @@ class Recurrent(nn.Module):
     def forward(self, input_ids: Tensor) -> tuple[Tensor]:
         hidden = self.embedding(input_ids)
         for layer in self.layers:
-            hidden, _ = layer(hidden)
+            # Without dropout the mode changes nothing, and cuDNN has no backward in the other.
+            hidden, _ = layer.train()(hidden) if hidden.is_cuda else layer(hidden)
         return (self.head(self.dropout(self.norm(hidden))),)
 
 

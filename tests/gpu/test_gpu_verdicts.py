@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import closecall
-from tests.core.models import Apply, mlp, named
+from tests.core.models import Apply, mlp, named, notes
 from tests.gpu.models import GPU, blocks, convnet, place, randn
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
@@ -79,8 +79,11 @@ def test_tf32_in_a_convolution_is_named():
     model, x = convnet(), randn(8, 16, 32, 32)
     with tf32(True):
         report = closecall.compare(model, copy.deepcopy(model).to(GPU), x)
-    assert place(report) == ("imprecise", "stem", "forward")
+        swapped = closecall.compare(copy.deepcopy(model).to(GPU), model, x)
+    assert (report.verdict, report.culprit.op) == ("imprecise", "aten.convolution")
     assert "TF32" in report.cause
+    assert swapped.passed
+    assert "cudnn.allow_tf32 = False holds both to float32" in notes(swapped)
     with tf32(False):
         assert closecall.compare(model, copy.deepcopy(model).to(GPU), x).verdict == "rounding"
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import closecall
+from tests.core.models import Apply
 from tests.kernels.kernels import Accumulating, Builtin, LibraryOp, RoundTrip, around, batch
 
 PLACES = ["candidate", "reference", "both"]
@@ -81,3 +82,17 @@ def test_a_faulty_op_inside_compiled_code_is_not_put_on_the_compiler():
     report = closecall.compare(around(Builtin()), compiled, batch())
     assert (report.verdict, report.culprit.module) == ("different", "act")
     assert "backend" not in report.to_dict()["cause"]
+
+
+@pytest.mark.parametrize(("shift", "gain", "module"), [(2e-3, 1, "act"), (0, 1.002, "gain")])
+def test_a_fault_under_the_noise_of_half_precision_is_placed(shift, gain, module):
+    def kernel(x):
+        return RoundTrip(shift)(x.float()).to(x.dtype)
+
+    sides = []
+    for act, factor in ((Builtin(), 1), (Apply(kernel), gain)):
+        model = around(act)
+        model.gain, model.last = Apply(lambda x, factor=factor: x * factor), torch.nn.Tanh()
+        sides.append(model.bfloat16())
+    report = closecall.compare(*sides, torch.randn(256, 8).bfloat16(), backward=False)
+    assert (report.verdict, report.culprit.module) == ("different", module), report

@@ -110,7 +110,9 @@ def test_other_tests_do_not_pay_for_torch(pytester, run_pytest):
             assert not {"torch", "numpy"} & sys.modules.keys()
         """
     )
-    run_pytest("--closecall-report", "reports").assert_outcomes(failed=1, passed=1)
+    # Other plugins may import either.
+    alone = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_PLUGINS": "closecall.pytest_plugin"}
+    run_pytest("--closecall-report", "reports", **alone).assert_outcomes(failed=1, passed=1)
     assert not (pytester.path / "reports").exists()
 
 

@@ -300,7 +300,8 @@ def trained(path, options):
 @pytest.mark.parametrize("other", [{}, {"dtype": torch.bfloat16}, {"moved": True}])
 def test_another_kernel_for_the_update_is_rounding(both, other):
     report = both(trained, other | {"moved": False}, other | {"fused": True})
-    assert report.verdict == "rounding", report
+    # On some processors the two kernels round alike.
+    assert report.verdict in ("rounding", "identical"), report
 
 
 SGD = {"kind": torch.optim.SGD, "lr": 0.1}

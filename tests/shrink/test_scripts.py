@@ -176,3 +176,21 @@ def test_the_pair_and_the_process_are_left_as_found():
     )
     assert port[0].weight.grad is None
     assert torch.get_default_dtype() is torch.float32
+
+
+def test_a_small_fault_behind_a_kernel_with_no_float64_form(execute):
+    lstm = nn.LSTM(8, 8)
+
+    def by_hand(x):
+        state, outputs = (x.new_zeros(5, 8),) * 2, []
+        for frame in x:
+            state = torch.lstm_cell(frame, state, *lstm.parameters())
+            outputs.append(state[0])
+        return F.layer_norm(20 * torch.stack(outputs), [8], eps=1e-5)
+
+    def fused(x):
+        return F.layer_norm(20 * lstm(x)[0], [8], eps=9e-6)
+
+    reproducer = closecall.shrink(by_hand, fused, torch.randn(4, 5, 8))
+    fails_until(execute, reproducer, ("9e-06)", "1e-05)"))
+    assert "rnn" not in reproducer.script

@@ -267,3 +267,17 @@ def test_bad_input_is_refused(model, stages, message):
 def test_an_unknown_round_trip_lists_the_known_ones():
     with pytest.raises(Error, match="safetensors"):
         round_trip("pickle")
+
+
+def test_lost_digits_hide_no_later_bug():
+    def coarse(model):
+        model.act.register_forward_hook(lambda _, __, out: out.half().float())
+        return model
+
+    stages = {"coarse": coarse, "copy": copy.deepcopy}
+    report = compare_stages(mlp(), stages, batch())
+    assert (report.verdict, report.culprit.stage) == ("imprecise", "coarse")
+    report = compare_stages(mlp(), stages | {"zero": zero_bias}, batch())
+    assert (report.verdict, report.culprit.stage) == ("different", "zero")
+    assert report.culprit.tensor == "down.bias"
+    assert "before that, stage 'coarse' already loses digits" in report.notes

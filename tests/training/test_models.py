@@ -199,7 +199,7 @@ class Regrouped(nn.Module):
 def test_renamed_split_and_transposed_parameters_train_alike():
     model = net()
     report = train(model, Regrouped(model), optimizer=lambda p: torch.optim.AdamW(p, 0.01))
-    assert report.verdict == "rounding"
+    assert report.verdict in ("rounding", "identical")
 
 
 def test_parameters_that_cannot_be_paired_are_no_pass():

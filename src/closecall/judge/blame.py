@@ -1,5 +1,7 @@
 """From the rulings on all results to one verdict, one place and one cause."""
 
+import dataclasses
+
 from closecall.judge import losses, usual_causes
 from closecall.judge.asks import CANDIDATE, REFERENCE, ROLES, Inquiry
 from closecall.judge.evidence import Evidence
@@ -12,7 +14,7 @@ from closecall.judge.probes import WITHIN_NOISE
 from closecall.judge.state_stories import swapped_roles, tell_damage
 from closecall.model.finding import Culprit, Verdict, worst_verdict
 from closecall.model.graph import Node, Origin
-from closecall.model.trace import Kind
+from closecall.model.trace import Kind, Probe, Watch
 
 
 def assign(evidence: Evidence, damaged: list[Link]) -> Inquiry[tuple[Verdict, Blame]]:
@@ -27,6 +29,9 @@ def assign(evidence: Evidence, damaged: list[Link]) -> Inquiry[tuple[Verdict, Bl
     if verdict is Verdict.IMPRECISE and _shows_step_by_step(locator, worst):
         blame = yield from locator.lost_digits(locator.results([worst]))
         blame.out_of_sight = True
+    elif all(evidence.rulings[pair].wider for pair in pairs):
+        wider = yield from _in_wider_dtype(evidence)
+        blame = _unshadowed(wider, Locator(wider), pairs)
     elif all(evidence.rulings[pair].blind for pair in pairs):
         blame = _out_of_sight(evidence, locator, pairs)
     elif verdict is Verdict.IMPRECISE:
@@ -37,6 +42,15 @@ def assign(evidence: Evidence, damaged: list[Link]) -> Inquiry[tuple[Verdict, Bl
     else:
         blame = _other_maths(evidence, locator, pairs)
     return blame.verdict or verdict, blame
+
+
+def _in_wider_dtype(evidence: Evidence) -> Inquiry[Evidence]:
+    """In the sides' own dtype every value matches, so there the place cannot be found."""
+    sides = []
+    for runs in evidence.sides:
+        trace = yield runs.ask("probe", watch=Watch.EXACT, probe=Probe(wider=True))
+        sides.append(dataclasses.replace(runs, pinned=trace, exact=trace))
+    return Evidence(evidence.pairing, (sides[REFERENCE], sides[CANDIDATE]), evidence.rulings)
 
 
 def _shows_step_by_step(locator: Locator, pair: Pair) -> bool:

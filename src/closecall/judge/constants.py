@@ -66,7 +66,9 @@ def reconciling_changes(sides: Sides, side: int, pairing: Pairing) -> dict[str, 
     if tables := stored & computed:
         changes["stored_bits"] = frozenset(tables)
     finer = [*other.exact.constants.values()]
-    finer += [torch.tensor(x, dtype=torch.float64) for x in set(_scalars(other.exact.nodes))]
+    finer += [
+        torch.tensor(x, dtype=torch.float64, device="cpu") for x in set(_scalars(other.exact.nodes))
+    ]
     seeds: dict[str | int, Tensor] = {}
     for index in one_sided(sides, side, pairing):
         node = runs.exact.nodes[index]
@@ -83,7 +85,7 @@ def reconciling_changes(sides: Sides, side: int, pairing: Pairing) -> dict[str, 
                 seeds[node.bits] = theirs
         single = ours.numel() == 1 and ours.dtype is torch.float32
         if single and node.bits not in seeds and (meant := _formula(float(ours), other)):
-            seeds[node.bits] = torch.tensor(meant, dtype=torch.float64)
+            seeds[node.bits] = torch.tensor(meant, dtype=torch.float64, device="cpu")
     if seeds:
         changes["seeds"] = {**runs.request.seeds, **seeds}
     return changes

@@ -36,6 +36,8 @@ class Ruling:
     detail: str | None = None
     # The verdict rests on real values alone, because a side's exact ones are not to be had.
     blind: bool = False
+    # Only a run in the next wider dtype shows the fault.
+    wider: bool = False
 
 
 @dataclass

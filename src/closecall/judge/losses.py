@@ -160,8 +160,20 @@ def hidden_losses(matching: Matching, results: list[int]) -> Iterator[tuple[int,
 
 def advice(audited: Node) -> str:
     if _used_tf32(audited):
-        return f"set torch.backends.{audited.tf32}.allow_tf32 = False, unless TF32 is meant"
+        return f"set {without_tf32(audited)}, unless TF32 is meant"
     return "do this step in a wider dtype, or in a form that is stable"
+
+
+def without_tf32(node: Node) -> str:
+    return f"torch.backends.{node.tf32}.allow_tf32 = False"
+
+
+def first_in_tf32(nodes: list[Node]) -> Node | None:
+    """A kernel that may use TF32 need not. The jump in its error shows that it did."""
+    for index, node in enumerate(nodes):
+        if node.tf32 and 2 ** _jump(nodes, index, FLOAT32_ROUNDOFF) > _TF32_KERNEL:
+            return node
+    return None
 
 
 def _used_tf32(audited: Node) -> bool:

@@ -131,7 +131,7 @@ class Prober:
             if pair not in beyond:
                 ruling.limit = min(ruling.limit, IMPRECISE * wider[pair].noise)
             elif pair in steady:
-                ruling.verdict = Verdict.DIFFERENT
+                ruling.verdict, ruling.wider = Verdict.DIFFERENT, True
                 ruling.detail = (
                     f"rerun in float32, a steady difference of {size(wider[pair].size)} remains"
                 )

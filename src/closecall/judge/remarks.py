@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from closecall.judge import sizes
+from closecall.judge import losses, sizes
 from closecall.judge.accuracy import IMPRECISE
 from closecall.judge.asks import CANDIDATE, REFERENCE, ROLES, Observed, Traces
 from closecall.judge.evidence import Evidence
@@ -69,6 +69,11 @@ def on_evidence(
     stored_otherwise = [link.name for link in links if not link.settled]
     if stored_otherwise and verdict.safe:
         yield f"{some(stored_otherwise)}: other values in the candidate, whose code expects them"
+    if verdict.safe and (node := losses.first_in_tf32(evidence.sides[REFERENCE].pinned.nodes)):
+        yield (
+            f"the reference runs {_named(node)} in TF32, so the candidate may be as coarse; "
+            f"{losses.without_tf32(node)} holds both to float32"
+        )
     for runs in evidence.sides:
         yield from _flips(runs)
         yield from _narrowing(runs)

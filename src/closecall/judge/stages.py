@@ -72,6 +72,8 @@ def conclude(outcomes: list[Outcome], skipped: list[str], notes: list[str]) -> F
         culprit = dataclasses.replace(finding.culprit or Culprit(), stage=outcome.name)
     if finding.passed:
         notes += _on_passing(outcomes)
+    elif earlier := [i for i, found, _ in _judged(outcomes) if i < index and _is_fault(found)]:
+        notes.append(f"before that, stage {outcomes[earlier[0]].name!r} already loses digits")
     elif not in_place and (unseen := _unchecked_before(outcomes, index)):
         notes.append(f"the result of {some(unseen)} could not be checked, and may hold the fault")
     notes += [o.error for o in outcomes if o.error]
@@ -93,12 +95,21 @@ def is_broken(outcomes: list[Outcome]) -> bool:
     return bool(outcomes) and _is_fault(_deciding(outcomes)[1])
 
 
+def keeps_the_maths(outcomes: list[Outcome]) -> bool:
+    return not is_broken(outcomes) or _deciding(outcomes)[1].verdict is Verdict.IMPRECISE
+
+
 def _is_fault(finding: Finding) -> bool:
     return not finding.passed and finding.verdict is not Verdict.INCONCLUSIVE
 
 
 def _deciding(outcomes: list[Outcome]) -> tuple[int, Finding, bool]:
-    """The stage, its finding, and whether that is about the stage's input."""
+    """The first of the worst: a stage that loses digits must not hide a later one's bug."""
+    return max(_judged(outcomes), key=lambda item: (not item[1].passed, item[1].verdict.severity))
+
+
+def _judged(outcomes: list[Outcome]) -> list[tuple[int, Finding, bool]]:
+    """Stages with their findings, and whether each is about the stage's input."""
     found: list[tuple[int, Finding, bool]] = []
     for index, outcome in enumerate(outcomes):
         own = outcome.check.finding
@@ -115,8 +126,7 @@ def _deciding(outcomes: list[Outcome]) -> tuple[int, Finding, bool]:
             advice=("end with a stage that returns a model, a dict of tensors or a file's path",),
         )
         found.append((len(outcomes) - 1, unchecked, False))
-    first = next((item for item in found if _is_fault(item[1])), None)
-    return first or max(found, key=lambda item: (not item[1].passed, item[1].verdict.severity))
+    return found
 
 
 def _made_good(outcomes: list[Outcome], index: int) -> bool:

@@ -35,7 +35,7 @@ class Backlog:
     def add(self, node: Node, real: Tensor, exact: Tensor | None) -> None:
         """`exact` is None where it equals `real`."""
         numel = real.numel()
-        if not (0 < numel <= _SMALL and real.is_cpu and real.is_floating_point()):
+        if not (0 < numel <= _SMALL and real.is_floating_point()):
             fill(node, measure(real, exact))
             return
         held = real if real.dtype in _ARRAY_TYPES else real.float()
@@ -73,6 +73,8 @@ def _bytes(tensor: Tensor, like: Tensor) -> bytes:
     """Not through `Tensor.numpy`, which would forbid the program ever to resize the storage."""
     if tensor.is_neg() or not (like.is_contiguous() and tensor.is_contiguous()):
         tensor = in_memory_order(tensor, like).resolve_neg().contiguous()
+    if not tensor.is_cpu:
+        tensor = tensor.cpu()
     return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
 
 

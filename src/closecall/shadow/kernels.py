@@ -66,8 +66,8 @@ def check_kernel(before: Call, returned: Any, outputs: list[Tensor]) -> list[Ker
 
 def tf32_switch(call: Call) -> str | None:
     """The backend that lets this call use TF32, if one does."""
-    backend = families.TF32_SWITCHES.get(call.plan.family)
-    if not backend or not any(t.is_cuda and t.dtype is torch.float32 for t in call.tensors()):
+    backend = families.TF32_SWITCHES[call.plan.family]
+    if not any(t.is_cuda and t.dtype is torch.float32 for t in call.tensors()):
         return None
     owner = operator.attrgetter(backend)(torch.backends)
     try:

@@ -12,7 +12,7 @@ from torch import Tensor
 from closecall.model.bits import CACHED_ELEMENTS, block_length, in_memory_order
 from closecall.model.dtypes import is_float
 from closecall.model.graph import Fingerprint
-from closecall.shadow.call import shadow_device, widen
+from closecall.shadow.call import shadow_device
 
 # Additive masks start at float16's lowest number. Summed in, they would drown every other value.
 _MASK_LEVEL = -6e4
@@ -54,26 +54,34 @@ def measure(real: Tensor, exact: Tensor | None) -> Measure:
         room = scratch if len(block) == len(scratch) else scratch[: len(block)]
         sums += _sums(block, None if exact is None else exact_block, room.view(torch.float64))
         hashes.append(_hash_block(block, room))
+    parts = (
+        torch.stack(sums),
+        torch.stack(hashes).sum(0, keepdim=True).view(torch.float64),
+        _every(values, ORDER_SAMPLES),
+        torch.cat([_every(flat, KEPT_SAMPLES), _every(values, KEPT_SAMPLES)]),
+    )
     # One transfer for the whole tensor: a GPU makes the host wait for each.
-    rows, extremes = torch.stack(sums).view(len(blocks), -1).tolist(), 0
+    fetched = torch.cat(parts).cpu().split(list(map(len, parts)))
+    totals, bits, ordered, kept = (part.numpy(force=True) for part in fetched)
+    rows, extremes = totals.reshape(len(blocks), -1).tolist(), 0
     for row, (block, exact_block) in zip(rows, blocks, strict=True):
         if not row[2] < ORDINARY_ENERGY and (ordinary := _without_extremes(block, exact_block)):
             row[:] = ordinary[0][: len(row)]
             extremes += ordinary[1]
     total, magnitude, energy, *errors = map(sum, zip(*rows, strict=True))
     squared_error = math.inf if math.isnan(sum(errors)) else sum(errors)
-
-    def every(tensor: Tensor, count: int) -> NDArray[Any]:
-        return widen(tensor[:: numel // count + 1]).double().numpy(force=True)
-
-    sample = np.nan_to_num(every(values, ORDER_SAMPLES), nan=1).clip(_MASK_LEVEL, -_MASK_LEVEL)
+    sample = np.nan_to_num(ordered, nan=1).clip(_MASK_LEVEL, -_MASK_LEVEL)
     return Measure(
         Fingerprint(numel, total, magnitude, energy, extremes),
         float(ordering(sample)),
-        int(torch.stack(hashes).sum()) % 2**64,
+        int(bits.view(np.uint64)[0]),
         math.sqrt(squared_error / max(numel - extremes, 1)),
-        every(flat, KEPT_SAMPLES).tobytes() + every(values, KEPT_SAMPLES).tobytes(),
+        kept.tobytes(),
     )
+
+
+def _every(flat: Tensor, count: int) -> Tensor:
+    return flat[:: len(flat) // count + 1].double()
 
 
 def _flat(tensor: Tensor, like: Tensor) -> Tensor:

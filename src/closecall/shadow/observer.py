@@ -139,6 +139,8 @@ class Observer(TorchDispatchMode):
 
         origin = Origin.MOVED if plan.family in families.MOVES else Origin.COMPUTED
         details: dict[str, Any] = {"settings": call.settings(), "forward_index": forward_index}
+        if plan.family in families.TF32_SWITCHES:
+            details["tf32"] = kernels.tf32_switch(call)
         if not audited and (exact := routine_shadow(call, returned, ledger)) is not None:
             ledger.start(returned).adopt(returned, exact)
             ledger.written(returned, plan.label, origin, place, parents, **details)
@@ -184,7 +186,6 @@ class Observer(TorchDispatchMode):
                 partial=partial,
                 kernel_error=checks[index].error if checks else 0.0,
                 kernel_wrong=checks[index].wrong if checks else False,
-                tf32=kernels.tf32_switch(call) if checks else None,
                 **details,
             )
         return returned

@@ -135,6 +135,17 @@ def unfused_torchscript() -> contextlib.AbstractContextManager[Any]:
     return torch.jit._fuser.optimized_execution(False)
 
 
+@contextlib.contextmanager
+def without_cudnn() -> Iterator[None]:
+    """The public flag refuses to be set once PyTorch's test helpers have been imported."""
+    enabled = torch.backends.cudnn.enabled
+    torch._C._set_cudnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_cudnn_enabled(enabled)
+
+
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     """Inside a dispatch mode autocast reads as off, so ask the state at the user's call."""
     if not torch.amp.is_autocast_available(device.type):

@@ -55,10 +55,10 @@ def _assemble(name: str, shape: tuple[int, ...], chunks: dict[tuple[int, ...], T
             f"the chunks of {name} hold {stored:,} of its {math.prod(shape):,} elements",
             "Check that every rank finished saving.",
         )
-    first = next(iter(chunks.values()), torch.empty(shape if not stored else 0))
+    first = next(iter(chunks.values()), torch.empty(shape if not stored else 0, device="cpu"))
     if first.shape == shape:
         return first
-    whole = torch.zeros(shape, dtype=first.dtype)
+    whole = first.new_zeros(shape)
     for corner, chunk in chunks.items():
         box = tuple(slice(at, at + size) for at, size in zip(corner, chunk.shape, strict=True))
         whole[box] = chunk

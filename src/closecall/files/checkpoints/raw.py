@@ -80,7 +80,7 @@ def elements(data: memoryview, dtype: torch.dtype) -> Tensor:
     """A flat tensor over `data`, with a storage of its own."""
     count = len(data) // dtype.itemsize
     if count == 0:
-        return torch.empty(0, dtype=dtype)
+        return torch.empty(0, dtype=dtype, device="cpu")
     flat = torch.frombuffer(data, dtype=dtype, count=count)
     if flat.data_ptr() % dtype.itemsize:
         # Kernels may assume that elements are aligned.
@@ -90,7 +90,7 @@ def elements(data: memoryview, dtype: torch.dtype) -> Tensor:
 
 def strided(flat: Tensor, offset: int, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
     if 0 in shape:
-        return torch.empty(tuple(shape), dtype=flat.dtype)
+        return flat.new_empty(tuple(shape))
     end = offset + 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
     if end > flat.numel():
         raise Unreadable(

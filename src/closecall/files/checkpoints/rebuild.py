@@ -75,7 +75,8 @@ def _quantised(
         values = (levels.double() - zero) * scale
         quantised: Tensor = torch.quantize_per_tensor(values.float(), scale, zero, dtype)
         return quantised
-    scales, zeros, axis = torch.as_tensor(scheme[1]), torch.as_tensor(scheme[2]), scheme[3]
+    scales, zeros = (torch.as_tensor(part, device="cpu") for part in scheme[1:3])
+    axis = scheme[3]
     values = ((levels.double().movedim(axis, -1) - zeros) * scales).movedim(-1, axis)
     return torch.quantize_per_channel(values.float(), scales, zeros, axis, dtype)
 
@@ -96,7 +97,7 @@ def _layout(name: str) -> torch.layout:
 
 
 def _from_device(data: Any, dtype: torch.dtype, *_: Any) -> Tensor:
-    return torch.as_tensor(data if isinstance(data, Tensor) else as_numpy(data), dtype=dtype)
+    return torch.as_tensor(data if isinstance(data, Tensor) else as_numpy(data), dtype, "cpu")
 
 
 def _first(value: Any, *_: Any) -> Any:

@@ -45,7 +45,7 @@ def _positions(tensor: Any, axis: int) -> tuple[int, ...] | None:
     if all(cut.is_replicate() for cut in cuts):
         return None
     shape = [length if other == axis else 1 for other, length in enumerate(tensor.shape)]
-    numbers = torch.arange(tensor.shape[axis]).view(shape)
+    numbers = torch.arange(tensor.shape[axis], device="cpu").view(shape)
     spread = distribute_tensor(numbers, tensor.device_mesh, cuts, src_data_rank=None)
     return tuple(local(spread).flatten().tolist())
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from closecall.shadow import private
 from closecall.shadow.call import Call
 from closecall.shadow.rules.table import gradients, rule
 
@@ -52,14 +53,11 @@ def _cudnn_network(operands: Sequence[Tensor], call: Call) -> tuple[Tensor, ...]
     has_biases = call["weight_stride0"] >= 4
     settings = weights, has_biases, call["num_layers"], 0.0, False, call["bidirectional"]
     network = _NETWORKS[call["mode"]]
-    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
-    try:
+    with private.without_cudnn():
         if call["batch_sizes"]:
             sizes = torch.tensor(call["batch_sizes"], device="cpu")
             return tuple(network(frames, sizes, state, *settings))
         return tuple(network(frames, state, *settings, call["batch_first"]))
-    finally:
-        torch.backends.cudnn.enabled = enabled
 
 
 @rule("_cudnn_rnn")

@@ -106,7 +106,10 @@ class Interpreter:
         return carry
 
     def _scan(self, params: dict[str, Any], operands: list[Item], place: Place) -> list[Item]:
-        start, carried = params["num_consts"], params["num_carry"]
+        if "ft_in" in params:  # From JAX 0.11 on.
+            start, carried, _ = map(len, params["ft_in"].unpack())
+        else:
+            start, carried = params["num_consts"], params["num_carry"]
         carry, sequences = operands[start : start + carried], operands[start + carried :]
         order = -1 if params["reverse"] else 1
         rounds = []

@@ -64,7 +64,10 @@ class Auditor:
         def rounded_again(x: Tensor) -> Tensor:
             if not is_float(x) or step.op in rules.STEPS:
                 return widen(x)
-            signs = torch.randint(2, x.shape, generator=generator, dtype=torch.int8) * 2 - 1
+            signs = (
+                torch.randint(2, x.shape, generator=generator, dtype=torch.int8, device="cpu") * 2
+                - 1
+            )
             return widen(x) * (1 + signs.double() * roundoff(x.dtype))
 
         if (exacts := self.in_float64(step, operands, reals)) is None:
@@ -123,6 +126,6 @@ def _eighths(x: Tensor) -> Tensor:
     if not is_float(x):
         return x
     generator = torch.Generator().manual_seed(x.numel())
-    kept = torch.rand(x.shape, generator=generator) * x.numel() <= _PROBE_TERMS
-    values = torch.randint(1, 9, x.shape, generator=generator) / 8 * kept
+    kept = torch.rand(x.shape, generator=generator, device="cpu") * x.numel() <= _PROBE_TERMS
+    values = torch.randint(1, 9, x.shape, generator=generator, device="cpu") / 8 * kept
     return values.to(x.dtype).copysign(x)

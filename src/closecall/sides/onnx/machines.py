@@ -76,7 +76,7 @@ class Shadowed:
             return self._record(step, parents, reals, reals)
         # A float attribute is the float32 rounding of the number that the model had.
         numbers = {
-            name: recorder.number(torch.tensor(value, dtype=torch.float32))
+            name: recorder.number(torch.tensor(value, dtype=torch.float32, device="cpu"))
             for name, value in step.attributes.items()
             if isinstance(value, float)
         }

@@ -179,7 +179,10 @@ def _scatter_nd(a: Attributes, x: Tensor, index: Tensor, updates: Tensor) -> Ten
 
 def _gather_nd(a: Attributes, x: Tensor, index: Tensor) -> Tensor:
     batches = range(a.get("batch_dims", 0))
-    leading = (_along(torch.arange(x.shape[axis]), axis, index[..., 0]) for axis in batches)
+    leading = (
+        _along(torch.arange(x.shape[axis], device=x.device), axis, index[..., 0])
+        for axis in batches
+    )
     return x[(*leading, *index.unbind(-1))]
 
 

@@ -60,7 +60,7 @@ def _results(machine: Machine, step: Step, operands: list[Any]) -> list[Any]:
         case "SequenceEmpty" | "SequenceConstruct", *items:
             return [items]
         case "SequenceLength", items:
-            return [plain(torch.tensor(len(items)))]
+            return [plain(torch.tensor(len(items), device="cpu"))]
         case "SequenceAt", items, position:
             return [items[int(position.real)]]
         case "SequenceInsert", items, item, *position:
@@ -77,9 +77,9 @@ def _loop(
     carried: list[Item],
     outer: Mapping[str, Item],
 ) -> list[Item]:
-    going, rounds = condition or plain(torch.tensor(True)), list[list[Value]]()
+    going, rounds = condition or plain(torch.tensor(True, device="cpu")), list[list[Value]]()
     while (count is None or len(rounds) < count.real.item()) and going.real.item():
-        inputs = [plain(torch.tensor(len(rounds))), going, *carried]
+        inputs = [plain(torch.tensor(len(rounds), device="cpu")), going, *carried]
         going, *results = walk(machine, step.attributes["body"], inputs, outer)
         carried = results[: len(carried)]
         rounds.append(results[len(carried) :])

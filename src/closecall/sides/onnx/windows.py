@@ -87,7 +87,9 @@ def average_pool(a: Mapping[str, Any], x: Tensor) -> Tensor:
 def max_pool(a: Mapping[str, Any], x: Tensor) -> tuple[Tensor, Tensor]:
     axes = _axes(a, x, a["kernel_shape"])
     values, chosen = _windows(_padded(x, axes, -math.inf, -math.inf), axes).max(-1, keepdim=True)
-    positions = _windows(_padded(torch.arange(x.numel()).reshape(x.shape), axes, 0), axes)
+    positions = _windows(
+        _padded(torch.arange(x.numel(), device=x.device).reshape(x.shape), axes, 0), axes
+    )
     return values[..., 0], positions.gather(-1, chosen)[..., 0]
 
 

@@ -144,8 +144,9 @@ def _exactly(piece: Piece) -> Tensor:
 def _jittered(piece: Piece) -> Piece:
     """Nothing is wider than float64, so its noise shows in what a last place of the inputs does."""
     generator = torch.Generator().manual_seed(0)
+    steps = functools.partial(torch.randint, -4, 5, generator=generator, device="cpu")
     moved = {
-        name: t * (1 + _JITTER * torch.randint(-4, 5, t.shape, generator=generator).to(t))
+        name: t * (1 + _JITTER * steps(t.shape).to(t))
         for name, t in piece.tensors().items()
         if t.is_floating_point()
     }

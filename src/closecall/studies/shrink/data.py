@@ -57,8 +57,6 @@ def _numbers(tensor: Tensor) -> str:
         if not isinstance(value, float) or not math.isfinite(value):
             return value
         forms = (float(f"{value:.{digits}g}") for digits in range(1, 18))
-        return next(
-            (f for f in forms if torch.tensor(f, dtype=tensor.dtype).item() == value), value
-        )
+        return next((f for f in forms if tensor.new_tensor(f).item() == value), value)
 
     return source.literal(shortest(tensor.tolist()))

@@ -1,5 +1,6 @@
 """A few steps from a tape, and the ways to run and to rewrite them."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from closecall.model.dtypes import is_float
-from closecall.shadow import families
+from closecall.shadow import families, rules
 from closecall.shadow.call import Call, plan_for, tensors_in, wide_dtype, widen
 from closecall.shadow.draws import draws
 from closecall.shadow.tape import Ref, Step, Tape
@@ -121,15 +122,25 @@ def replay(
         except RuntimeError:
             if not wide:
                 raise
-            # Some kernels have no float64 form. The search can do with their rounding.
-            narrow = {v: live[v].to(tape.values[v].real.dtype) for v in step.operands()}
-            advance(step, narrow)
-            live.update({v: widen(narrow[v]) for v in step.outputs})
+            _advance_by_rule(tape, step, live)
         if patch and patch[0] in step.outputs:
             live[patch[0]] = torch.empty_like(live[patch[0]]).copy_(patch[1])
         for value in step.outputs:
             seen[value] = live[value].clone() if tape.values[value].overwritten else live[value]
     return seen
+
+
+def _advance_by_rule(tape: Tape, step: Step, values: dict[int, Tensor]) -> None:
+    """For a kernel with no float64 form. Where no rule stands in, its rounding must do."""
+    narrow = {v: values[v].to(tape.values[v].real.dtype) for v in step.operands()}
+    call, wide = bound(step, narrow), bound(widened(step), values)
+    returned = call.run()
+    reals = tensors_in(returned)
+    exacts: list[Tensor | None] = [None] * len(reals)
+    with contextlib.suppress(RuntimeError):
+        exacts = rules.aligned(call, returned, wide, rules.evaluate(wide, call))
+    for value, real, exact in zip(step.outputs, reals, exacts, strict=False):
+        values[value] = widen(real) if exact is None else widen(real).copy_(exact)
 
 
 def tidied(program: Program, tensors: Mapping[str, Tensor]) -> Program:

@@ -54,7 +54,9 @@ def _differentiated(piece: Piece, tape: Tape) -> Iterator[Piece]:
     if not is_float(output) or piece.runner is None:
         return
     name = input_name("cotangent", piece.inputs)
-    draw = torch.randint(1, 10, output.shape, generator=torch.Generator().manual_seed(0))
+    draw = torch.randint(
+        1, 10, output.shape, generator=torch.Generator().manual_seed(0), device="cpu"
+    )
     for leaf, tensor in piece.inputs.items():
         if is_float(tensor):
             runner = dataclasses.replace(piece.runner, gradient=(leaf, name))

@@ -125,8 +125,10 @@ def _near(samples: Tensor, sample: Tensor, tolerance: float) -> Tensor:
 
 def _sample(tensor: Tensor) -> Tensor:
     count = tensor.numel()
-    positions = torch.linspace(0, count - 1, min(count, _SAMPLED), dtype=torch.float64).long()
-    picked = tensor.take(positions.to(tensor.device)).cpu()
+    positions = torch.linspace(
+        0, count - 1, min(count, _SAMPLED), dtype=torch.float64, device="cpu"
+    )
+    picked = tensor.take(positions.to(tensor.device, torch.int64)).cpu()
     return (picked.abs() if picked.is_complex() else picked).double().nan_to_num().asinh()
 
 

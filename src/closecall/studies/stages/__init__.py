@@ -9,7 +9,7 @@ from typing import Any
 
 from closecall.judge.comparison import Options
 from closecall.judge.names import Names
-from closecall.judge.stages import Check, Outcome, conclude, is_broken
+from closecall.judge.stages import Check, Outcome, conclude, is_broken, keeps_the_maths
 from closecall.model.errors import Error, SideError
 from closecall.model.finding import Finding, Verdict
 from closecall.render.progress import Progress
@@ -85,10 +85,10 @@ def _walk(model: Any, stages: Stages, job: Job, options: Options, folder: Path) 
             after = None
             if given.live and returned is not value:
                 after = _worse(checker.check(given), given_check)
-            if sound and after is None and not is_broken(outcomes):
+            if sound and after is None and keeps_the_maths(outcomes):
                 check = _retold(check, checker, sound, product)
             outcomes.append(Outcome(name, product.label, check, after))
-            if product.live and product.state is not None and not is_broken(outcomes):
+            if product.live and product.state is not None and keeps_the_maths(outcomes):
                 sound = product
             value, given, given_check = returned, product, check
     return conclude(outcomes, list(stages)[len(outcomes) :], checker.notes)
