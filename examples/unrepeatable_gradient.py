@@ -2,8 +2,9 @@
 
 No: one model does not even repeat itself, because a sum in its backward pass races.
 
-On a GPU that sum is in cuDNN's convolution. A CPU's convolution repeats itself, so there a
-stand-in reads the weight through a flat index, whose backward really races on two threads.
+That sum was in cuDNN's convolution. A CPU's convolution repeats itself, and so does an H100's. So a
+stand-in reads the weight through a flat index, whose backward really races: on two threads of a
+CPU, and in a GPU's atomic additions.
 """
 
 import argparse
@@ -20,13 +21,15 @@ class IndexedConv(nn.Conv2d):
     def forward(self, x):
         pixels = x.permute(0, 2, 3, 1).unsqueeze(-2)
         index = torch.arange(self.weight.numel(), device=x.device).view(self.weight.shape[:2])
-        weight = self.weight.flatten()[index.repeat(*x.shape[2:], 1, 1)]
+        index, flat = index.repeat(*x.shape[2:], 1, 1), self.weight.flatten()
+        # Each kind of device has its race in another spelling.
+        weight = flat[index] if x.is_cpu else flat.index_select(0, index.flatten()).view_as(index)
         return (weight * pixels).sum(-1).permute(0, 3, 1, 2)
 
 
 def case(size=112, kernel=1, device="cpu"):
     torch.manual_seed(0)
-    conv = IndexedConv if kernel == 1 and device == "cpu" else nn.Conv2d
+    conv = IndexedConv if kernel == 1 else nn.Conv2d
     model = nn.Sequential()
     model.conv = conv(3, 64, kernel, bias=False)
     model.pool = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())

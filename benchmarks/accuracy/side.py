@@ -51,7 +51,8 @@ class Side(nn.Module):
         for chunk in tokens.split([prefill] + [1] * self.decode_steps, dim=1):
             output = self.model(**named, **{name: chunk}, use_cache=True)
             logits.append(output.logits)
-            named = {"cache": output.cache}
+            # Its name depends on the version of transformers.
+            named = {key: output[key] for key in ("cache", "past_key_values") if key in output}
             if "encoder_last_hidden_state" in output:
                 named["encoder_outputs"] = (output.encoder_last_hidden_state,)
         return torch.cat(logits, dim=1)
