@@ -3,7 +3,8 @@
 Only with a 1x1 kernel, on two threads or more, and from 14x14 upward: below 32,768 elements
 torch does not split the racing sum between threads. A race needs idle cores to show.
 
-The plain `Conv2d` repeats itself on a CPU, but from 83x83 its bits depend on the thread count.
+The plain `Conv2d` repeats itself on a CPU, but from some size its bits depend on the thread count:
+83x83 on an AMD EPYC, and 32x32 on an Intel Xeon.
 """
 
 import argparse
@@ -15,7 +16,7 @@ from unrepeatable_gradient import case
 import closecall
 
 AXES = {"size": [4, 8, 13, 14, 32, 64], "kernel": [1, 3], **closecall.switches(threads=[1, 2])}
-PLAIN_AXES = {"size": range(76, 91), **closecall.switches(threads=[1, 2])}
+PLAIN_AXES = {"size": [16, 31, 32, 48, 64, 82, 83, 96], **closecall.switches(threads=[1, 2])}
 
 
 def plain_case(size, device="cpu"):

@@ -23,7 +23,7 @@ SECTIONS = {
     "runs": ["Across the tensors", "Results that vary", *MODEL[2:]],
     "many": ["Sides", "Ops", "Along the model", "Where in", "All tensors"],
     "training": ["Drift of the weights", "Drift of the loss", MODEL[0], "Left to", *MODEL[1:]],
-    "late_fault": ["Along the model in step 12", "Drift", "Drift", "Left to", *MODEL[2:]],
+    "late_fault": ["Along the model in step 12", "Drift", "Drift", "Left to", *MODEL[1:]],
     "stages": ["Stages", "Along the model after stage retune", *MODEL[1:]],
     "sweep": ["The grid", "Cells"],
 }

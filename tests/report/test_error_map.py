@@ -7,7 +7,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch import nn
 
+import closecall
 from closecall.judge.pictures import maps
 from closecall.model.finding import TensorFinding, Verdict
 from tests.report import kinds
@@ -72,3 +74,30 @@ def test_wrong_padding_shows_as_a_frame_and_zeroed_rows_as_a_band():
     assert cells[1:-1, 1:-1].max() < 1e-12 < min(cells[[0, -1]].min(), cells[:, [0, -1]].min())
     rows = kinds.state()._finding.pictures.error_map.profiles[0].peaks
     assert [row for row, peak in enumerate(rows) if peak > 0.01] == [4, 5, 6, 7, 8]
+
+
+def test_a_loss_gives_way_to_the_gradient_that_shows_the_fault():
+    def port(x):
+        return torch.cat([x[:5].exp(), (1.01 * x[5:6]).exp(), x[6:].exp()]).sum()
+
+    x = torch.randn(8, 12, requires_grad=True)
+    finding = closecall.compare(lambda x: x.exp().sum(), port, x)._finding
+    drawn = finding.pictures.error_map
+    assert (finding.worst.shape, drawn.kind, drawn.measure) == ((), "gradient", "exact difference")
+    assert [row for row, peak in enumerate(drawn.profiles[0].peaks) if peak > 1e-9] == [5]
+
+
+@pytest.mark.parametrize(("width", "drawn"), [(8, True), (512, False)])
+def test_a_recorded_gradient_has_a_map_unless_it_is_a_sketch(tmp_path, width, drawn):
+    x = torch.randn(16, width)
+    model = nn.Sequential(nn.Linear(width, width, False), nn.LayerNorm(width, 1e-5, False))
+    for path, eps in ((tmp_path / "first", 1e-5), (tmp_path / "second", 1e-3)):
+        model[1].eps = eps
+        model.zero_grad()
+        with closecall.record(path) as run:
+            loss = model(x).exp().mean()
+            loss.backward()
+            run.keep(loss=loss)
+    finding = closecall.compare_recordings(tmp_path / "first", tmp_path / "second")._finding
+    assert (finding.verdict, finding.worst.shape) == ("different", ())
+    assert (finding.pictures.error_map is not None) == drawn

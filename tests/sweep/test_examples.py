@@ -26,14 +26,26 @@ def test_the_race_needs_a_size_a_kernel_and_threads():
     assert all(p["size"] >= 14 and (p["kernel"], p["threads"]) == (1, 2) for p in racing)
 
 
-def test_the_plain_convolution_depends_on_threads_from_83():
+def depends_on_threads(file, size):
+    case, seen = file.plain_case(size), []
+    x, cotangent = case["args"].requires_grad_(), torch.randn(1, 64, size, size)
+    for threads in (2, 1):
+        torch.set_num_threads(threads)
+        y = case["reference"](x)
+        seen.append((y, *torch.autograd.grad(y, (x, case["reference"].weight), cotangent)))
+    return not all(map(torch.equal, *seen))
+
+
+def test_the_size_from_which_the_plain_convolution_depends_on_threads():
     file = example("unrepeatable_gradient")
-    axes = file.PLAIN_AXES | {"size": range(81, 86)}
-    result = closecall.sweep(file.plain_case, axes, isolate=False)
-    assert result.passed
-    if result.verdict == "identical":
+    sizes = [size for size in file.PLAIN_AXES["size"] if depends_on_threads(file, size)]
+    if not sizes:
         pytest.skip("this build's convolution does not depend on the thread count")
-    assert result.conditions["rounding"] == "size >= 83 and threads == 2"
+    result = closecall.sweep(file.plain_case, file.PLAIN_AXES, isolate=False)
+    assert result.verdict == "rounding"
+    parted = [cell.point for cell in result.cells if cell.verdict != "identical"]
+    assert parted == [{"size": size, "threads": 2} for size in sizes]
+    assert result.conditions["rounding"].endswith("threads == 2")
 
 
 def test_the_stale_kernel_fails_only_without_a_bias():

@@ -1,6 +1,7 @@
 """The measurements that a report draws. They are taken after the verdict, and never change it."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
@@ -12,6 +13,7 @@ from closecall.judge.pictures.counterparts import Counterparts
 from closecall.judge.pictures.curve import Plotter
 from closecall.judge.pictures.gaps import Run
 from closecall.judge.pictures.maps import error_map
+from closecall.judge.sizes import FAR_OFF
 from closecall.model.finding import Finding, TensorFinding, Verdict
 from closecall.model.pictures import Curve, ErrorMap, Pictures, Point
 from closecall.model.trace import Key, Kind, Trace
@@ -37,7 +39,7 @@ def illustrated_audit(finding: Finding, trace: Trace) -> Finding:
         return plotter.curve(replayed=False), plotter.modules()
 
     def worst() -> ErrorMap | None:
-        if (tensor := finding.worst) is None:
+        if (tensor := _worth_a_map(finding)) is None:
             return None
         result = trace.results[Key(Kind(tensor.kind), tensor.name)]
         if result.exact is None:
@@ -103,8 +105,29 @@ def _along(finding: Finding, evidence: Evidence) -> Along:
     return plotter.curve(replayed=any(runs.sealed for runs in evidence.sides)), plotter.modules()
 
 
+def _worth_a_map(finding: Finding) -> TensorFinding | None:
+    """The worst tensor. A single number, such as a loss, gives way to the worst of its verdict."""
+    worst = finding.worst
+    if worst is None or math.prod(worst.shape or ()) > 1:
+        return worst
+    shaped = [
+        tensor
+        for tensor in finding.tensors
+        if tensor.verdict is worst.verdict
+        and tensor.kind in (Kind.OUTPUT, Kind.GRADIENT)
+        and math.prod(tensor.shape or ()) > 1
+    ]
+
+    def badness(tensor: TensorFinding) -> tuple[bool, float]:
+        exact = tensor.verdict is Verdict.DIFFERENT and tensor.exact_difference
+        meaningful = (tensor.reference_error or 0.0) < FAR_OFF
+        return meaningful, exact or tensor.difference or tensor.candidate_error or 0.0
+
+    return max(shaped, key=badness, default=worst)
+
+
 def _map(finding: Finding, evidence: Evidence) -> ErrorMap | None:
-    if (worst := finding.worst) is None:
+    if (worst := _worth_a_map(finding)) is None:
         return None
     pair = next(p for p in evidence.pairing.pairs if (p.kind, p.name) == (worst.kind, worst.name))
     reals = [pair.real(side, evidence.plain[side]) for side in (REFERENCE, CANDIDATE)]

@@ -25,9 +25,9 @@ def with_remarks(
         row = rows.get((tensor.kind, tensor.name))
         return tensor if row is None else _restated(tensor, row)
 
-    worst = finding.worst and rows.get((finding.worst.kind, finding.worst.name))
     pictures = finding.pictures
-    if worst and not worst.is_whole:
+    mapped = pictures.error_map and rows.get((pictures.error_map.kind, pictures.error_map.name))
+    if mapped and not mapped.is_whole:
         pictures = dataclasses.replace(pictures, error_map=None)
     notes = (*_on_starts(starts), *finding.notes, *results.notes, *_on_runs(recordings, results))
     return dataclasses.replace(
