@@ -1,6 +1,9 @@
 """The accuracy benchmark's ground truth and scoring, and closecall on a slice of it."""
 
 import copy
+import subprocess
+import sys
+from pathlib import Path
 from random import Random
 
 import pytest
@@ -93,3 +96,11 @@ def test_no_missed_fault_and_no_false_alarm(seed):
     result = judge_seed(seed)
     wrong = result.missed() or result.false_alarm() or result.verdict == "error"
     assert not wrong, f"{result.label}\n{result.report}"
+
+
+@pytest.mark.slow
+def test_the_command_spreads_pairs_over_processes():
+    command = [sys.executable, "-m", "benchmarks.accuracy", "--pairs", "2", "--jobs", "2"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "2 pairs" in done.stdout

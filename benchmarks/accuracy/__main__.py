@@ -10,11 +10,10 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-import torch
 from rich.console import Console
 from rich.progress import track
 
-from benchmarks.accuracy.judges import JUDGES, Outcome, judge_seed
+from benchmarks.accuracy.judges import JUDGES, Outcome, judge_seed, prepare_process
 from benchmarks.accuracy.summary import missed_targets, summarise
 
 
@@ -24,20 +23,13 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _prepare() -> None:
-    # The thread count changes bits, and so which faults count.
-    torch.set_num_threads(1)
-    # TF32 is a real loss of digits, and a harmless rewrite can make cuDNN choose it.
-    torch.backends.cudnn.allow_tf32 = False
-
-
 def _judge_all(seeds: range, jobs: int, device: str) -> Iterator[Outcome]:
     judge = partial(judge_seed, device=device)
     if jobs == 1:
         yield from map(judge, seeds)
         return
     context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(jobs, context, _prepare) as pool:
+    with ProcessPoolExecutor(jobs, context, prepare_process) as pool:
         yield from pool.map(judge, seeds)
 
 
@@ -49,7 +41,7 @@ def main() -> int:
     parser.add_argument("--show", type=int, metavar="SEED", help="print one pair's full report")
     parser.add_argument("--device", default="cpu", help="such as cuda (default: cpu)")
     options = parser.parse_args()
-    _prepare()
+    prepare_process()
 
     if options.show is not None:
         outcome = judge_seed(options.show, options.device)

@@ -49,6 +49,13 @@ class Outcome:
         return fault is not None and self.caught and self.verdict != fault.verdict
 
 
+def prepare_process() -> None:
+    # The thread count changes bits, and so which faults count.
+    torch.set_num_threads(1)
+    # TF32 is a real loss of digits, and a harmless rewrite can make cuDNN choose it.
+    torch.backends.cudnn.allow_tf32 = False
+
+
 def judge_seed(seed: int, device: str = "cpu") -> Outcome:
     pair = make_pair(seed, device)
     answers = baselines(pair)
