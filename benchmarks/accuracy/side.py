@@ -52,7 +52,8 @@ class Side(nn.Module):
             output = self.model(**named, **{name: chunk}, use_cache=True)
             logits.append(output.logits)
             # Its name depends on the version of transformers.
-            named = {key: output[key] for key in ("cache", "past_key_values") if key in output}
+            key = "cache" if "cache" in output else "past_key_values"
+            named = {key: output[key]}
             if "encoder_last_hidden_state" in output:
                 named["encoder_outputs"] = (output.encoder_last_hidden_state,)
         return torch.cat(logits, dim=1)
