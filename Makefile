@@ -31,6 +31,7 @@ test-oldest:
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install --quiet torch==2.8.0 expecttest hypothesis pytest --editable .
 	.venv-oldest/bin/pytest -q -m "not slow" tests/core tests/shadow tests/test_cases.py
+	.venv-oldest/bin/pytest -q tests/distributed/test_strategies.py -k "not fsdp and not other_verbs"
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -97,7 +97,8 @@ class Exchanges:
             _completed(wide)
         settings = [(EXCHANGE, self._next(f"among {ranks}"))]
         if call["reduce_op"] is not None:
-            settings.append((REDUCTION, private.reduction(call["reduce_op"])))
+            how = private.reduction(call["reduce_op"], call["process_group"], outputs[0])
+            settings.append((REDUCTION, how))
         exacts = tensors_in(wide.args[0]) if wide else [None] * len(outputs)
         for real, exact, earlier in zip(outputs, exacts, overwritten, strict=True):
             self._record(call, place, real, exact, parents, earlier, settings)

@@ -76,9 +76,11 @@ class RankObserver(Observer):
             return self.exchanges.run(call)
         if label == "aten.empty" and len(call["size"]) == 1 and call["dtype"] is not None:
             return self._allocate(call)
-        if label == "fsdp.all_gather_copy_in" and is_float(call["all_gather_output"]):
+        if label == "fsdp.all_gather_copy_in":
             # A mixed-precision policy declares its dtype just as autocast does.
-            self.autocast.add(call["all_gather_output"].dtype)
+            dtype = call["dtype"] or call["all_gather_output"].dtype  # The first in torch 2.8.
+            if dtype.is_floating_point:
+                self.autocast.add(dtype)
         elif call.plan.builtin and torch_private.running_backward_node() is not None:
             self._start_buckets(call)
         return super().__torch_dispatch__(func, types, args, kwargs)

@@ -44,8 +44,18 @@ def ranks_in(group: Any) -> list[int]:
     return dist.get_process_group_ranks(dist.ProcessGroup.unbox(group))
 
 
-def reduction(op: Any) -> str:
-    return _REDUCTIONS[op.op()]
+def reduction(op: Any, group: Any, operand: Tensor) -> str:
+    """Every rank of the group must ask, for torch 2.8 tells only by reducing known numbers."""
+    if op._has_method("op"):
+        return _REDUCTIONS[op.op()]
+    if not operand.is_floating_point():
+        return "other"
+    ranks = ranks_in(group)
+    # The first n odd numbers add up to n squared.
+    probe = operand.new_full((1,), 2 * ranks.index(dist.get_rank()) + 1, dtype=torch.float64)
+    if work := work_in(torch.ops.c10d.allreduce_([probe], group, op, None)):
+        work.wait()
+    return {len(ranks): "avg", len(ranks) ** 2: "sum"}.get(round(probe.item()), "other")
 
 
 def work_in(returned: Any) -> Any:
