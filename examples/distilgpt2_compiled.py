@@ -8,6 +8,7 @@ and leaves the model's source alone.
 
 import argparse
 import copy
+import re
 
 import torch
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
@@ -23,7 +24,8 @@ class DroppedBias(CustomGraphPass):
     def __call__(self, graph):
         for node in graph.find_nodes(op="call_function", target=torch.nn.functional.layer_norm):
             path, _ = list(node.meta["nn_module_stack"].values())[-1]
-            if path.endswith("h.3.ln_2"):
+            # Older versions of torch spell a child as ._modules['name'].
+            if re.sub(r"_modules\['(\w+)'\]", r"\1", path).endswith("h.3.ln_2"):
                 x, shape, weight, _, eps = node.args
                 node.args = x, shape, weight, None, eps
 

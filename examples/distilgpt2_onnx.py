@@ -27,7 +27,9 @@ def exported(model, tokens):
     path = Path(_FOLDER.name, "distilgpt2.onnx")
     if not path.exists():
         length = {1: torch.export.Dim("length", max=model.config.n_positions)}
-        torch.onnx.export(model, (tokens,), path, dynamic_shapes=(length,), verbose=False)
+        torch.onnx.export(
+            model, (tokens,), path, dynamic_shapes=(length,), dynamo=True, verbose=False
+        )
     return path
 
 
