@@ -7,7 +7,14 @@ from hypothesis import strategies as st
 
 from closecall import compare
 from closecall.judge import sizes
-from closecall.judge.profiles import excess_bounds, profile
+from closecall.judge.profiles import excess_bounds, profile, rows_apart
+
+
+def second_look(difference, noise):
+    def in_rows(rows):
+        return tuple(rows_apart(t, torch.zeros_like(t), rows) for t in (difference, noise))
+
+    return excess_bounds(profile(difference), profile(noise), in_rows)[1]
 
 
 @given(
@@ -24,7 +31,18 @@ def test_the_ceiling_holds(seed, width, spike, where, uneven):
     difference, noise = ((scale * torch.randn(shape)).abs().double() * 1e-7 for _ in range(2))
     difference[where] += spike * 1e-7
     overall, ceiling = excess_bounds(profile(difference), profile(noise))
-    assert overall * (1 - 1e-9) <= sizes.excess(difference, noise, noise) <= ceiling * (1 + 1e-9)
+    closer = second_look(difference, noise)
+    assert overall * (1 - 1e-9) <= sizes.excess(difference, noise, noise) <= closer * (1 + 1e-9)
+    assert closer <= ceiling * (1 + 1e-9)
+
+
+def test_a_second_look_clears_a_peak_that_the_noise_shares():
+    difference, noise = (torch.rand(300, 4000).double() for _ in range(2))
+    difference[7, 9] = noise[7, 9] = 1e3
+    assert excess_bounds(profile(difference), profile(noise))[1] > 10
+    assert second_look(difference, noise) < 2
+    difference[7, 10] = 1e3
+    assert second_look(difference, noise) > 10
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from closecall.judge.evidence import (
     until_explained,
 )
 from closecall.judge.pairs import Pair
-from closecall.judge.profiles import excess_bounds
+from closecall.judge.profiles import excess_bounds, rows_apart
 from closecall.model.dtypes import FLOAT64_ROUNDOFF, is_float, roundoff
 from closecall.model.finding import Verdict
 from closecall.model.trace import Shake, Watch
@@ -75,7 +75,20 @@ def _plain_excess(evidence: Evidence, pair: Pair) -> float | None:
     ):
         return None
     floor = values.times(_unit(pair, evidence.sides) * _RMS_OF_ROUNDING)
-    overall, at_most = excess_bounds(ours, theirs.at_least(floor))
+    noise = theirs.at_least(floor)
+
+    def errors_in(rows: Tensor) -> tuple[Tensor, Tensor]:
+        reference, candidate = (
+            rows_apart(
+                pair.real(runs.side, runs.pinned), pair.exact(runs.side, error_run(runs)), rows
+            )
+            for runs in evidence.sides
+        )
+        return candidate, reference
+
+    overall, at_most = excess_bounds(ours, noise)
+    if at_most > IMPRECISE:
+        _, at_most = excess_bounds(ours, noise, errors_in)
     return overall if at_most <= IMPRECISE else None
 
 

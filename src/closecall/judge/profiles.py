@@ -4,7 +4,7 @@ A profile settles the plain cases at a fraction of the cost of `sizes`, which ju
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,8 @@ from closecall.judge import sizes
 from closecall.model.bits import CACHED_ELEMENTS, block_length, in_memory_order
 
 _SHORT_ROW = 16
+# So many of the rows with the highest peaks get a second look. They cost little beside the rest.
+_SHARE_OF_PEAKS = 1 / 64
 
 
 class Profile(NamedTuple):
@@ -88,8 +90,22 @@ def _differences(both: Sequence[Tensor], width: int, turned: bool = False) -> It
         yield room
 
 
-def excess_bounds(difference: Profile, noise: Profile) -> tuple[float, float]:
-    """The overall ratio, and a ceiling for what `sizes.excess` would find."""
+def rows_apart(first: Tensor, second: Tensor, rows: Tensor) -> Tensor:
+    """The distance in some of the rows that a profile counts."""
+    width = sizes.row_length(first)
+    theirs, ours = (t.reshape(-1, width)[rows.to(t.device)] for t in (first, second))
+    return sizes.distance(theirs, ours).to(rows.device)
+
+
+def excess_bounds(
+    difference: Profile,
+    noise: Profile,
+    in_rows: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None,
+) -> tuple[float, float]:
+    """The overall ratio, and a ceiling for what `sizes.excess` would find.
+
+    `in_rows` gives the difference and at most the noise in some rows, which lowers the ceiling.
+    """
     overall = sizes.ratio(difference.norm, noise.norm)
     if overall in (0, math.inf):
         return overall, overall
@@ -97,9 +113,15 @@ def excess_bounds(difference: Profile, noise: Profile) -> tuple[float, float]:
     device = difference.rows.device
     rows = noise.rows.to(device).clamp(min=noise.norm / height**0.5)
     columns = noise.columns.to(device).clamp(min=noise.norm / width**0.5)
+    peaks = difference.peaks / rows * width**0.5
+    if in_rows and (count := int(height * _SHARE_OF_PEAKS)):
+        highest = peaks.topk(count).indices
+        seen, own = in_rows(highest)
+        lines = (rows[highest, None] / width**0.5).maximum(columns / height**0.5)
+        peaks[highest] = (seen / lines.maximum(own)).amax(1)
     return overall, max(
         overall,
         float((difference.rows / rows).max()) / sizes.allowance(width),
         float((difference.columns / columns).max()) / sizes.allowance(height),
-        float((difference.peaks / rows).max()) * width**0.5 / sizes.allowance(1),
+        float(peaks.max()) / sizes.allowance(1),
     )
