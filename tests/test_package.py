@@ -17,7 +17,7 @@ import closecall
 ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "src" / "closecall"
 PACKAGES = sorted(path.parent.name for path in SOURCE.glob("*/__init__.py"))
-FRONTS = {"cli", "pytest_plugin"}
+CORE = {"types", "measure", "host", "shadow", "align", "judge", "workers", "report"}
 MODULES = {
     ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts).removesuffix(".__init__"): path
     for path in SOURCE.rglob("*.py")
@@ -42,7 +42,9 @@ def may_import(package):
     """As the table in the architecture page has it."""
     page = (ROOT / "docs" / "architecture.md").read_text()
     (allowed,) = re.findall(rf"^\| `{package}` \|.*\|(.*)\|$", page, re.MULTILINE)
-    return {package, *re.findall(r"`(\w+)`", allowed), *["public"] * (package in FRONTS)}
+    if allowed.strip() == "any":
+        return {*PACKAGES, "public"}
+    return {package, *re.findall(r"`(\w+)`", allowed), *(CORE if "core" in allowed else ())}
 
 
 @pytest.mark.parametrize("package", PACKAGES)

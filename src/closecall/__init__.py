@@ -3,28 +3,28 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from closecall.model.errors import Error
-from closecall.model.finding import Culprit, Verdict
+from closecall.types.errors import Error
+from closecall.types.finding import Culprit, Verdict
 
 if TYPE_CHECKING:
+    from closecall.backends.distributed.spec import Distributed
+    from closecall.backends.mxnet.side import MXNetSide as MXNetSide
+    from closecall.checkpoints import compare_state
+    from closecall.comparison import assert_same, compare
+    from closecall.comparison.audit import audit
+    from closecall.recordings import compare_recordings, record
+    from closecall.repeatability import compare_runs
+    from closecall.report.report import Report
     from closecall.shadow.registry import exact_rule
-    from closecall.sides.distributed.spec import Distributed
-    from closecall.sides.process.mxnet_side import MXNetSide as MXNetSide
-    from closecall.sides.process.spec import Process
-    from closecall.studies.audit import audit
-    from closecall.studies.compare import assert_same, compare
-    from closecall.studies.many import compare_many
-    from closecall.studies.recordings import compare_recordings, record
-    from closecall.studies.report import Report
-    from closecall.studies.runs import compare_runs
-    from closecall.studies.shrink import shrink
-    from closecall.studies.stages import compare_stages
-    from closecall.studies.stages.round_trips import round_trip
-    from closecall.studies.state import compare_state
-    from closecall.studies.sweep import sweep
-    from closecall.studies.sweep.result import Sweep
-    from closecall.studies.sweep.switches import switches
-    from closecall.studies.training import compare_training
+    from closecall.shrinking import shrink
+    from closecall.spellings import compare_many
+    from closecall.stages import compare_stages
+    from closecall.stages.round_trips import round_trip
+    from closecall.sweeps import sweep
+    from closecall.sweeps.result import Sweep
+    from closecall.sweeps.switches import switches
+    from closecall.training import compare_training
+    from closecall.workers.spec import Process
 
 __all__ = [
     "Culprit",
@@ -53,27 +53,27 @@ __all__ = [
 
 # Loaded on first use, because importing torch takes seconds.
 _HOMES = {
-    "Distributed": "sides.distributed.spec",
+    "Distributed": "backends.distributed.spec",
     # Not in __all__: it imports MXNet, which only a worker has.
-    "MXNetSide": "sides.process.mxnet_side",
-    "Process": "sides.process.spec",
-    "Report": "studies.report",
-    "Sweep": "studies.sweep.result",
-    "assert_same": "studies.compare",
-    "audit": "studies.audit",
-    "compare": "studies.compare",
-    "compare_many": "studies.many",
-    "compare_recordings": "studies.recordings",
-    "compare_runs": "studies.runs",
-    "compare_stages": "studies.stages",
-    "compare_state": "studies.state",
-    "compare_training": "studies.training",
+    "MXNetSide": "backends.mxnet.side",
+    "Process": "workers.spec",
+    "Report": "report.report",
+    "Sweep": "sweeps.result",
+    "assert_same": "comparison",
+    "audit": "comparison.audit",
+    "compare": "comparison",
+    "compare_many": "spellings",
+    "compare_recordings": "recordings",
+    "compare_runs": "repeatability",
+    "compare_stages": "stages",
+    "compare_state": "checkpoints",
+    "compare_training": "training",
     "exact_rule": "shadow.registry",
-    "record": "studies.recordings",
-    "round_trip": "studies.stages.round_trips",
-    "shrink": "studies.shrink",
-    "sweep": "studies.sweep",
-    "switches": "studies.sweep.switches",
+    "record": "recordings",
+    "round_trip": "stages.round_trips",
+    "shrink": "shrinking",
+    "sweep": "sweeps",
+    "switches": "sweeps.switches",
 }
 
 

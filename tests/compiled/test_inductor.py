@@ -9,7 +9,7 @@ from torch._inductor import lowering
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
 import closecall
-from closecall.studies.cases import load_case_file
+from closecall.comparison.cases import load_case_file
 from tests.compiled.planted import twins
 
 pytestmark = pytest.mark.slow

@@ -5,8 +5,8 @@ import torch
 from torch.nn import functional
 
 import closecall
-from closecall.model.trace import Watch
-from closecall.sides.torch_side import TorchSide
+from closecall.backends.torch.side import TorchSide
+from closecall.types.trace import Watch
 
 # In float32 the sum rounds to 1, so the real value is 0 where the exact one is not.
 TINY = 2.0**-30

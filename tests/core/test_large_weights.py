@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 import closecall
-from closecall.judge.links import Relation, relate
+from closecall.align.weights import Relation, relate
+from closecall.backends.torch.snapshot import Snapshot
+from closecall.host.heap import HeapRoom, glibc
 from closecall.shadow import vocabularies
-from closecall.sides.heap import HeapRoom, glibc
-from closecall.sides.snapshot import Snapshot
 
 
 def language_model(bias):

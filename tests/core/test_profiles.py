@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from closecall import compare
-from closecall.judge import sizes
-from closecall.judge.profiles import excess_bounds, profile, rows_apart
+from closecall.measure import sizes
+from closecall.measure.profiles import excess_bounds, profile, rows_apart
 
 
 def second_look(difference, noise):

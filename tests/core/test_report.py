@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from closecall import Error, compare
-from closecall.render import progress
+from closecall.host import progress
 from tests.core.models import batch, mlp, rewritten
 
 HOSTILE = "<script>[red]```\x1b[2J"

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from closecall import compare
-from closecall.model.bits import same_bits
+from closecall.types.bits import same_bits
 from tests.core.models import DTYPES, SEEDS, Apply, batch, mlp, named, notes, rewritten
 
 

@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from closecall.sides.distributed import side
+from closecall.backends.distributed import side
 
 
 @pytest.fixture(scope="module")

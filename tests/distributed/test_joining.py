@@ -8,12 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import closecall
-from closecall.judge.ranks.layouts import infer_layout
-from closecall.model.graph import Fingerprint, Node, Origin, Place
-from closecall.model.pieces import Piece, assemble
-from closecall.model.ranks import EXCHANGE, laid_out
-from closecall.model.trace import Key, Kind, Result, State, Trace
-from closecall.sides.distributed.merging import combining, merge_ranks, merged_nodes
+from closecall.align.ranks.layouts import infer_layout
+from closecall.backends.distributed.merging import combining, merge_ranks, merged_nodes
+from closecall.types.graph import Fingerprint, Node, Origin, Place
+from closecall.types.pieces import Piece, assemble
+from closecall.types.precision import precision_of
+from closecall.types.ranks import EXCHANGE, laid_out
+from closecall.types.trace import Key, Kind, Result, State, Trace
 
 OUTPUT, GRADIENT = Key(Kind.OUTPUT, "output"), Key(Kind.GRADIENT, "w")
 
@@ -78,7 +79,9 @@ def test_unlike_terms_are_refused():
 @given(st.lists(st.lists(st.integers(0, 3), min_size=3, max_size=3), min_size=2, max_size=4))
 def test_a_collective_descends_from_what_every_rank_gave_it(extra_steps):
     blank = Fingerprint(1, 0, 0, 0, 0)
-    first = Node("stored", Origin.INPUT, Place("forward"), (), (), (), "float32", 0.0, blank)
+    first = Node(
+        "stored", Origin.INPUT, Place("forward"), (), (), (), precision_of("float32"), blank
+    )
     graphs = []
     for extras in extra_steps:
         graph = [first]

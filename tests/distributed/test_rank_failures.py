@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import closecall
-from closecall.sides.distributed.side import DistributedSide
-from closecall.sides.distributed.waiting import Wait, deadlocked
+from closecall.backends.distributed.side import DistributedSide
+from closecall.backends.distributed.waiting import Wait, deadlocked
 
 TARGET = f"{Path(__file__).with_name('rank_targets.py')}:troubled"
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from closecall.model.trace import Watch
+from closecall.types.trace import Watch
 from tests.gpu.models import GPU, convnet, randn
 from tests.shadow.twin import TOLERANCE, Program, gap, opaque_ops
 

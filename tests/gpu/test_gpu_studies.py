@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import closecall
-from closecall.studies.cases import load_case_file, run_case
+from closecall.comparison.cases import load_case_file, run_case
 from tests.core.models import mlp
 from tests.gpu.models import GPU, blocks, place, randn
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import closecall
-from closecall.studies.cases import load_case_file
+from closecall.comparison.cases import load_case_file
 
 pytestmark = pytest.mark.slow
 

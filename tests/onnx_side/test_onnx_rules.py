@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import closecall
-from closecall.sides.onnx import rules
-from closecall.sides.onnx.graph import read_model
+from closecall.backends.onnx import rules
+from closecall.backends.onnx.graph import read_model
 from tests.onnx_side.graphs import every_op_shadowed, randn
 
 pytestmark = pytest.mark.slow

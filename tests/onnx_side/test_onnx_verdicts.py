@@ -147,7 +147,7 @@ def test_a_wrong_rule_raises_no_alarm(tmp_path, monkeypatch):
 def test_a_wrong_kernel_is_named(tmp_path, monkeypatch):
     path = write(tmp_path, "g (float[999] x) => (float[999] y) { t = Tanh(x) y = Exp(t) }")
     closecall.compare(path, path, randn(999))
-    from closecall.sides.onnx import sessions
+    from closecall.backends.onnx import sessions
 
     opened = sessions.open_session
 

@@ -78,7 +78,7 @@ def test_failures_are_shown_and_saved(pytester, run_pytest, workers):
             "test_port.py:9: AssertionError",
         ]
     )
-    result.stdout.no_fnmatch_line("*closecall/studies/*")
+    result.stdout.no_fnmatch_line("*closecall/comparison/*")
     result.stdout.fnmatch_lines(["*- closecall report -*", "DIFFERENT*"])
     result.stdout.fnmatch_lines(["E*This fails because allow='identical'."])
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from closecall.sides.process.packing import pack, pack_message, unpack_message
+from closecall.workers.packing import pack, pack_message, unpack_message
 
 GRID = np.arange(24.0).reshape(4, 6)
 TENSORS = {

@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import closecall
-from closecall.files.recordings.container import pack, unpack
-from closecall.sides.recording.sketch import summarise
+from closecall.recordings.capture.sketch import summarise
+from closecall.recordings.files.container import pack, unpack
 from tests.recordings.programs import mlp, one_pass, version_1
 
 # Written once by `version_1`. Never write it again: it stands for the files that users have.

@@ -10,8 +10,8 @@ from torch import nn
 
 import closecall
 from closecall.cli.demo_models import Block
-from closecall.model.finding import Culprit, Finding, TensorFinding, Verdict
-from closecall.studies.report import Report
+from closecall.report.report import Report
+from closecall.types.finding import Culprit, Finding, TensorFinding, Verdict
 
 HOSTILE = "<script>alert(1)</script><img src=x onerror=alert(2)>\"'```\u202e"
 KINDS = {}

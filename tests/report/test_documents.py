@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 import closecall
-from closecall.model.finding import Culprit, Finding, Table, TensorFinding, Verdict
-from closecall.render.markdown import as_markdown
-from closecall.render.page import report_page
-from closecall.render.page.chart import BOTTOM, TOP, Scale, Series
-from closecall.studies.report import Report
+from closecall.report.markdown import as_markdown
+from closecall.report.page import report_page
+from closecall.report.page.chart import BOTTOM, TOP, Scale, Series
+from closecall.report.report import Report
+from closecall.types.finding import Culprit, Finding, Table, TensorFinding, Verdict
 from tests.report import kinds
 
 PORT = """import torch

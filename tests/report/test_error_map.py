@@ -11,7 +11,7 @@ from torch import nn
 
 import closecall
 from closecall.judge.pictures import maps
-from closecall.model.finding import TensorFinding, Verdict
+from closecall.types.finding import TensorFinding, Verdict
 from tests.report import kinds
 
 TENSOR = TensorFinding(name="output", kind="output", verdict=Verdict.DIFFERENT)

@@ -12,8 +12,8 @@ from torch import nn
 import closecall
 from closecall.judge import pictures
 from closecall.judge.pictures import curve
-from closecall.model.pictures import DriftPoint
-from closecall.studies.training.log import Log
+from closecall.training.log import Log
+from closecall.types.pictures import DriftPoint
 from tests.report import kinds
 from tests.report.kinds import Apply, perceptrons, spelled_tanh
 

@@ -9,10 +9,10 @@ from enum import StrEnum
 
 import torch
 
-from closecall.model.dtypes import FLOAT32_ROUNDOFF
-from closecall.model.errors import Error
-from closecall.model.graph import Origin
-from closecall.model.trace import Trace, Watch
+from closecall.types.errors import Error
+from closecall.types.graph import Origin
+from closecall.types.precision import FLOAT32
+from closecall.types.trace import Trace, Watch
 from tests.shadow import databases
 from tests.shadow.databases import Entry
 from tests.shadow.twin import SHAKES, TOLERANCE, EmptyMode, Program, gap, opaque_ops, same_real
@@ -43,15 +43,15 @@ class Outcome(StrEnum):
 Tally = dict[Outcome, dict[str, str]]
 
 
-def check(program: Program, *, shake: bool) -> tuple[Outcome, str]:
+def check(program: Program, *, perturbation: bool) -> tuple[Outcome, str]:
     try:
         plain, native = program.run(), program.native()
     except (Error, NotImplementedError) as error:
         return Outcome.NO_RUN, str(error)
     try:
         exact, pinned = program.run(Watch.EXACT), program.run(Watch.PINNED, fingerprints=False)
-        for noise in SHAKES if shake else ():
-            program.run(Watch.PINNED, shake=noise, nudge=True, fingerprints=False)
+        for noise in SHAKES if perturbation else ():
+            program.run(Watch.PINNED, perturbation=noise, off_ties=True, fingerprints=False)
     except Exception as error:
         return Outcome.CRASHED, str(error)
     if not _undisturbed(program, plain, pinned, exact):
@@ -61,7 +61,7 @@ def check(program: Program, *, shake: bool) -> tuple[Outcome, str]:
     distance, drift = gap(exact, native), gap(pinned, plain)
     if distance >= TOLERANCE and not _draws_variates(exact):
         return Outcome.WRONG, f"{distance:.1e}"
-    if drift > _JUMP and pinned.roundoff <= FLOAT32_ROUNDOFF:
+    if drift > _JUMP and pinned.precision.roundoff <= FLOAT32.roundoff:
         return Outcome.ADRIFT, f"{drift:.1e}"
     return Outcome.COVERED if distance < TOLERANCE else Outcome.OTHER_DRAWS, ""
 
@@ -87,7 +87,7 @@ def _draws_variates(trace: Trace) -> bool:
     return any(node.op not in ("aten.bernoulli_", "aten.native_dropout") for node in draws)
 
 
-def sweep(entries: list[Entry], dtype: torch.dtype, samples: int, *, shake: bool) -> Tally:
+def sweep(entries: list[Entry], dtype: torch.dtype, samples: int, *, perturbation: bool) -> Tally:
     tally: Tally = defaultdict(dict)
     for entry in entries:
         found = [(Outcome.NO_RUN, "")]
@@ -100,7 +100,9 @@ def sweep(entries: list[Entry], dtype: torch.dtype, samples: int, *, shake: bool
                 programs = []
                 with contextlib.suppress(NotImplementedError):
                     programs = list(entry.programs(dtype, samples))
-                found[:0] = [check(p, shake=shake and not i) for i, p in enumerate(programs)]
+                found[:0] = [
+                    check(p, perturbation=perturbation and not i) for i, p in enumerate(programs)
+                ]
         outcome, detail = min(found, key=lambda pair: list(Outcome).index(pair[0]))
         tally[outcome][entry.name] = detail
     return tally
@@ -132,9 +134,9 @@ SUITES = {
 
 
 def run_suite(title: str, only: list[str] | None = None) -> Tally:
-    entries, dtype, samples, shake = SUITES[title]
+    entries, dtype, samples, perturbation = SUITES[title]
     chosen = [entry for entry in entries() if not only or entry.name.split()[0] in only]
-    return sweep(chosen, dtype, samples, shake=shake)
+    return sweep(chosen, dtype, samples, perturbation=perturbation)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from closecall.model.trace import Watch
+from closecall.types.trace import Watch
 from tests.shadow.twin import TOLERANCE, Program, gap, opaque_ops
 
 

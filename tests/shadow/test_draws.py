@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from closecall.model.trace import Watch
+from closecall.types.trace import Watch
 from tests.shadow.twin import TOLERANCE, Program, gap, opaque_ops, same_real
 
 # Two ways of writing one draw.

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import closecall
-from closecall.model.trace import Watch
+from closecall.types.trace import Watch
 from tests.shadow.twin import Program, assert_shadowed, opaque_ops, same_real
 
 _NUMBERS = itertools.count()

@@ -7,10 +7,10 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
-from closecall.model.trace import Watch
 from closecall.shadow import rules
 from closecall.shadow.call import Call, plan_for
 from closecall.shadow.rules import attention
+from closecall.types.trace import Watch
 from tests.shadow.twin import TOLERANCE, Program, gap, opaque_ops
 
 aten = torch.ops.aten

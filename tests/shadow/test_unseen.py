@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from closecall.model.trace import Watch
+from closecall.types.trace import Watch
 from tests.shadow.twin import Program, gap, opaque_ops, same_real
 
 

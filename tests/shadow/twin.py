@@ -9,25 +9,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from closecall.model.bits import same_bits
-from closecall.model.dtypes import is_float, roundoff
-from closecall.model.graph import Origin
-from closecall.model.trace import RunRequest, Shake, Trace, Watch
+from closecall.backends.job import Job
+from closecall.backends.local import build_side
 from closecall.shadow.call import wide_dtype
 from closecall.shadow.private import TorchDispatchMode, has_storage
 from closecall.shadow.storage import laid_over, whole
-from closecall.sides.job import Job
-from closecall.sides.local import build_side
+from closecall.types.bits import same_bits
+from closecall.types.graph import Origin
+from closecall.types.precision import BFLOAT16, FLOAT32, is_float, precision_of
+from closecall.types.trace import Perturbation, RunRequest, Trace, Watch
 
 # One float32 rounding is 6e-8, so a shadow that took a single real value is far above this.
 TOLERANCE = 1e-10
 
 SHAKES = (
-    Shake(seed=1, rounding=1.0),
-    Shake(seed=2, rounding=1.0, as_if=("float32", "bfloat16")),
-    Shake(seed=3, tables=True, opaque=True),
-    Shake(seed=4, float64=True),
-    Shake(seed=5, scalars=frozenset({0.5, 1e-5})),
+    Perturbation(seed=1, rounding=1.0),
+    Perturbation(seed=2, rounding=1.0, as_if=(FLOAT32, BFLOAT16)),
+    Perturbation(seed=3, tables=True, unshadowed=True),
+    Perturbation(seed=4, float64=True),
+    Perturbation(seed=5, scalars=frozenset({0.5, 1e-5})),
 )
 
 
@@ -59,7 +59,7 @@ def _widened(value: Any) -> Any:
         return copy.deepcopy(value).double()
     if isinstance(value, Tensor) and is_float(value):
         return _wide_tensor(value.detach()).requires_grad_(value.requires_grad)
-    if isinstance(value, torch.dtype) and roundoff(value):
+    if isinstance(value, torch.dtype) and precision_of(value).rounds:
         return wide_dtype(value)
     if type(value) in (list, tuple):
         return type(value)(map(_widened, value))
@@ -95,7 +95,7 @@ class EmptyMode(TorchDispatchMode):
 
 
 def opaque_ops(trace: Trace) -> list[str]:
-    return sorted({node.op for node in trace.nodes if node.origin is Origin.OPAQUE})
+    return sorted({node.op for node in trace.nodes if node.origin is Origin.UNSHADOWED})
 
 
 def same_real(first: Trace, second: Trace) -> bool:

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from closecall.studies.shrink.script import Script
+from closecall.shrinking.script import Script
 
 
 @pytest.fixture

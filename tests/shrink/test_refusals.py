@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import closecall
-from closecall.studies.shrink.script import Script
+from closecall.shrinking.script import Script
 
 
 def test_a_pair_that_passes_is_an_error():

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import closecall
-from closecall.model.graph import Place
-from closecall.studies.shrink.pairs import is_at
+from closecall.shrinking.pairs import is_at
+from closecall.types.graph import Place
 
 pytestmark = pytest.mark.usefixtures("in_this_process")
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from closecall import Error, compare_state
-from closecall.judge.state import judge_state
+from closecall.judge.weights import judge_state
 from tests.state.models import cloned, net, stories, weights
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from closecall.studies.cases import load_case_file, run_case
+from closecall.comparison.cases import load_case_file, run_case
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from closecall import Error, compare_many
-from closecall.studies.many.derivatives import definitions
+from closecall.spellings.derivatives import definitions
 from tests.core.models import batch, mlp
 
 

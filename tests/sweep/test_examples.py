@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import closecall
-from closecall.studies.cases import load_case_file
+from closecall.comparison.cases import load_case_file
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

@@ -8,9 +8,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from closecall.judge.sweep.axes import every_spot, grid_size, make_axis
-from closecall.judge.sweep.rules import listing
-from closecall.judge.sweep.search import MOST_CELLS, search
+from closecall.sweeps.conditions.axes import every_spot, grid_size, make_axis
+from closecall.sweeps.conditions.rules import listing
+from closecall.sweeps.conditions.search import MOST_CELLS, search
 
 GRID = {"size": range(1, 201), "bias": [True, False], "mode": ["a", "b", "c"]}
 

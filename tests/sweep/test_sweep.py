@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import closecall
-from closecall.studies.sweep.case_file import sweep_case_file
+from closecall.sweeps.case_file import sweep_case_file
 from tests.sweep import cases
 
 SMALL = {"size": range(80, 86), "bias": [True, False]}

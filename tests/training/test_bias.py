@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from closecall.judge.bias import Bias
-from closecall.model.finding import TensorFinding, Verdict
-from closecall.model.trace import Key, Kind
+from closecall.training.bias import Bias
+from closecall.types.finding import TensorFinding, Verdict
+from closecall.types.trace import Key, Kind
 
 NOISE = 3e-3
 

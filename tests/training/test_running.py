@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import closecall
-from closecall.studies.cases import run_case
+from closecall.comparison.cases import run_case
 from tests.training.setups import classify, data, net, place, rewritten, sgd, train
 
 

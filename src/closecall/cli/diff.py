@@ -9,7 +9,7 @@ import closecall
 from closecall.cli.output import JsonOption, OutputOption, answer
 
 if TYPE_CHECKING:
-    from closecall.studies.report import Report
+    from closecall.report.report import Report
 
 
 def diff(
@@ -31,7 +31,7 @@ def diff(
     """Compare two checkpoints or arrays tensor by tensor, or two recorded runs."""
 
     def study() -> "Report":
-        from closecall.studies.recordings import is_recorded
+        from closecall.recordings import is_recorded
 
         if key and len(key) > 2:
             raise closecall.Error(f"--key was given {len(key)} times. Give it once, or twice.")

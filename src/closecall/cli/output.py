@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from closecall.model.errors import Error, SideError
-from closecall.model.finding import Verdict
-from closecall.render.lines import printable
+from closecall.types.errors import Error, SideError
+from closecall.types.finding import Verdict
+from closecall.types.wording import printable
 
 if TYPE_CHECKING:
-    from closecall.studies.report import Report
-    from closecall.studies.sweep.result import Sweep
+    from closecall.report.report import Report
+    from closecall.sweeps.result import Sweep
 
 EXIT_FAILED, EXIT_BAD_INPUT, EXIT_INCONCLUSIVE = 1, 2, 3
 
@@ -32,7 +32,7 @@ OutputOption = Annotated[
 
 def answer(study: Callable[[], Report | Sweep], as_json: bool, output: Path | None) -> NoReturn:
     """Run a study, print and save its report, and exit with the verdict's code."""
-    from closecall.studies.report import formatter_for
+    from closecall.report.report import formatter_for
 
     with errors_as_messages():
         if output:

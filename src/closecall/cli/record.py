@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from closecall.cli.output import errors_as_messages
-from closecall.render.lines import printable
+from closecall.types.wording import printable
 
 # What follows the script's name is the script's, options included.
 SCRIPT_TAKES_THE_REST = {"allow_interspersed_args": False}
@@ -25,7 +25,7 @@ def record(
     ] = 3,
 ) -> None:
     """Run an unchanged script and record it, for `closecall diff`."""
-    from closecall.studies.recordings import record_script
+    from closecall.recordings import record_script
 
     with errors_as_messages():
         written = record_script(script, arguments or (), output, steps)

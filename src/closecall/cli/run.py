@@ -16,6 +16,6 @@ def run(
     output: OutputOption = None,
 ) -> None:
     """Run the comparison that a case file describes."""
-    from closecall.studies.cases import run_case_file
+    from closecall.comparison.cases import run_case_file
 
     answer(lambda: run_case_file(case), as_json, output)

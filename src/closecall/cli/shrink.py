@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from closecall.cli.output import EXIT_INCONCLUSIVE, errors_as_messages, stdout_to_stderr
-from closecall.render.lines import printable
+from closecall.types.wording import printable
 
 
 def shrink(
@@ -22,7 +22,7 @@ def shrink(
 
     Exits with 0 once the script is written, and with 3 if no script could be made.
     """
-    from closecall.studies.shrink.case_file import shrink_case_file
+    from closecall.shrinking.case_file import shrink_case_file
 
     with errors_as_messages():
         with stdout_to_stderr():

@@ -14,10 +14,10 @@ from closecall.cli.output import (
     OutputOption,
     answer,
 )
-from closecall.model.finding import Verdict
+from closecall.types.finding import Verdict
 
 if TYPE_CHECKING:
-    from closecall.studies.sweep.result import Sweep
+    from closecall.sweeps.result import Sweep
 
 
 def sweep(
@@ -39,8 +39,8 @@ def sweep(
     ] = None,
 ) -> None:
     """Run a case over its axes, and say under which conditions each verdict occurs."""
-    from closecall.studies.sweep import TIMEOUT
-    from closecall.studies.sweep.case_file import sweep_case_file
+    from closecall.sweeps import TIMEOUT
+    from closecall.sweeps.case_file import sweep_case_file
 
     done: list[Sweep] = []
 

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from closecall.judge import sizes
-from closecall.judge.asks import CANDIDATE, REFERENCE, Inquiry, Observed
+from closecall.align.results import Pair
+from closecall.judge.asks import Inquiry, Observed
 from closecall.judge.evidence import (
     Evidence,
     Shakes,
@@ -15,11 +15,12 @@ from closecall.judge.evidence import (
     rounding_error,
     until_explained,
 )
-from closecall.judge.pairs import Pair
-from closecall.judge.profiles import excess_bounds, rows_apart
-from closecall.model.dtypes import FLOAT64_ROUNDOFF, is_float, roundoff
-from closecall.model.finding import Verdict
-from closecall.model.trace import Shake, Watch
+from closecall.measure import sizes
+from closecall.measure.profiles import excess_bounds, rows_apart
+from closecall.types.finding import Verdict
+from closecall.types.precision import Precision, is_float, precision_of
+from closecall.types.roles import CANDIDATE, REFERENCE
+from closecall.types.trace import Perturbation, Watch
 
 # Harmless rewrites reach 12 times the reference's error, and known losses of precision start
 # near 40. This is midway on a log scale: a little over four bits.
@@ -37,7 +38,7 @@ def judge_accuracy(evidence: Evidence, pairs: list[Pair]) -> Inquiry[None]:
         return
     shakes = [_model_of(reference, candidate)]
     own = None
-    if candidate.pinned.roundoff <= FLOAT64_ROUNDOFF:
+    if candidate.pinned.precision.is_double:
         # The shadow of a float64 run rounds just as the run does, so its error must be estimated.
         own = _model_of(candidate, candidate)
         shakes.append(own)
@@ -60,10 +61,10 @@ def judge_accuracy(evidence: Evidence, pairs: list[Pair]) -> Inquiry[None]:
                 ruling.detail = "the candidate has NaN or infinity where the exact value is finite"
 
 
-def as_if(anchor: Observed, subject: Observed) -> tuple[str, str] | None:
+def as_if(anchor: Observed, subject: Observed) -> tuple[Precision, Precision] | None:
     """A side that declares a coarser dtype is held to what the other would do in that dtype."""
-    coarser = subject.pinned.roundoff > anchor.pinned.roundoff
-    return (anchor.pinned.declared, subject.pinned.declared) if coarser else None
+    coarser = subject.pinned.precision.roundoff > anchor.pinned.precision.roundoff
+    return (anchor.pinned.precision, subject.pinned.precision) if coarser else None
 
 
 def _plain_excess(evidence: Evidence, pair: Pair) -> float | None:
@@ -95,16 +96,19 @@ def _plain_excess(evidence: Evidence, pair: Pair) -> float | None:
 def _unit(pair: Pair, sides: Sides) -> float:
     """No result can be nearer than its own dtype allows, unless that dtype is itself a downcast."""
     reference, candidate = (pair.real(runs.side, runs.plain).dtype for runs in sides)
-    unit = max(roundoff(reference), min(roundoff(candidate), sides[CANDIDATE].pinned.roundoff))
+    unit = max(
+        precision_of(reference).roundoff,
+        min(precision_of(candidate).roundoff, sides[CANDIDATE].pinned.precision.roundoff),
+    )
     if as_if(*sides):
-        return max(unit, sides[CANDIDATE].pinned.roundoff)
+        return max(unit, sides[CANDIDATE].pinned.precision.roundoff)
     return unit
 
 
 def one_rounding(pair: Pair, sides: Sides, exact: Tensor) -> Tensor:
     unit, candidate = _unit(pair, sides), pair.real(CANDIDATE, sides[CANDIDATE].plain).dtype
     floor = sizes.finite(sizes.wide(exact)).abs()
-    if candidate.is_floating_point and roundoff(candidate) <= unit:
+    if candidate.is_floating_point and precision_of(candidate).roundoff <= unit:
         # Below the normal range the spacing stops shrinking.
         floor = floor.clamp(min=torch.finfo(candidate).tiny).where(floor > 0, 0)
     return floor.mul_(unit * _RMS_OF_ROUNDING)
@@ -113,13 +117,15 @@ def one_rounding(pair: Pair, sides: Sides, exact: Tensor) -> Tensor:
 def _model_of(runs: Observed, candidate: Observed) -> Shakes:
     """Measured error can be small by luck; rounding every op again at random shows the typical."""
     stand_in = as_if(runs, candidate)
-    float64 = runs.pinned.roundoff <= FLOAT64_ROUNDOFF and not stand_in
+    float64 = runs.pinned.precision.is_double and not stand_in
     watch = Watch.PINNED if error_run(runs) is runs.pinned else Watch.EXACT
 
-    def shake(seed: int) -> Shake:
-        return Shake(seed=seed, rounding=0 if float64 else 1, float64=float64, as_if=stand_in)
+    def perturbation(seed: int) -> Perturbation:
+        return Perturbation(
+            seed=seed, rounding=0 if float64 else 1, float64=float64, as_if=stand_in
+        )
 
-    return Shakes(runs, watch, shake, "rounding noise")
+    return Shakes(runs, watch, perturbation, "rounding noise")
 
 
 def _excess(pair: Pair, sides: Sides, model: Shakes, own: Shakes | None) -> float:

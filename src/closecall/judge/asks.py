@@ -6,12 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
-from closecall.model.bits import same_bits
-from closecall.model.graph import Node, Origin
-from closecall.model.trace import Kind, RunRequest, Trace, Watch
-
-REFERENCE, CANDIDATE = 0, 1
-ROLES = ("reference", "candidate")
+from closecall.types.bits import same_bits
+from closecall.types.graph import Node, Origin
+from closecall.types.trace import Kind, RunRequest, Trace, Watch
 
 # The reference's, then the candidate's.
 Traces = tuple[Trace, Trace]
@@ -44,7 +41,7 @@ class Observed:
     their_opaque: frozenset[int] = frozenset()
 
     def beside(self, other: "Observed") -> "Observed":
-        made = (node.bits for node in other.exact.nodes if node.origin is Origin.OPAQUE)
+        made = (node.bits for node in other.exact.nodes if node.origin is Origin.UNSHADOWED)
         return dataclasses.replace(self, their_opaque=frozenset(made) - {0})
 
     def ask(self, purpose: str, **changes: Any) -> Ask:
@@ -57,7 +54,7 @@ class Observed:
     @cached_property
     def foreign(self) -> bool:
         """Whether another runtime made some of the real values."""
-        return any(node.sealed for node in self.pinned.nodes)
+        return any(node.replayed for node in self.pinned.nodes)
 
     @property
     def sealed(self) -> bool:
@@ -84,7 +81,7 @@ class Observed:
         """For each node of the exact run: whether code without a shadow lies upstream."""
         marks: list[bool] = []
         for node in self.exact.nodes:
-            if node.origin is not Origin.OPAQUE:
+            if node.origin is not Origin.UNSHADOWED:
                 marks.append(any(marks[parent] for parent in node.parents))
             else:
                 # Where both sides got the same bits, both shadows start again from the same values.

@@ -5,19 +5,20 @@ import math
 from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 
-from closecall.judge import losses, sizes
+from closecall.align.values import VANISHING, ancestors
 from closecall.judge.accuracy import IMPRECISE
 from closecall.judge.asks import Ask, Inquiry
-from closecall.judge.location import culprit_at
-from closecall.judge.losses import Loss
-from closecall.judge.matching import VANISHING, ancestors
+from closecall.judge.location import precision_loss
+from closecall.judge.location.locator import culprit_at
+from closecall.judge.location.precision_loss import Loss
 from closecall.judge.pictures import illustrated_audit
-from closecall.model.bits import same_bits
-from closecall.model.dtypes import FLOAT64_ROUNDOFF
-from closecall.model.finding import Finding, Table, TensorFinding, Verdict
-from closecall.model.graph import Node, Origin
-from closecall.model.trace import Key, Kind, RunRequest, Trace, Watch
-from closecall.model.wording import count, dtype_name, some
+from closecall.measure import sizes
+from closecall.types.bits import same_bits
+from closecall.types.coverage import Coverage
+from closecall.types.finding import Finding, Table, TensorFinding, Verdict
+from closecall.types.graph import Node, Origin
+from closecall.types.trace import Key, Kind, RunRequest, Trace, Watch
+from closecall.types.wording import count, dtype_name, some
 
 # Enough places to work through; the kernel audit replays the op of each.
 _PLACES_RANKED = 10
@@ -35,27 +36,31 @@ def audit_side(*, backward: bool) -> Inquiry[Finding]:
 
 def _judged(plain: Trace, trace: Trace, request: RunRequest) -> Inquiry[Finding]:
     tensors = {key: _measured(key, trace) for key in trace.results}
-    ranked = losses.ranked_losses(trace.nodes, _upstream(trace, tensors), trace.roundoff)
+    ranked = precision_loss.ranked_losses(
+        trace.nodes, _upstream(trace, tensors), trace.precision.roundoff
+    )
     ranked = [loss for loss in ranked if loss.bits > _ORDINARY_BITS][:_PLACES_RANKED]
     audited = yield from _audited(ranked, trace, request)
     reasons = [
-        losses.explain_loss(loss, trace.nodes, trace, node)
+        precision_loss.explain_loss(loss, trace.nodes, trace, node)
         for loss, node in zip(ranked, audited, strict=True)
     ]
     unseen = list(_unseen(plain, trace))
     kinds = [key.kind for key in tensors]
     finding = Finding(
         verdict=Verdict.ROUNDING,
-        summary=f"No place loses more digits than {trace.declared} leads one to expect.",
+        summary=f"No place loses more digits than {trace.precision} leads one to expect.",
         worst=max(tensors.values(), key=_badness),
-        checked=tuple(count(kinds.count(kind), kind) for kind in (Kind.OUTPUT, Kind.GRADIENT)),
+        coverage=Coverage(
+            checked=tuple(count(kinds.count(kind), kind) for kind in (Kind.OUTPUT, Kind.GRADIENT))
+        ),
         notes=(*unseen, *_flips(trace)),
         tensors=tuple(tensors.values()),
         tables=(_table(ranked, reasons, trace),) if ranked else (),
     )
     # A deep model is many roundings from exact without a fault, and a loss that no result feels
     # is none. So both must be large: one place's loss, and the error of a result that it reaches.
-    limit = IMPRECISE * trace.roundoff
+    limit = IMPRECISE * trace.precision.roundoff
     harmed = [key for key, tensor in tensors.items() if (tensor.candidate_error or 0) > limit]
     reaching = _upstream(trace, harmed)
     for loss, reason, node in zip(ranked, reasons, audited, strict=True):
@@ -65,12 +70,12 @@ def _judged(plain: Trace, trace: Trace, request: RunRequest) -> Inquiry[Finding]
             return dataclasses.replace(
                 finding,
                 verdict=Verdict.IMPRECISE,
-                summary=f"It loses far more digits than {trace.declared} leads one to expect.",
+                summary=f"It loses far more digits than {trace.precision} leads one to expect.",
                 culprit=culprit_at(loss.node, trace.nodes),
                 cause=reason,
                 worst=max(tensors.values(), key=_badness),
                 bits_lost=loss.bits,
-                advice=(losses.advice(node),),
+                advice=(precision_loss.advice(node),),
                 tensors=tuple(tensors.values()),
             )
     if unseen:
@@ -95,7 +100,7 @@ def _audited(ranked: list[Loss], trace: Trace, request: RunRequest) -> Inquiry[l
 
 def _is_serious(loss: Loss, trace: Trace, audited: Node) -> bool:
     """Gradients cancel by their nature, so in backward only error that is made there counts."""
-    if loss.node.place.phase == "backward" and not losses.error_made(
+    if loss.node.place.phase == "backward" and not precision_loss.error_made(
         loss, trace.nodes, trace, audited
     ):
         return False
@@ -128,9 +133,9 @@ def _flips(trace: Trace) -> Iterator[str]:
 
 
 def _unseen(plain: Trace, trace: Trace) -> Iterator[str]:
-    if trace.roundoff <= FLOAT64_ROUNDOFF:
+    if trace.precision.is_double:
         yield "a float64 shadow cannot show float64's own error; audit a float32 copy"
-    if opaque := dict.fromkeys(node.op for node in trace.nodes if node.origin is Origin.OPAQUE):
+    if opaque := dict.fromkeys(node.op for node in trace.nodes if node.origin is Origin.UNSHADOWED):
         yield f"no float64 shadow for {some(opaque)}; exact_rule gives a custom op one"
     watched = plain.results.keys() == trace.results.keys() and all(
         same_bits(result.real, trace.results[key].real) for key, result in plain.results.items()

@@ -5,16 +5,18 @@ import math
 import torch
 from torch import Tensor
 
-from closecall.judge import constants, sizes
+from closecall.align.results import Pair
+from closecall.judge import constants
 from closecall.judge.accuracy import IMPRECISE, as_if, one_rounding
-from closecall.judge.asks import CANDIDATE, REFERENCE, Inquiry
+from closecall.judge.asks import Inquiry
 from closecall.judge.evidence import Evidence, Ruling, Shakes, rounding_error, until_explained
 from closecall.judge.maths import BLIND
-from closecall.judge.pairs import Pair
 from closecall.judge.probes import WITHIN_NOISE, Prober
-from closecall.model.dtypes import is_float
-from closecall.model.finding import Verdict
-from closecall.model.trace import Kind, Shake, Watch
+from closecall.measure import sizes
+from closecall.types.finding import Verdict
+from closecall.types.precision import is_float
+from closecall.types.roles import CANDIDATE, REFERENCE
+from closecall.types.trace import Kind, Perturbation, Watch
 
 # A loss is a long sum, whose roundings the noise model counts as one, with nothing to average over.
 _FEW_NUMBERS_ROUNDINGS = 3
@@ -61,13 +63,13 @@ class _Trial:
                 ruling.verdict = Verdict.INCONCLUSIVE
                 ruling.detail = "it is mostly rounding noise, in which a bug could not be seen"
 
-    def _shake(self, seed: int) -> Shake:
-        return Shake(
+    def _shake(self, seed: int) -> Perturbation:
+        return Perturbation(
             seed=seed,
             rounding=1,
             as_if=as_if(self._anchor, self._subject),
             constants=self._evidence.loose_constants[self._anchor.side],
-            opaque=any(self._anchor.tainted),
+            unshadowed=any(self._anchor.tainted),
         )
 
     def _values(self, pair: Pair) -> tuple[Tensor, Tensor] | None:
@@ -120,6 +122,8 @@ class _Trial:
             error = pinned
         else:
             return
-        scale = max(self._anchor.pinned.roundoff / self._subject.pinned.roundoff, 1.0)
+        scale = max(
+            self._anchor.pinned.precision.roundoff / self._subject.pinned.precision.roundoff, 1.0
+        )
         if (excess := sizes.excess(error, expected, exact) / scale) > IMPRECISE:
             self._evidence.rulings[pair] = Ruling(Verdict.IMPRECISE, excess)

@@ -3,24 +3,26 @@
 import dataclasses
 from dataclasses import dataclass
 
-from closecall.judge import blame, summary
+from closecall.align.names import Names
+from closecall.align.results import Pairing, pair_results
+from closecall.align.weights import Relation, match_weights
+from closecall.judge import summary
 from closecall.judge.accuracy import judge_accuracy
-from closecall.judge.asks import CANDIDATE, REFERENCE, Ask, Inquiry, observe
+from closecall.judge.asks import Ask, Inquiry, observe
 from closecall.judge.blind import judge_blind
 from closecall.judge.evidence import Evidence, Ruling
-from closecall.judge.links import Relation, link_states
+from closecall.judge.location import blame
 from closecall.judge.maths import judge_maths
-from closecall.judge.names import Names
-from closecall.judge.pairs import Pairing, pair_results
 from closecall.judge.pictures import illustrated
 from closecall.judge.ranks.causes import blame_ranks
 from closecall.judge.ranks.views import across_ranks
 from closecall.judge.repeats import judge_repeats
 from closecall.judge.state_changes import damaged_links, finer_values
-from closecall.model.bits import same_bits
-from closecall.model.errors import Error
-from closecall.model.finding import Finding, Verdict
-from closecall.model.trace import Key, Kind, RunRequest, Trace
+from closecall.types.bits import same_bits
+from closecall.types.errors import Error
+from closecall.types.finding import Finding, Verdict
+from closecall.types.roles import CANDIDATE, REFERENCE
+from closecall.types.trace import Key, Kind, RunRequest, Trace
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +70,7 @@ def _judge(options: Options, *, warm: bool) -> Inquiry[tuple[Finding, bool]]:
     if mismatch := summary.unlike_results(traces, gradients_required=bool(options.backward)):
         return mismatch, False
     request = dataclasses.replace(request, backward=reference.backward and candidate.backward)
-    pairing = pair_results(*traces, link_states(*traces, options.names))
+    pairing = pair_results(*traces, match_weights(*traces, options.names))
     if options.backward and (frozen := summary.frozen_on_one_side(pairing, traces)):
         return frozen, False
 
@@ -86,11 +88,13 @@ def _judge(options: Options, *, warm: bool) -> Inquiry[tuple[Finding, bool]]:
         if mismatch := summary.unlike_results((reference, second), gradients_required=False):
             return mismatch, False
         traces = reference, second
-        pairing = dataclasses.replace(pair_results(*traces, pairing.links), notes=pairing.notes)
+        pairing = dataclasses.replace(pair_results(*traces, pairing.matches), notes=pairing.notes)
 
     sides = []
     for side, plain in enumerate(traces):
-        seeded = dataclasses.replace(request, seeds=finer_values(side, pairing.links, traces))
+        seeded = dataclasses.replace(
+            request, exact_overrides=finer_values(side, pairing.matches, traces)
+        )
         runs = yield from observe(side, seeded, plain)
         if any(runs.tainted):
             # Code that the shadow cannot see into may read memory that happened to be right.
@@ -125,7 +129,9 @@ def _repeats(first: Trace, second: Trace) -> bool:
 
 
 def _all_bits_equal(pairing: Pairing, traces: tuple[Trace, Trace]) -> bool:
-    same_state = all(link.relation is Relation.EQUAL and link.settled for link in pairing.links)
+    same_state = all(
+        match.relation is Relation.EQUAL and match.settled for match in pairing.matches
+    )
     return same_state and all(pair.same_bits(*enumerate(traces)) for pair in pairing.pairs)
 
 
@@ -133,7 +139,7 @@ def _rule(evidence: Evidence, *, damaged: bool) -> Inquiry[None]:
     pairing = evidence.pairing
     unshadowed = [pair for pair in pairing.pairs if evidence.unshadowed(pair)]
     if damaged:
-        evidence.pairing = pairing.settling(pairing.links)
+        evidence.pairing = pairing.settling(pairing.matches)
     yield from judge_maths(evidence, [pair for pair in pairing.pairs if pair not in unshadowed])
     evidence.pairing = pairing
     for pair in unshadowed:

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from closecall.judge.asks import CANDIDATE, Observed
+from closecall.align.results import Pairing
+from closecall.align.weights import Relation, relate
+from closecall.judge.asks import Observed
 from closecall.judge.evidence import Sides
-from closecall.judge.links import Relation, relate
-from closecall.judge.pairs import Pairing
-from closecall.model.graph import Node, Origin
+from closecall.types.graph import Node, Origin
+from closecall.types.roles import CANDIDATE
 
 # With fewer digits than this a number is meant as it stands, as 0.044715 is. With more than the
 # upper bound it came from a formula in double precision. In between it was typed or was a float32.
@@ -25,7 +26,7 @@ def one_sided(sides: Sides, side: int, pairing: Pairing) -> list[int]:
     """Nodes of stored floats whose values the other side does not hold."""
     runs, other = sides[side], sides[1 - side]
     theirs = {node.bits for node in other.exact.nodes if node.origin.stored}
-    given = pairing.linked(side, settled=True) | set(runs.request.seeds)
+    given = pairing.linked(side, settled=True) | set(runs.request.exact_overrides)
     alone = [
         index
         for index, node in enumerate(runs.exact.nodes)
@@ -87,7 +88,7 @@ def reconciling_changes(sides: Sides, side: int, pairing: Pairing) -> dict[str, 
         if single and node.bits not in seeds and (meant := _formula(float(ours), other)):
             seeds[node.bits] = torch.tensor(meant, dtype=torch.float64, device="cpu")
     if seeds:
-        changes["seeds"] = {**runs.request.seeds, **seeds}
+        changes["exact_overrides"] = {**runs.request.exact_overrides, **seeds}
     return changes
 
 

@@ -7,12 +7,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from closecall.judge import sizes
-from closecall.judge.asks import CANDIDATE, REFERENCE, Inquiry, Observed
-from closecall.judge.pairs import Pair, Pairing
-from closecall.judge.profiles import Profile, profile
-from closecall.model.finding import Culprit, Verdict
-from closecall.model.trace import Shake, Trace, Watch
+from closecall.align.results import Pair, Pairing
+from closecall.judge.asks import Inquiry, Observed
+from closecall.measure import sizes
+from closecall.measure.profiles import Profile, profile
+from closecall.types.finding import Culprit, Verdict
+from closecall.types.roles import CANDIDATE, REFERENCE
+from closecall.types.trace import Perturbation, Trace, Watch
 
 Sides = tuple[Observed, Observed]
 Source = tuple[int, Trace]
@@ -143,9 +144,13 @@ class Shakes:
     """Shaken runs of one side, pooled. More are made only while there is doubt."""
 
     def __init__(
-        self, runs: Observed, watch: Watch, shake: Callable[[int], Shake], purpose: str
+        self,
+        runs: Observed,
+        watch: Watch,
+        perturbation: Callable[[int], Perturbation],
+        purpose: str,
     ) -> None:
-        self._runs, self._watch, self._shake, self._purpose = runs, watch, shake, purpose
+        self._runs, self._watch, self._shake, self._purpose = runs, watch, perturbation, purpose
         self._spreads: dict[Pair, sizes.Spread] = {}
         self._made = 0
         self._base = runs.exact if watch is Watch.EXACT else runs.pinned
@@ -158,9 +163,12 @@ class Shakes:
         base = self._base
         for _ in range(count):
             self._made += 1
-            shake = self._shake(2 * self._made + runs.side)
+            perturbation = self._shake(2 * self._made + runs.side)
             trace = yield runs.ask(
-                self._purpose, watch=self._watch, shake=shake, fingerprints=shake.opaque
+                self._purpose,
+                watch=self._watch,
+                perturbation=perturbation,
+                fingerprints=perturbation.unshadowed,
             )
             for pair in pairs:
                 if pair.present(runs.side, base) and pair.present(runs.side, trace):

@@ -1,15 +1,16 @@
 """Flipped decisions that are no near-ties: rounding has destroyed what they were taken on."""
 
-from closecall.judge import sizes
+from closecall.align.results import Pair
 from closecall.judge.accuracy import as_if
-from closecall.judge.asks import CANDIDATE, REFERENCE, Inquiry
+from closecall.judge.asks import Inquiry
 from closecall.judge.evidence import Evidence, Shakes, until_explained
-from closecall.judge.losses import tables
-from closecall.judge.pairs import Pair
+from closecall.judge.location.precision_loss import tables
 from closecall.judge.probes import WITHIN_NOISE
-from closecall.model.dtypes import FLOAT32_ROUNDOFF, is_float
-from closecall.model.graph import Node
-from closecall.model.trace import Kind, Shake, Watch
+from closecall.measure import sizes
+from closecall.types.graph import Node
+from closecall.types.precision import is_float
+from closecall.types.roles import CANDIDATE, REFERENCE
+from closecall.types.trace import Kind, Perturbation, Watch
 
 
 def ruined_decision(evidence: Evidence, unequal: list[Pair]) -> Inquiry[int | None]:
@@ -36,7 +37,7 @@ def _index_flips(nodes: list[Node]) -> dict[int, int]:
     return {
         index: node.flips
         for index, (node, is_table) in enumerate(zip(nodes, tables(nodes), strict=True))
-        if is_table and node.flips and node.error and node.roundoff > FLOAT32_ROUNDOFF
+        if is_table and node.flips and node.error and node.precision.is_half
     }
 
 
@@ -55,10 +56,10 @@ def _reference_flips_as_far(evidence: Evidence, pairs: list[Pair]) -> Inquiry[bo
     reference, candidate = evidence.sides
     stand_in = as_if(reference, candidate)
 
-    def shake(seed: int) -> Shake:
-        return Shake(seed=seed, rounding=WITHIN_NOISE, as_if=stand_in)
+    def perturbation(seed: int) -> Perturbation:
+        return Perturbation(seed=seed, rounding=WITHIN_NOISE, as_if=stand_in)
 
-    shakes = Shakes(reference, Watch.EXACT, shake, "near-ties")
+    shakes = Shakes(reference, Watch.EXACT, perturbation, "near-ties")
 
     def measure(pair: Pair) -> float:
         if not pair.present(REFERENCE, reference.exact):

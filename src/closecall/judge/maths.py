@@ -6,7 +6,8 @@ import math
 import torch
 from torch import Tensor
 
-from closecall.judge import constants, sizes
+from closecall.align.results import Pair
+from closecall.judge import constants
 from closecall.judge.asks import Inquiry, Observed, again, observe
 from closecall.judge.evidence import (
     Evidence,
@@ -16,11 +17,11 @@ from closecall.judge.evidence import (
     rounding_error,
     until_explained,
 )
-from closecall.judge.pairs import Pair
-from closecall.judge.profiles import excess_bounds
-from closecall.model.dtypes import FLOAT64_ROUNDOFF, is_float
-from closecall.model.finding import Verdict
-from closecall.model.trace import Kind, Shake, Watch
+from closecall.measure import sizes
+from closecall.measure.profiles import excess_bounds
+from closecall.types.finding import Verdict
+from closecall.types.precision import FLOAT64, is_float
+from closecall.types.trace import Kind, Perturbation, Watch
 
 # Harmless pairs stay within a few times float64's own noise, and the smallest bugs that change a
 # float32 bit are 1e5 times it. The line is near the harmless end, where a mistake is the lesser.
@@ -65,10 +66,14 @@ def _estimated_noise(evidence: Evidence, pair: Pair, gap: Tensor) -> Tensor:
         return torch.zeros_like(gap)
     noise = sizes.finite(sizes.wide(exact, gap)).abs()
     for runs in evidence.sides:
-        error = rounding_error(pair, runs) if runs.pinned.roundoff > FLOAT64_ROUNDOFF else None
+        error = (
+            rounding_error(pair, runs)
+            if runs.pinned.precision.roundoff > FLOAT64.roundoff
+            else None
+        )
         if error is not None and error.shape == gap.shape:
-            noise.add_(sizes.finite(error).to(gap.device), alpha=1 / runs.pinned.roundoff)
-    return noise.mul_(FLOAT64_ROUNDOFF)
+            noise.add_(sizes.finite(error).to(gap.device), alpha=1 / runs.pinned.precision.roundoff)
+    return noise.mul_(FLOAT64.roundoff)
 
 
 def _ruling(evidence: Evidence, pair: Pair, shakes: list[Shakes], allowed: float) -> Ruling:
@@ -103,8 +108,8 @@ def _plain_ruling(evidence: Evidence, pair: Pair) -> Ruling | None:
     for runs in evidence.sides:
         if (error := evidence.error_profile(pair, runs.side)) is None:
             return None
-        noise = noise.at_least(error.times(1 / runs.pinned.roundoff))
-    noise = noise.times(FLOAT64_ROUNDOFF)
+        noise = noise.at_least(error.times(1 / runs.pinned.precision.roundoff))
+    noise = noise.times(FLOAT64.roundoff)
     overall, at_most = excess_bounds(gap, noise)
     if at_most <= SAME_MATHS:
         limit = SAME_MATHS * sizes.ratio(noise.norm, values.norm)
@@ -125,8 +130,8 @@ def _share_constants(evidence: Evidence) -> Inquiry[bool]:
 
 
 def _step_off_ties(evidence: Evidence, pairs: list[Pair], in_doubt: int) -> Inquiry[None]:
-    first = yield from again(evidence.sides[0], "off exact ties", nudge=True)
-    second = yield from again(evidence.sides[1], "off exact ties", nudge=True)
+    first = yield from again(evidence.sides[0], "off exact ties", off_ties=True)
+    second = yield from again(evidence.sides[1], "off exact ties", off_ties=True)
     trial = dataclasses.replace(evidence, sides=(first, second), rulings={})
     _rule(trial, pairs)
     if len(trial.ruled(Verdict.DIFFERENT)) < in_doubt:
@@ -138,7 +143,7 @@ def _step_off_ties(evidence: Evidence, pairs: list[Pair], in_doubt: int) -> Inqu
 def _measure_float64(evidence: Evidence, pairs: list[Pair]) -> Inquiry[None]:
     def unsure(pair: Pair, runs: Observed) -> bool:
         """Without digits to spare, the real error does not tell how far float64's has grown."""
-        if runs.pinned.roundoff <= FLOAT64_ROUNDOFF:
+        if runs.pinned.precision.is_double:
             return True
         values, errors = evidence.values_profile(pair), evidence.error_profile(pair, runs.side)
         if values and errors:
@@ -158,7 +163,9 @@ def _measure_float64(evidence: Evidence, pairs: list[Pair]) -> Inquiry[None]:
     if not all(map(worth_measuring, pairs)):
         return
     shakes = [
-        Shakes(runs, Watch.PINNED, lambda seed: Shake(seed=seed, float64=True), "float64 noise")
+        Shakes(
+            runs, Watch.PINNED, lambda seed: Perturbation(seed=seed, float64=True), "float64 noise"
+        )
         for runs in evidence.sides
     ]
     yield from _rule_with(evidence, pairs, shakes, SAME_MATHS)
@@ -169,14 +176,17 @@ def _allow_for_constants(evidence: Evidence, pairs: list[Pair]) -> Inquiry[None]
     scalars = evidence.loose_scalars = constants.loose_scalars(evidence.sides)
 
     def shakes_of(runs: Observed) -> Shakes:
-        shake = Shake(
+        perturbation = Perturbation(
             seed=0,
             constants=tensors[runs.side],
             scalars=scalars[runs.side],
             tables=has_table(1 - runs.side),
         )
         return Shakes(
-            runs, Watch.EXACT, lambda seed: dataclasses.replace(shake, seed=seed), "constants"
+            runs,
+            Watch.EXACT,
+            lambda seed: dataclasses.replace(perturbation, seed=seed),
+            "constants",
         )
 
     def has_table(side: int) -> bool:

@@ -6,18 +6,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from closecall.judge import sizes
+from closecall.align.results import Pair
+from closecall.align.weights import Relation
 from closecall.judge.accuracy import IMPRECISE
-from closecall.judge.asks import CANDIDATE, Inquiry, Observed
+from closecall.judge.asks import Inquiry, Observed
 from closecall.judge.evidence import Evidence, Ruling
-from closecall.judge.links import Relation
-from closecall.judge.pairs import Pair
-from closecall.model.dtypes import FLOAT32_ROUNDOFF, is_float, roundoff
-from closecall.model.errors import SideError
-from closecall.model.finding import Verdict
-from closecall.model.graph import Origin
-from closecall.model.trace import Probe, Trace, Watch
-from closecall.model.wording import size
+from closecall.measure import sizes
+from closecall.types.errors import SideError
+from closecall.types.finding import Verdict
+from closecall.types.graph import Origin
+from closecall.types.precision import FLOAT32, is_float, precision_of
+from closecall.types.roles import CANDIDATE
+from closecall.types.trace import InputPerturbation, Trace, Watch
+from closecall.types.wording import size
 
 # Without a shadow, a bug shows only above the noise, so the line is drawn close to it: two sound
 # implementations seldom differ in error by more than this.
@@ -53,7 +54,7 @@ class Prober:
         self._evidence, self._anchor, self._subject = evidence, anchor, subject
         pairing = evidence.pairing
         # Changing the weights is fair only if both sides hold the very same ones.
-        self._weights = all(link.relation is Relation.EQUAL for link in pairing.links) and all(
+        self._weights = all(match.relation is Relation.EQUAL for match in pairing.matches) and all(
             node.name in pairing.linked(runs.side)
             for runs in evidence.sides
             for node in runs.exact.nodes
@@ -77,7 +78,7 @@ class Prober:
                 if rulings[pair].excess <= IMPRECISE:
                     _undecided(rulings[pair], "it is beyond the noise, and no probe can tell why")
             return
-        jittered = yield from self._run(pairs, Probe(jitter=1, weights=self._weights))
+        jittered = yield from self._run(pairs, InputPerturbation(jitter=1, weights=self._weights))
         steady = [pair for pair in pairs if _is_steady(before[pair], jittered.get(pair))]
         for pair in pairs:
             if pair in steady:
@@ -90,10 +91,12 @@ class Prober:
 
     def _without_rounding(self, steady: list[Pair], before: Residuals) -> Inquiry[None]:
         """Long sums and rounded weights stay too, but vanish where there is nothing to round."""
-        wider = yield from self._run(steady if self._can_widen() else [], Probe(wider=True))
+        wider = yield from self._run(
+            steady if self._can_widen() else [], InputPerturbation(wider=True)
+        )
         shrunk = [p for p in wider if wider[p].size < before[p].size / WITHIN_NOISE**2]
         left = [pair for pair in steady if pair in shrunk or pair not in wider]
-        whole = yield from self._run(left, Probe(integers=True, weights=self._weights))
+        whole = yield from self._run(left, InputPerturbation(integers=True, weights=self._weights))
         for pair in left:
             ruling, probed = self._evidence.rulings[pair], whole.get(pair)
             # Whole numbers saturate activations and dwarf an epsilon, which hides a bug as well.
@@ -109,13 +112,13 @@ class Prober:
 
     def look_under_the_noise(self, pairs: list[Pair]) -> Inquiry[None]:
         """Half precision hides small bugs. A kernel that also runs in float32 shows them there."""
-        if self._subject.pinned.roundoff <= FLOAT32_ROUNDOFF:
+        if self._subject.pinned.precision.roundoff <= FLOAT32.roundoff:
             return
         pairs = [pair for pair in pairs if self._evidence.tainted(pair, self._subject.side)]
         if not (pairs and self._can_widen() and self._can_move):
             return
         narrow = self._residuals(pairs, self._anchor.exact, self._subject.plain)
-        wider = yield from self._run(pairs, Probe(wider=True))
+        wider = yield from self._run(pairs, InputPerturbation(wider=True))
         # A kernel that is worse in the wider dtype was not written for it.
         pairs = [
             pair for pair in wider if pair in narrow and wider[pair].size < 2 * narrow[pair].size
@@ -123,7 +126,7 @@ class Prober:
         beyond = [pair for pair in pairs if wider[pair].excess > IMPRECISE]
         steady = beyond
         for seed in range(1, _JITTERS_UNDER_THE_NOISE + 1):
-            probe = Probe(wider=True, jitter=seed, weights=self._weights)
+            probe = InputPerturbation(wider=True, jitter=seed, weights=self._weights)
             moved = yield from self._run(steady, probe)
             steady = [p for p in steady if p in moved and _is_steady(wider[p], moved[p])]
         for pair in pairs:
@@ -144,17 +147,17 @@ class Prober:
     def _can_widen(self) -> bool:
         """Compiled code would be compiled again, and another runtime keeps its own weights."""
         sides = self._evidence.sides
-        same_dtype = sides[0].pinned.declared == sides[1].pinned.declared
+        same_dtype = sides[0].pinned.precision == sides[1].pinned.precision
         return self._weights and same_dtype and not any(runs.sealed for runs in sides)
 
-    def _run(self, pairs: list[Pair], probe: Probe) -> Inquiry[Residuals]:
+    def _run(self, pairs: list[Pair], probe: InputPerturbation) -> Inquiry[Residuals]:
         if not pairs:
             return {}
         try:
             exact = yield self._anchor.ask(
-                "probe", watch=Watch.EXACT, probe=probe, fingerprints=False
+                "probe", watch=Watch.EXACT, input_perturbation=probe, fingerprints=False
             )
-            real = yield self._subject.ask("probe", watch=Watch.PLAIN, probe=probe)
+            real = yield self._subject.ask("probe", watch=Watch.PLAIN, input_perturbation=probe)
         except SideError:
             # A kernel need not accept another dtype, nor a model every input.
             return {}
@@ -173,7 +176,8 @@ class Prober:
             wide = sizes.finite(sizes.wide(exact))
             gap = sizes.distance(exact, real)
             noise = torch.maximum(
-                sizes.finite(sizes.distance(exact, own)), wide.abs() * roundoff(own.dtype) / 2
+                sizes.finite(sizes.distance(exact, own)),
+                wide.abs() * precision_of(own.dtype).roundoff / 2,
             )
             if wide.any():
                 found[pair] = _Residual(
@@ -182,7 +186,7 @@ class Prober:
                     float(gap.max() / wide.abs().max()),
                     sizes.excess(gap, noise, exact),
                     noise_size := sizes.relative(noise, exact),
-                    sizes.ratio(noise_size, roundoff(own.dtype)),
+                    sizes.ratio(noise_size, precision_of(own.dtype).roundoff),
                 )
         return found
 

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from closecall.align.names import unwrapped
 from closecall.judge.asks import Inquiry
 from closecall.judge.comparison import Options, judge_pair
-from closecall.judge.names import unwrapped
-from closecall.model.errors import SideError
-from closecall.model.finding import Finding
-from closecall.model.trace import Trace, Watch
+from closecall.types.errors import SideError
+from closecall.types.finding import Finding
+from closecall.types.trace import Trace, Watch
 
 
 class Relayed(NamedTuple):

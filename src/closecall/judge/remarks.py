@@ -5,19 +5,21 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from closecall.judge import losses, sizes
+from closecall.align.results import Pair, Pairing
+from closecall.align.values import vanishes
+from closecall.align.weights import Relation
 from closecall.judge.accuracy import IMPRECISE
-from closecall.judge.asks import CANDIDATE, REFERENCE, ROLES, Observed, Traces
+from closecall.judge.asks import Observed, Traces
 from closecall.judge.evidence import Evidence
-from closecall.judge.links import Relation
-from closecall.judge.matching import vanishes
-from closecall.judge.pairs import Pair, Pairing
+from closecall.judge.location import precision_loss
 from closecall.judge.state_changes import lost_ties, unlike_modes
-from closecall.model.dtypes import is_float
-from closecall.model.finding import TensorFinding, Verdict
-from closecall.model.graph import Node, Origin
-from closecall.model.trace import Kind
-from closecall.model.wording import count, dtype_name, size, some
+from closecall.measure import sizes
+from closecall.types.finding import TensorFinding, Verdict
+from closecall.types.graph import Node, Origin
+from closecall.types.precision import is_float
+from closecall.types.roles import CANDIDATE, REFERENCE, ROLES
+from closecall.types.trace import Kind
+from closecall.types.wording import count, dtype_name, size, some
 
 
 def on_plain_runs(pairing: Pairing, traces: Traces) -> Iterator[str]:
@@ -45,7 +47,7 @@ def on_plain_runs(pairing: Pairing, traces: Traces) -> Iterator[str]:
         modes = unlike_modes(traces).items()
         if alone := [name or "the model" for name, theirs in modes if theirs != bool(side)]:
             yield f"in training mode only in the {role}: {some(alone)}"
-    for side, names in lost_ties(pairing.links, traces):
+    for side, names in lost_ties(pairing.matches, traces):
         yield f"{' and '.join(names)} are one tensor only in the {ROLES[side]}"
 
 
@@ -60,19 +62,21 @@ def _has_nan(tensor: Tensor) -> bool:
 def on_evidence(
     evidence: Evidence, tensors: dict[Pair, TensorFinding], verdict: Verdict
 ) -> Iterator[str]:
-    links = evidence.pairing.links
+    matches = evidence.pairing.matches
     for side, relation in enumerate((Relation.REFERENCE_ROUNDED, Relation.CANDIDATE_ROUNDED)):
-        if rounded := sum(link.relation is relation for link in links):
+        if rounded := sum(match.relation is relation for match in matches):
             yield f"the {ROLES[side]} holds {count(rounded, 'state tensor')} in a rounded form"
     if verdict is Verdict.DIFFERENT:
         return
-    stored_otherwise = [link.name for link in links if not link.settled]
+    stored_otherwise = [match.name for match in matches if not match.settled]
     if stored_otherwise and verdict.safe:
         yield f"{some(stored_otherwise)}: other values in the candidate, whose code expects them"
-    if verdict.safe and (node := losses.first_in_tf32(evidence.sides[REFERENCE].pinned.nodes)):
+    if verdict.safe and (
+        node := precision_loss.first_in_tf32(evidence.sides[REFERENCE].pinned.nodes)
+    ):
         yield (
             f"the reference runs {_named(node)} in TF32, so the candidate may be as coarse; "
-            f"{losses.without_tf32(node)} holds both to float32"
+            f"{precision_loss.without_tf32(node)} holds both to float32"
         )
     for runs in evidence.sides:
         yield from _flips(runs)
@@ -108,7 +112,9 @@ def _cost_of_flips(tensors: list[TensorFinding]) -> Iterator[str]:
 def _narrowing(runs: Observed) -> Iterator[str]:
     trace = runs.pinned
     narrow = (
-        n for n in trace.nodes if n.roundoff > trace.roundoff and not n.origin.stored and n.error
+        n
+        for n in trace.nodes
+        if n.roundoff > trace.precision.roundoff and not n.origin.stored and n.error
     )
     if node := next(narrow, None):
         yield (
@@ -143,7 +149,7 @@ def _named(node: Node) -> str:
 def shadow_coverage(evidence: Evidence) -> Iterator[str]:
     gaps = []
     for runs in evidence.sides:
-        unseen = dict.fromkeys(n.op for n in runs.pinned.nodes if n.origin is Origin.OPAQUE)
+        unseen = dict.fromkeys(n.op for n in runs.pinned.nodes if n.origin is Origin.UNSHADOWED)
         if runs.pinned.uncompiled:
             unseen["compiled code"] = None
         if unseen:

@@ -2,16 +2,17 @@
 
 import math
 
-from closecall.judge import sizes
+from closecall.align.results import Pair
 from closecall.judge.accuracy import IMPRECISE
-from closecall.judge.asks import CANDIDATE, ROLES, Inquiry, Observed
+from closecall.judge.asks import Inquiry, Observed
 from closecall.judge.evidence import Evidence, Ruling, rounding_error
-from closecall.judge.location import culprit_at
-from closecall.judge.pairs import Pair
-from closecall.model.dtypes import FLOAT64_ROUNDOFF, roundoff
-from closecall.model.finding import Culprit, Verdict
-from closecall.model.graph import Node
-from closecall.model.trace import Trace, Watch
+from closecall.judge.location.locator import culprit_at
+from closecall.measure import sizes
+from closecall.types.finding import Culprit, Verdict
+from closecall.types.graph import Node
+from closecall.types.precision import FLOAT64, precision_of
+from closecall.types.roles import CANDIDATE, ROLES
+from closecall.types.trace import Trace, Watch
 
 # A racing sum moves a result by a few roundings; a deep model amplifies that up to 160 times.
 _RACING = 200
@@ -69,5 +70,7 @@ def _allowed(evidence: Evidence, pair: Pair, runs: Observed) -> float:
     error, exact = rounding_error(pair, runs), pair.exact(runs.side, runs.pinned)
     own = 0.0 if error is None else sizes.relative(sizes.finite(error), exact)
     if evidence.tainted(pair, runs.side):
-        return max(_RACING * roundoff(pair.real(runs.side, runs.plain).dtype), IMPRECISE * own)
-    return max(own / _RACING, _RACING * FLOAT64_ROUNDOFF)
+        return max(
+            _RACING * precision_of(pair.real(runs.side, runs.plain).dtype).roundoff, IMPRECISE * own
+        )
+    return max(own / _RACING, _RACING * FLOAT64.roundoff)

@@ -4,27 +4,28 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from closecall.judge.asks import CANDIDATE, REFERENCE, Inquiry, again
+from closecall.align.names import unwrapped_module
+from closecall.align.weights import Match, Relation
+from closecall.judge.asks import Inquiry, again
 from closecall.judge.evidence import Evidence
-from closecall.judge.links import Link, Relation
 from closecall.judge.maths import judge_maths
-from closecall.judge.names import unwrapped_module
-from closecall.model.dtypes import is_float
-from closecall.model.finding import Verdict
-from closecall.model.trace import Trace
+from closecall.types.finding import Verdict
+from closecall.types.precision import is_float
+from closecall.types.roles import CANDIDATE, REFERENCE
+from closecall.types.trace import Trace
 
 _ROUNDED = {REFERENCE: Relation.REFERENCE_ROUNDED, CANDIDATE: Relation.CANDIDATE_ROUNDED}
 
 
 def finer_values(
-    side: int, links: list[Link], traces: tuple[Trace, Trace]
+    side: int, matches: list[Match], traces: tuple[Trace, Trace]
 ) -> dict[str | int, Tensor]:
     """Where a side holds the other's weights rounded, its shadow starts from the unrounded ones."""
     seeds: dict[str | int, Tensor] = {}
-    for link in links:
-        if link.relation is _ROUNDED[side]:
-            values = link.sides[1 - side].join(traces[1 - side].state.tensors.__getitem__)
-            seeds.update(link.sides[side].split(values, traces[side].state.tensors))
+    for match in matches:
+        if match.relation is _ROUNDED[side]:
+            values = match.sides[1 - side].join(traces[1 - side].state.tensors.__getitem__)
+            seeds.update(match.sides[side].split(values, traces[side].state.tensors))
     return _with_aliases(seeds, traces[side])
 
 
@@ -35,49 +36,49 @@ def _with_aliases(seeds: dict[str | int, Tensor], trace: Trace) -> dict[str | in
     return seeds
 
 
-def damaged_links(evidence: Evidence) -> Inquiry[list[Link]]:
+def damaged_links(evidence: Evidence) -> Inquiry[list[Match]]:
     """Unequal tensors that the candidate's code does not make up for.
 
     Give the candidate the reference's values. If the sides then agree, their code is the same and
     the state is to blame. If not, its code may expect other values: a merged or transposed weight.
     """
     reference, candidate = evidence.sides
-    unequal = [link for link in evidence.pairing.links if not link.settled]
+    unequal = [match for match in evidence.pairing.matches if not match.settled]
     ours, theirs = candidate.plain.state.tensors, reference.plain.state.tensors
-    swappable: dict[Link, Tensor] = {}
+    swappable: dict[Match, Tensor] = {}
     damaged = []
     read = {node.name for node in candidate.exact.nodes if node.origin.stored}
-    for link in unequal:
-        (name,), (own,) = link.sides[REFERENCE].names, link.sides[CANDIDATE].names
+    for match in unequal:
+        (name,), (own,) = match.sides[REFERENCE].names, match.sides[CANDIDATE].names
         aliases = next((tie for tie in candidate.plain.state.ties if own in tie), (own,))
         if not read & set(aliases) or (
             theirs[name].shape == ours[own].shape and not is_float(ours[own])
         ):
-            damaged.append(link)
+            damaged.append(match)
         elif theirs[name].shape == ours[own].shape:
-            swappable[link] = theirs[name]
+            swappable[match] = theirs[name]
     if swappable:
         swaps: dict[str | int, Tensor] = {
-            link.sides[CANDIDATE].names[0]: t for link, t in swappable.items()
+            match.sides[CANDIDATE].names[0]: t for match, t in swappable.items()
         }
-        seeds = {**candidate.request.seeds, **_with_aliases(swaps, candidate.plain)}
-        swapped = yield from again(candidate, "with the reference's state", seeds=seeds)
+        seeds = {**candidate.request.exact_overrides, **_with_aliases(swaps, candidate.plain)}
+        swapped = yield from again(candidate, "with the reference's state", exact_overrides=seeds)
         trial = Evidence(evidence.pairing.settling(swappable), (reference, swapped))
-        turned = {link.sides for link in swappable}
+        turned = {match.sides for match in swappable}
         pairs = [pair for pair in evidence.pairing.pairs if pair.sides not in turned]
         seen = [p for p in pairs if not trial.unshadowed(p)]
         yield from judge_maths(trial, seen)
         if not trial.ruled(Verdict.DIFFERENT):
             damaged += swappable
-    return [link for link in unequal if link in damaged]
+    return [match for match in unequal if match in damaged]
 
 
-def lost_ties(links: list[Link], traces: Sequence[Trace]) -> list[tuple[int, tuple[str, ...]]]:
+def lost_ties(matches: list[Match], traces: Sequence[Trace]) -> list[tuple[int, tuple[str, ...]]]:
     """Groups of names, in the reference's terms, that are one tensor on one side only."""
-    links = [link for link in links if all(len(s.names) == 1 for s in link.sides)]
+    matches = [match for match in matches if all(len(s.names) == 1 for s in match.sides)]
     found = []
     for side, trace in enumerate(traces):
-        across = {link.sides[side].names[0]: link.sides[1 - side].names[0] for link in links}
+        across = {match.sides[side].names[0]: match.sides[1 - side].names[0] for match in matches}
         other = {name: tie for tie in traces[1 - side].state.ties for name in tie}
         for tie in trace.state.ties:
             paired = [name for name in tie if name in across]

@@ -5,17 +5,20 @@ import math
 import textwrap
 from collections.abc import Iterator
 
-from closecall.judge import remarks, sizes
+from closecall.align.results import Pair, Pairing
+from closecall.align.weights import Match
+from closecall.judge import remarks
 from closecall.judge.accuracy import IMPRECISE
-from closecall.judge.asks import CANDIDATE, REFERENCE, ROLES, Traces
+from closecall.judge.asks import Traces
 from closecall.judge.evidence import Evidence
-from closecall.judge.links import Link
-from closecall.judge.location import Blame, tensor_culprit
-from closecall.judge.pairs import Pair, Pairing
+from closecall.judge.location.locator import Blame, tensor_culprit
 from closecall.judge.tensor_findings import described, measured, with_pattern
-from closecall.model.finding import Culprit, Finding, TensorFinding, Verdict
-from closecall.model.trace import Key, Kind
-from closecall.model.wording import count, some
+from closecall.measure import sizes
+from closecall.types.coverage import Coverage
+from closecall.types.finding import Culprit, Finding, TensorFinding, Verdict
+from closecall.types.roles import CANDIDATE, REFERENCE, ROLES
+from closecall.types.trace import Key, Kind
+from closecall.types.wording import count, some
 
 _SUMMARIES = {
     Verdict.IDENTICAL: "Every compared bit is equal.",
@@ -69,16 +72,16 @@ def unlike_results(traces: Traces, *, gradients_required: bool) -> Finding | Non
 
 def frozen_on_one_side(pairing: Pairing, traces: Traces) -> Finding | None:
     """Where gradients are required, a tensor that gets one on one side only is a fault."""
-    for link in pairing.links:
+    for match in pairing.matches:
         trained = [
             any(Key(Kind.GRADIENT, name) in trace.results for name in side.names)
-            for side, trace in zip(link.sides, traces, strict=True)
+            for side, trace in zip(match.sides, traces, strict=True)
         ]
         if trained[REFERENCE] != trained[CANDIDATE]:
             return Finding(
                 verdict=Verdict.DIFFERENT,
                 summary="The two sides train different tensors.",
-                culprit=tensor_culprit(link.name, "backward"),
+                culprit=tensor_culprit(match.name, "backward"),
                 cause=f"it requires no gradient in the {ROLES[trained[REFERENCE]]}",
                 advice=("call requires_grad_() on it; without backward=True this is only a note",),
             )
@@ -90,7 +93,9 @@ def identical(pairing: Pairing, traces: Traces) -> Finding:
     return Finding(
         verdict=Verdict.IDENTICAL,
         summary=_SUMMARIES[Verdict.IDENTICAL],
-        checked=(_counts(pairing, traces), "a second call of the candidate gave the same bits"),
+        coverage=Coverage(
+            checked=(_counts(pairing, traces), "a second call of the candidate gave the same bits")
+        ),
         notes=(*remarks.on_plain_runs(pairing, traces), *pairing.notes),
         tensors=tuple(tensors),
     )
@@ -116,7 +121,7 @@ def unrepeatable(evidence: Evidence) -> Finding:
 
 
 def conclude(
-    evidence: Evidence, verdict: Verdict, blame: Blame, damaged: list[Link], min_effect: float
+    evidence: Evidence, verdict: Verdict, blame: Blame, damaged: list[Match], min_effect: float
 ) -> Finding:
     pairing, rulings = evidence.pairing, evidence.rulings
     traces = evidence.plain
@@ -152,18 +157,18 @@ def conclude(
         bits_lost=bits_lost,
         detection_limit=_detection_limit(evidence) if verdict is Verdict.ROUNDING else None,
         prediction=remarks.top_prediction(pairing, traces),
-        checked=(_counts(pairing, traces), *remarks.shadow_coverage(evidence)),
+        coverage=Coverage(checked=(_counts(pairing, traces), *remarks.shadow_coverage(evidence))),
         notes=tuple(dict.fromkeys((*notes, *evidence.notes, *pairing.notes))),
         advice=tuple(blame.advice or _advice(evidence, verdict, blame)),
         tensors=(
             *(
                 TensorFinding(
-                    name=link.name,
+                    name=match.name,
                     kind="state",
                     verdict=verdict,
-                    detail=blame.stories.get(link.name),
+                    detail=blame.stories.get(match.name),
                 )
-                for link in damaged
+                for match in damaged
             ),
             *tensors.values(),
         ),
@@ -192,7 +197,7 @@ def _worst(evidence: Evidence, tensors: dict[Pair, TensorFinding]) -> Pair | Non
     return worst if worst and tensors[worst].verdict is not Verdict.IDENTICAL else None
 
 
-def _below(min_effect: float, tensors: list[TensorFinding], damaged: list[Link]) -> bool:
+def _below(min_effect: float, tensors: list[TensorFinding], damaged: list[Match]) -> bool:
     def small(tensor: TensorFinding) -> bool:
         noise = tensor.reference_error
         effect = tensor.difference if tensor.exact_difference is None else tensor.exact_difference
@@ -225,7 +230,7 @@ def _counts(pairing: Pairing, traces: Traces) -> str:
     if not any(trace.differentiable for trace in traces):
         gradients = "no gradients"
     parts = [count(kinds.count(Kind.OUTPUT), "output"), gradients]
-    parts.append(count(len(pairing.links), "state tensor"))
+    parts.append(count(len(pairing.matches), "state tensor"))
     if changed := kinds.count(Kind.AFTER):
         parts.append(f"{count(changed, 'tensor')} that the call changes")
     return ", ".join(parts)

@@ -4,15 +4,16 @@ import dataclasses
 
 from torch import Tensor
 
-from closecall.judge import sizes
-from closecall.judge.asks import CANDIDATE, REFERENCE, ROLES, Observed, Traces
+from closecall.align.results import Pair
+from closecall.judge.asks import Observed, Traces
 from closecall.judge.evidence import Evidence, exact_gap, rounding_error
-from closecall.judge.pairs import Pair
-from closecall.judge.profiles import norm_of_difference
-from closecall.model.dtypes import is_float
-from closecall.model.finding import TensorFinding, Verdict
-from closecall.model.trace import Kind
-from closecall.model.wording import count, dtype_name
+from closecall.measure import sizes
+from closecall.measure.profiles import norm_of_difference
+from closecall.types.finding import TensorFinding, Verdict
+from closecall.types.precision import is_float
+from closecall.types.roles import CANDIDATE, REFERENCE, ROLES
+from closecall.types.trace import Kind
+from closecall.types.wording import count, dtype_name
 
 # A gap is local if this share of the elements holds it, and the rest are a million times nearer.
 _LOCAL_SHARE = 0.25

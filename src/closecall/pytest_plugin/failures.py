@@ -7,10 +7,10 @@ from typing import Any
 
 import pytest
 
-from closecall.files.atomic import make_folder
-from closecall.model.errors import Error
+from closecall.host.atomic import make_folder
 from closecall.pytest_plugin.names import file_stem
 from closecall.pytest_plugin.summary import note_written
+from closecall.types.errors import Error
 
 # One test can fail several times: in subtests, in its teardown, or when it is run again.
 _SAVED_SO_FAR = pytest.StashKey[int]()

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 import closecall
-from closecall.files.atomic import make_folder, write_atomically
+from closecall.host.atomic import make_folder, write_atomically
 from closecall.pytest_plugin.names import as_argument, file_stem, name_in_file
 from closecall.pytest_plugin.summary import note_written
 
 if TYPE_CHECKING:
-    from closecall.studies.recordings import Recorder
+    from closecall.recordings import Recorder
 
 UPDATE_FLAG = "--closecall-update"
 
@@ -31,8 +31,8 @@ class Snapshots:
     def __call__(self, name: str = "", *, allow: str = "rounding", **options: Any) -> _Block:
         """`name` tells several snapshots of one test apart. The rest is as for `assert_same`."""
         __tracebackhide__ = True
-        from closecall.files.recordings.ranks import SUFFIX
-        from closecall.studies.compare import check_allow
+        from closecall.comparison import check_allow
+        from closecall.recordings.files.ranks import SUFFIX
 
         check_allow(allow)
         if not isinstance(name, str):
@@ -91,7 +91,7 @@ class _Block:
         traceback: TracebackType | None,
     ) -> None:
         __tracebackhide__ = True
-        from closecall.studies.compare import require
+        from closecall.comparison import require
 
         self._recording.__exit__(kind, error, traceback)
         if error is not None:

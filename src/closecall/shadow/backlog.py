@@ -9,10 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from closecall.model.bits import CACHED_ELEMENTS, in_memory_order
-from closecall.model.graph import Fingerprint, Node
 from closecall.shadow import measure as measuring
 from closecall.shadow.measure import Measure, measure
+from closecall.types.bits import CACHED_ELEMENTS, in_memory_order
+from closecall.types.graph import Fingerprint, Node
 
 _SMALL = CACHED_ELEMENTS // 8
 _ARRAY_TYPES = {torch.float32: np.float32, torch.float64: np.float64}

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from closecall.model.dtypes import is_float, roundoff
 from closecall.shadow import families, private
 from closecall.shadow.private import Op
+from closecall.types.precision import is_float, precision_of
 
 _SEQUENCES = list, tuple
 _NUMBERS = int, float
@@ -167,7 +167,7 @@ class Call:
             return call
         changes: dict[str, Any] = {}
         for name, value in call.named.items():
-            if isinstance(value, torch.dtype) and roundoff(value):
+            if isinstance(value, torch.dtype) and precision_of(value).rounds:
                 changes[name] = wide_dtype(value)
             elif isinstance(value, torch.device):
                 changes[name] = shadow_device(value)

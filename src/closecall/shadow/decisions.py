@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from closecall.model.dtypes import is_float, roundoff
-from closecall.model.trace import RunRequest, Watch
 from closecall.shadow import families, pins, rules
 from closecall.shadow.call import Call, widen
+from closecall.types.precision import is_float, precision_of
+from closecall.types.trace import RunRequest, Watch
 
 # Adding one of these to a float32 leaves no room for a fraction: a way of rounding to integers.
 MAGIC_NUMBERS = (2.0**23, 1.5 * 2.0**23)
@@ -155,7 +155,7 @@ def _rounds_on_purpose(call: Call, output: Tensor) -> bool:
     """Rounding that is part of the maths: a cast to an 8-bit float, or a magic number."""
     if not output.is_floating_point():
         return False
-    if not roundoff(output.dtype):
+    if not precision_of(output.dtype).rounds:
         return call.plan.family in ("_to_copy", "copy")
     other = call["other"] if call.plan.family == "add" else None
     magic = isinstance(other, int | float) and other in MAGIC_NUMBERS

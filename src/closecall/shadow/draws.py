@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from closecall.model.dtypes import is_float
 from closecall.shadow import families
 from closecall.shadow.call import Call, widen
+from closecall.types.precision import is_float
 
 # Family -> how to draw its standard variates, and its value in terms of them.
 _SCALED: dict[str, tuple[Callable[..., Tensor], Callable[[Call, Tensor], Any]]] = {

@@ -9,9 +9,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from closecall.model.dtypes import is_float
 from closecall.shadow import private
 from closecall.shadow.call import tensors_in
+from closecall.types.precision import is_float
 
 _EXITS = {
     "numpy": "a NumPy round trip",

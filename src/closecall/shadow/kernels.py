@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from closecall.model.dtypes import is_float, roundoff
 from closecall.shadow import families, rules
 from closecall.shadow.call import Call, widen
+from closecall.types.precision import is_float, precision_of
 
 # No rounding of a handful of terms costs this share of the result: it is 8 roundoffs of bfloat16.
 _GROSS_ERROR = 1 / 32
@@ -33,7 +33,7 @@ def frozen(call: Call) -> Call:
 
 def check_kernel(before: Call, returned: Any, outputs: list[Tensor]) -> list[KernelCheck]:
     generator = torch.Generator().manual_seed(0)
-    size = max((roundoff(tensor.dtype) for tensor in outputs), default=0.0)
+    size = max((precision_of(tensor.dtype).roundoff for tensor in outputs), default=0.0)
 
     def rounded_again(operand: Tensor) -> Tensor:
         if not is_float(operand):
@@ -52,13 +52,15 @@ def check_kernel(before: Call, returned: Any, outputs: list[Tensor]) -> list[Ker
         if (
             exact is None
             or other is None
-            or not roundoff(real.dtype)
+            or not precision_of(real.dtype).rounds
             or not real.shape == exact.shape == other.shape
         ):
             checks.append(KernelCheck())
             continue
         error = _norm(widen(real) - exact, exact)
-        terms = _norm(other - exact, exact) + _norm(exact, exact) * roundoff(real.dtype)
+        terms = (
+            _norm(other - exact, exact) + _norm(exact, exact) * precision_of(real.dtype).roundoff
+        )
         score = error / terms if terms else float("inf") if error else 0.0
         checks.append(KernelCheck(score, score > _SOUND_KERNEL and _fails_probe(before, index)))
     return checks

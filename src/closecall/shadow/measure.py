@@ -9,10 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from closecall.model.bits import CACHED_ELEMENTS, block_length, in_memory_order
-from closecall.model.dtypes import is_float
-from closecall.model.graph import Fingerprint
 from closecall.shadow.call import shadow_device
+from closecall.types.bits import CACHED_ELEMENTS, block_length, in_memory_order
+from closecall.types.graph import Fingerprint
+from closecall.types.precision import is_float
 
 # Additive masks start at float16's lowest number. Summed in, they would drown every other value.
 _MASK_LEVEL = -6e4

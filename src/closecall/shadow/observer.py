@@ -7,24 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from closecall.model.dtypes import is_float
-from closecall.model.errors import Error
-from closecall.model.graph import Origin, Place
-from closecall.model.trace import Result, RunRequest
 from closecall.shadow import families, kernels, private
 from closecall.shadow.call import Call, tensors_in, widen
 from closecall.shadow.decisions import Decisions, needs_operands_kept
 from closecall.shadow.draws import Draw, draws
 from closecall.shadow.escapes import noticing_escapes, uncompiled
-from closecall.shadow.ledger import BIT_CAST, Ledger, Named, Unseen
+from closecall.shadow.memory import BIT_CAST, Named, ShadowMemory, Unseen
 from closecall.shadow.places import Places
 from closecall.shadow.private import Op, TorchDispatchMode
 from closecall.shadow.registry import user_rule
 from closecall.shadow.routine import routine_shadow
 from closecall.shadow.storage import component, covers_storage, whole
 from closecall.shadow.structured import StructuredOps
-from closecall.shadow.unseen import UnseenCode
+from closecall.shadow.unshadowed import UnseenCode
 from closecall.shadow.vocabularies import piece_by_piece
+from closecall.types.errors import Error
+from closecall.types.graph import Origin, Place
+from closecall.types.precision import is_float
+from closecall.types.trace import Result, RunRequest
 
 
 class Observer(TorchDispatchMode):
@@ -34,13 +34,13 @@ class Observer(TorchDispatchMode):
         self, request: RunRequest, named: Iterable[Named], module_names: Mapping[int, str]
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.ledger = Ledger(request, named)
+        self.memory = ShadowMemory(request, named)
         self.decisions = Decisions(request)
         self.places = Places(module_names)
         self.autocast: set[torch.dtype] = set()
         self._request = request
-        self._unseen = UnseenCode(self.ledger, self.places)
-        self._structured = StructuredOps(self.ledger, self.places, self._unseen)
+        self._unseen = UnseenCode(self.memory, self.places)
+        self._structured = StructuredOps(self.memory, self.places, self._unseen)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -50,14 +50,14 @@ class Observer(TorchDispatchMode):
 
     def expect_unseen(self, label: str) -> None:
         """Results that no op made are then not taken for constants."""
-        self.ledger.unseen = self.ledger.unseen or Unseen(label, Place("forward"), ())
+        self.memory.unseen = self.memory.unseen or Unseen(label, Place("forward"), ())
 
     def result(self, tensor: Tensor) -> Result:
         """Call this outside `watching`."""
         if not private.has_numbers(tensor):
-            return Result(tensor.detach(), None, self.ledger.foreign_node(tensor))
+            return Result(tensor.detach(), None, self.memory.foreign_node(tensor))
         tensor = tensor.detach()
-        node = self.ledger.node_of(private.numbers_of(tensor), Place("forward"))
+        node = self.memory.node_of(private.numbers_of(tensor), Place("forward"))
         return Result(tensor, self._structured.dense(tensor) if is_float(tensor) else None, node)
 
     def __torch_dispatch__(
@@ -101,37 +101,37 @@ class Observer(TorchDispatchMode):
             return program(*args, **kwargs)
 
     def _view(self, call: Call, base: Tensor) -> Any:
-        place, _ = self.places.here(len(self.ledger.nodes))
+        place, _ = self.places.here(len(self.memory.nodes))
         resizes = call.plan.family in families.RESIZES
-        parent = self.ledger.node_of(base, place, verify=resizes)
+        parent = self.memory.node_of(base, place, verify=resizes)
         returned = call.run()
         if resizes:
-            self.ledger.cell(base).resized(base)
+            self.memory.cell(base).resized(base)
         if call.plan.written:
             return returned
         for view in tensors_in(returned):
             numbers = private.numbers_of(view) if private.has_numbers(view) else None
-            if numbers is not None and self.ledger.knows(numbers):
-                self.ledger.viewed(numbers, call.plan.label, place, parent)
+            if numbers is not None and self.memory.knows(numbers):
+                self.memory.viewed(numbers, call.plan.label, place, parent)
             else:
                 self._unseen.restart([view], Unseen(call.plan.label, place, (parent,)))
         return returned
 
     def _compute(self, call: Call) -> Any:
-        ledger, plan = self.ledger, call.plan
+        memory, plan = self.memory, call.plan
         if call.named.get("non_blocking"):
             # The result is measured at once, so it must have arrived.
             call = call.replace(non_blocking=False)
-        place, forward_index = self.places.here(len(ledger.nodes))
-        if _copies_bytes(call) and ledger.copied_bytes(call["self"], call["src"], place):
+        place, forward_index = self.places.here(len(memory.nodes))
+        if _copies_bytes(call) and memory.copied_bytes(call["self"], call["src"], place):
             call.run()
-            ledger.cell(call["self"]).remember(call["self"])
+            memory.cell(call["self"]).remember(call["self"])
             return call["self"]
-        parents = tuple(ledger.node_of(operand, place) for operand in call.operands())
-        overwritten = {id(t): ledger.about_to_write(t, place) for t in call.written()}
+        parents = tuple(memory.node_of(operand, place) for operand in call.operands())
+        overwritten = {id(t): memory.about_to_write(t, place) for t in call.written()}
         scratch = {id(t): widen(t).clone() for t in call.written() if not is_float(t)}
         draw = Draw(call, self.decisions.choose) if draws(call) else None
-        asked = len(ledger.nodes) in self._request.check_kernels
+        asked = len(memory.nodes) in self._request.check_kernels
         audited = not draw and (asked or user_rule(call.op) is not None)
         before = kernels.frozen(call) if audited or needs_operands_kept(call) else call
 
@@ -141,26 +141,26 @@ class Observer(TorchDispatchMode):
         details: dict[str, Any] = {"settings": call.settings(), "forward_index": forward_index}
         if plan.family in families.TF32_SWITCHES:
             details["tf32"] = kernels.tf32_switch(call)
-        if not audited and (exact := routine_shadow(call, returned, ledger)) is not None:
-            ledger.start(returned).adopt(returned, exact)
-            ledger.written(returned, plan.label, origin, place, parents, **details)
+        if not audited and (exact := routine_shadow(call, returned, memory)) is not None:
+            memory.start(returned).adopt(returned, exact)
+            memory.written(returned, plan.label, origin, place, parents, **details)
             return returned
         outputs = call.outputs(returned)
         if not all(map(private.has_storage, outputs)):
             return self._structured.compute(call, lambda: returned)
         if not outputs and not plan.reads_values:
             return returned
-        if outputs and not overwritten and all(map(ledger.knows, outputs)) and parents:
+        if outputs and not overwritten and all(map(memory.knows, outputs)) and parents:
             for view in outputs:
-                ledger.viewed(view, plan.label, place, parents[0])
+                memory.viewed(view, plan.label, place, parents[0])
             return returned
 
         flips = self.decisions.flips + self.decisions.reads
-        live = any(ledger.nodes[parent].live for parent in parents)
+        live = any(memory.nodes[parent].live for parent in parents)
         returned, exacts = self._shadow(call, before, returned, scratch, draw, live)
         if flips := self.decisions.flips + self.decisions.reads - flips:
             # A table of limits is not to blame for where the data falls.
-            for operand in map(ledger.nodes.__getitem__, parents):
+            for operand in map(memory.nodes.__getitem__, parents):
                 operand.flips += flips if operand.live == live else 0
         if exacts is None:
             self._unseen.restart(outputs, Unseen(plan.label, place, parents))
@@ -168,14 +168,14 @@ class Observer(TorchDispatchMode):
         checks = kernels.check_kernel(before, returned, outputs) if audited and parents else None
         for index, (real, exact) in enumerate(zip(outputs, exacts, strict=True)):
             earlier = overwritten.get(id(real))
-            if earlier is None and exact is None and ledger.knows(real):
+            if earlier is None and exact is None and memory.knows(real):
                 continue
-            if earlier is not None and ledger.cell(real).dtype != component(real.dtype):
+            if earlier is not None and memory.cell(real).dtype != component(real.dtype):
                 self._unseen.restart([real], Unseen(BIT_CAST, place, (*parents, earlier)))
                 continue
             self._store(real, exact, fresh=earlier is None)
             partial = earlier is not None and not covers_storage(real)
-            ledger.written(
+            memory.written(
                 real,
                 plan.label,
                 Origin.RANDOM if draw else origin,
@@ -200,7 +200,7 @@ class Observer(TorchDispatchMode):
         live: bool,
     ) -> tuple[Any, list[Tensor | None] | None]:
         """What the program gets, and the exact outputs, or None if the op has no shadow."""
-        outputs, ledger, shaker = call.outputs(returned), self.ledger, self.ledger.shaker
+        outputs, memory, perturber = call.outputs(returned), self.memory, self.memory.perturber
         if call.plan.family in families.ALLOCATES:
             # Poison shows a read of memory that nothing wrote, and lets every raw write be seen.
             for tensor in filter(is_float, outputs):
@@ -210,14 +210,14 @@ class Observer(TorchDispatchMode):
             return returned, [None] * len(outputs)
         reaches = call.plan.family in families.READS_STORAGE
         for tensor in call.tensors() if reaches else call.written():
-            ledger.cell(tensor).materialise(tensor)
+            memory.cell(tensor).materialise(tensor)
 
         def widened(call: Call) -> Call:
-            wide = call.widened(lambda t: scratch[id(t)] if id(t) in scratch else ledger.exact(t))
-            if shaker and outputs and not draw:
-                wide = shaker.scalars(wide)
+            wide = call.widened(lambda t: scratch[id(t)] if id(t) in scratch else memory.exact(t))
+            if perturber and outputs and not draw:
+                wide = perturber.scalars(wide)
                 if _rounds(call, outputs[0]):
-                    wide = shaker.operands(wide, outputs[0].dtype, live)
+                    wide = perturber.operands(wide, outputs[0].dtype, live)
             return wide
 
         exacts: list[Tensor | None]
@@ -226,7 +226,7 @@ class Observer(TorchDispatchMode):
                 return returned, draw.exact(widened(call), returned)
             if (
                 not user_rule(call.op)
-                and (found := piece_by_piece(call, ledger, widened)) is not None
+                and (found := piece_by_piece(call, memory, widened)) is not None
             ):
                 exacts = [found]
             else:
@@ -242,17 +242,17 @@ class Observer(TorchDispatchMode):
                 continue
             if exact.shape != real.shape or exact.is_complex() != real.is_complex():
                 return returned, None
-            if shaker and _rounds(call, real):
-                exacts[index] = shaker.result(exact, real.dtype, live)
+            if perturber and _rounds(call, real):
+                exacts[index] = perturber.result(exact, real.dtype, live)
         return returned, exacts
 
     def _store(self, real: Tensor, exact: Tensor | None, *, fresh: bool) -> None:
-        cell = self.ledger.cell(real) if self.ledger.knows(real) else None
+        cell = self.memory.cell(real) if self.memory.knows(real) else None
         if exact is None or not is_float(real):
             if cell is None:
-                self.ledger.start(real)
+                self.memory.start(real)
         elif cell is None and fresh:
-            self.ledger.start(real).adopt(real, exact)
+            self.memory.start(real).adopt(real, exact)
         elif cell is not None and cell.dtype == component(real.dtype):
             cell.write(real, exact)
 

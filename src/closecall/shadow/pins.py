@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from closecall.model.bits import blocks_of, same_bits
-from closecall.model.dtypes import is_float, roundoff
 from closecall.shadow import families, rules
 from closecall.shadow.call import Call, widen
-from closecall.shadow.noise import NUDGE, moved_by_value
+from closecall.shadow.perturbation import TIE_OFFSET, moved_by_value
+from closecall.types.bits import blocks_of, same_bits
+from closecall.types.precision import is_float, precision_of
 
 # Less than the nudge that is meant to settle the ties that this finds.
-_TIE_WIDTH = NUDGE / 100
+_TIE_WIDTH = TIE_OFFSET / 100
 # A kernel rounds an operand a few times before it decides on it, as from grid to pixel.
 _INNER_ROUNDINGS = 4
 
@@ -60,7 +60,7 @@ class Bends:
                     return exact.clone()
                 error = (widen(real) - exact).nan_to_num(0.0, 0.0, 0.0)
                 size = exact.abs().nan_to_num(0.0, 0.0, 0.0)
-                reach = (size + size.mean()) * _INNER_ROUNDINGS * roundoff(real.dtype)
+                reach = (size + size.mean()) * _INNER_ROUNDINGS * precision_of(real.dtype).roundoff
                 return exact + direction * (error + reach * error.sgn().where(error != 0, 1))
 
             return _outputs(wide.map(move), before)
@@ -71,7 +71,7 @@ class Bends:
         """Where the real result is off by about as much as the op bends."""
         bend = (self._up[index] + self._down[index] - 2 * exact).abs()
         error = (widen(real) - exact).abs()
-        visible = error > _INNER_ROUNDINGS * roundoff(real.dtype) * exact.abs()
+        visible = error > _INNER_ROUNDINGS * precision_of(real.dtype).roundoff * exact.abs()
         return visible & (error > bend / 4) & (error < bend * 2)
 
 

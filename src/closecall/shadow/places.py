@@ -12,13 +12,17 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from closecall.model.graph import Place
-from closecall.model.stack_traces import user_frames
 from closecall.shadow import private
+from closecall.types.graph import Place
+from closecall.types.stack_traces import user_frames
 
 TORCH_FOLDER = str(Path(torch.__file__).parent) + os.sep
 _SHADOW = str(Path(__file__).parent) + os.sep
-_SIDES = str(Path(__file__).parents[1] / "sides") + os.sep
+# The code that calls a side. The demo's models, in cli, count as a user's.
+_CALLERS = tuple(
+    str(Path(__file__).parents[1] / package) + os.sep
+    for package in ("backends", "workers", "recordings")
+)
 _TRITON = f"{os.sep}triton{os.sep}runtime{os.sep}"
 # The files whose code has led to an op in this process. A report quotes no others.
 FILES_RUN: set[str] = set()
@@ -37,7 +41,7 @@ class _Code(Enum):
 
 def _classify(file: str, name: str) -> _Code:
     FILES_RUN.add(file)
-    if file.startswith(_SIDES) or name == "_engine_run_backward":
+    if file.startswith(_CALLERS) or name == "_engine_run_backward":
         return _Code.BOUNDARY
     if file.startswith(_SHADOW) or file.endswith("contextlib.py"):
         return _Code.OURS

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from closecall.model.errors import Error
 from closecall.shadow import private
 from closecall.shadow.private import Op, OpPacket
+from closecall.types.errors import Error
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, UntypedStorage
 
-from closecall.model.bits import CACHED_ELEMENTS, as_bits, same_bits, same_memory
-from closecall.model.dtypes import is_float
 from closecall.shadow import private
 from closecall.shadow.call import shadow_device, wide_dtype, widen
+from closecall.types.bits import CACHED_ELEMENTS, as_bits, same_bits, same_memory
+from closecall.types.precision import is_float
 
 Geometry = tuple[torch.Size, tuple[int, ...], int, torch.dtype]
 
@@ -61,7 +61,7 @@ def copy_of_storage(real: Tensor) -> UntypedStorage:
 
 
 @dataclass(slots=True)
-class Cell:
+class ShadowStorage:
     """What is known about one storage. It must not refer to it, or that would never be freed."""
 
     dtype: torch.dtype
@@ -157,10 +157,10 @@ class Cell:
         if self.snapshot is not None:
             self.remember(real)
 
-    def duplicate(self, real: Tensor) -> "Cell":
+    def duplicate(self, real: Tensor) -> "ShadowStorage":
         """The cell of a storage into which this one's bytes were copied."""
         exact = None if self.exact is None else whole(self.exact, torch.float64).clone()
-        cell = Cell(self.dtype, self.node, dict(self.views), finer=self.finer)
+        cell = ShadowStorage(self.dtype, self.node, dict(self.views), finer=self.finer)
         cell.exact = None if exact is None else exact.untyped_storage()
         cell.remember(real)
         return cell

@@ -6,22 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from closecall.model.dtypes import is_float
-from closecall.model.graph import Origin
 from closecall.shadow import decisions, families, private, rules
 from closecall.shadow.call import Call, tensors_in
-from closecall.shadow.ledger import Ledger, Unseen
+from closecall.shadow.memory import ShadowMemory, Unseen
 from closecall.shadow.places import Places
-from closecall.shadow.unseen import UnseenCode
+from closecall.shadow.unshadowed import UnseenCode
+from closecall.types.graph import Origin
+from closecall.types.precision import is_float
 
 
 class StructuredOps:
-    def __init__(self, ledger: Ledger, places: Places, unseen: UnseenCode) -> None:
-        self._ledger, self._places, self._unseen = ledger, places, unseen
+    def __init__(self, memory: ShadowMemory, places: Places, unseen: UnseenCode) -> None:
+        self._memory, self._places, self._unseen = memory, places, unseen
 
     def exact(self, tensor: Tensor) -> Tensor:
         """The same structure around the exact numbers."""
-        return private.with_numbers(tensor, self._ledger.exact(private.numbers_of(tensor)))
+        return private.with_numbers(tensor, self._memory.exact(private.numbers_of(tensor)))
 
     def dense(self, tensor: Tensor) -> Tensor:
         exact = self.exact(tensor)
@@ -31,14 +31,14 @@ class StructuredOps:
 
     def compute(self, call: Call, run: Callable[[], Any]) -> Any:
         """`run` makes the real call, or hands over the result if that has been made."""
-        ledger = self._ledger
+        memory = self._memory
         if all(tensor.is_meta for tensor in call.tensors()) and call.tensors():
             return run()
         if call.plan.seeded or not (call.plan.builtin and _have_numbers(call.tensors())):
             return self._unseen.opaque(call.plan.label, call.operands(), call.written(), run)
         maker = self._unseen.maker(call.plan.label, call.operands())
         for numbers in map(private.numbers_of, call.written()):
-            ledger.about_to_write(numbers, maker.place)
+            memory.about_to_write(numbers, maker.place)
         try:
             wide = call.widened(self._operand(call))
         except RuntimeError:
@@ -70,19 +70,19 @@ class StructuredOps:
     def _record(
         self, call: Call, maker: Unseen, real: Tensor, exact: Tensor | None, written: bool
     ) -> None:
-        ledger, numbers = self._ledger, private.numbers_of(real)
-        if ledger.knows(numbers) and not written:
+        memory, numbers = self._memory, private.numbers_of(real)
+        if memory.knows(numbers) and not written:
             return
-        cell = ledger.cell(numbers) if ledger.knows(numbers) else ledger.start(numbers)
+        cell = memory.cell(numbers) if memory.knows(numbers) else memory.start(numbers)
         moved = call.plan.family in families.MOVES
         if exact is not None and is_float(real):
             values = private.numbers_of(exact)
-            if ledger.shaker and not moved:
-                live = any(ledger.nodes[parent].live for parent in maker.parents)
-                values = ledger.shaker.result(values, real.dtype, live)
+            if memory.perturber and not moved:
+                live = any(memory.nodes[parent].live for parent in maker.parents)
+                values = memory.perturber.result(values, real.dtype, live)
             cell.write(numbers, values)
         origin = Origin.MOVED if moved else Origin.COMPUTED
-        ledger.written(
+        memory.written(
             numbers, maker.label, origin, maker.place, maker.parents, settings=call.settings()
         )
 

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from closecall.model.graph import Place
 from closecall.shadow import families, private
 from closecall.shadow.call import Call, map_tensors, tensors_in
 from closecall.shadow.draws import draws
 from closecall.shadow.places import Places
 from closecall.shadow.private import Op, TorchDispatchMode
 from closecall.shadow.storage import laid_over
+from closecall.types.graph import Place
 
 aten = torch.ops.aten
 

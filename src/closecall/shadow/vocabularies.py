@@ -6,21 +6,23 @@ import torch
 from torch import Tensor
 
 from closecall.shadow.call import Call, widen
-from closecall.shadow.ledger import Ledger
+from closecall.shadow.memory import ShadowMemory
 
 # 64 MB in float64: long enough for a product to run at full speed.
 _PIECE = 2**23
 _TABLES = {"embedding": "weight", "mm": "mat2", "addmm": "mat2"}
 
 
-def piece_by_piece(call: Call, ledger: Ledger, widened: Callable[[Call], Call]) -> Tensor | None:
+def piece_by_piece(
+    call: Call, memory: ShadowMemory, widened: Callable[[Call], Call]
+) -> Tensor | None:
     """The exact result, with the table widened a piece at a time. None for any other call."""
     if call.plan.family not in _TABLES or call.plan.written:
         return None
     table = call[_TABLES[call.plan.family]]
-    if table.numel() <= _PIECE or not table.is_floating_point() or not ledger.knows(table):
+    if table.numel() <= _PIECE or not table.is_floating_point() or not memory.knows(table):
         return None
-    if (cell := ledger.cell(table)).exact is not None or cell.dtype != table.dtype:
+    if (cell := memory.cell(table)).exact is not None or cell.dtype != table.dtype:
         return None
     if call.plan.family == "embedding":
         finer = cell.peek(table)

@@ -7,16 +7,16 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from closecall.judge.asks import CANDIDATE, REFERENCE
 from closecall.judge.evidence import Evidence
 from closecall.judge.pictures.counterparts import Counterparts
 from closecall.judge.pictures.curve import Plotter
 from closecall.judge.pictures.gaps import Run
 from closecall.judge.pictures.maps import error_map
-from closecall.judge.sizes import FAR_OFF
-from closecall.model.finding import Finding, TensorFinding, Verdict
-from closecall.model.pictures import Curve, ErrorMap, Pictures, Point
-from closecall.model.trace import Key, Kind, Trace
+from closecall.measure.sizes import FAR_OFF
+from closecall.types.finding import Finding, TensorFinding, Verdict
+from closecall.types.pictures import Curve, ErrorMap, Pictures, Point
+from closecall.types.roles import CANDIDATE, REFERENCE
+from closecall.types.trace import Key, Kind, Trace
 
 T = TypeVar("T")
 Along = tuple[Curve | None, tuple[Point, ...]]
@@ -100,7 +100,7 @@ def _along(finding: Finding, evidence: Evidence) -> Along:
         results |= dict.fromkeys(mine, measured[pair.kind, pair.name])
         if len(mine) == len(its) == 1:
             ends.append((mine[0], its[0]))
-    renamed = {link.name: link.sides[CANDIDATE].names[0] for link in evidence.pairing.links}
+    renamed = {match.name: match.sides[CANDIDATE].names[0] for match in evidence.pairing.matches}
     plotter = Plotter(finding, ours, results, Counterparts(ours, theirs, ends), renamed)
     return plotter.curve(replayed=any(runs.sealed for runs in evidence.sides)), plotter.modules()
 

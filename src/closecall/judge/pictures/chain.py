@@ -3,8 +3,8 @@
 import math
 from collections.abc import Container
 
-from closecall.judge.matching import vanishes
-from closecall.model.graph import Node, Origin
+from closecall.align.values import vanishes
+from closecall.types.graph import Node, Origin
 
 # In each pass. More would be closer together than a screen can show.
 _MOST_POINTS = 200

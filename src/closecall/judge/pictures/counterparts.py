@@ -9,10 +9,10 @@ from collections.abc import Iterable
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from closecall.judge.names import unwrapped_module
+from closecall.align.names import unwrapped_module
 from closecall.judge.pictures.gaps import RELATED, SAME, Gap, Run, exact_gap, least_gap, sampled_gap
 from closecall.judge.pictures.twins import find_twins
-from closecall.model.graph import Fingerprint, Node, Origin
+from closecall.types.graph import Fingerprint, Node, Origin
 
 # How many values to try on each side of the one that is nearest in magnitude.
 _NEIGHBOURS = 3

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Mapping
 
-from closecall.judge.matching import ancestors
+from closecall.align.values import ancestors
 from closecall.judge.pictures.chain import Chains, thinned
 from closecall.judge.pictures.counterparts import Counterparts, public_module
 from closecall.judge.pictures.gaps import SAME, Run, observed_gap
-from closecall.model.finding import Culprit, Finding, TensorFinding, Verdict
-from closecall.model.graph import Origin
-from closecall.model.pictures import Curve, Point
-from closecall.model.trace import Kind
+from closecall.types.finding import Culprit, Finding, TensorFinding, Verdict
+from closecall.types.graph import Origin
+from closecall.types.pictures import Curve, Point
+from closecall.types.trace import Kind
 
 # Before any fault, constants that were folded or rounded leave gaps of a few rounding errors.
 _FOLDING = 4

@@ -5,9 +5,9 @@ from array import array
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
-from closecall.judge.sizes import SENTINEL, ratio
-from closecall.model.dtypes import FLOAT64_ROUNDOFF
-from closecall.model.graph import Fingerprint, Node
+from closecall.measure.sizes import SENTINEL, ratio
+from closecall.types.graph import Fingerprint, Node
+from closecall.types.precision import FLOAT64
 
 # Unrelated values are the root of 2 apart. Samples nearer than this show the same elements.
 RELATED = 0.5
@@ -35,7 +35,7 @@ class Run(NamedTuple):
     def error(self, index: int) -> float | None:
         node = self.nodes[index]
         unrounded = (
-            node.origin.stored or node.roundoff <= FLOAT64_ROUNDOFF or index in self.cotangents
+            node.origin.stored or node.roundoff <= FLOAT64.roundoff or index in self.cotangents
         )
         if self.tainted[index] or (unrounded and not node.error):
             return None

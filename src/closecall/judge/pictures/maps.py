@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from closecall.judge import sizes
-from closecall.model.bits import block_length
-from closecall.model.finding import TensorFinding
-from closecall.model.pictures import ErrorMap, Measure, Profile
+from closecall.measure import sizes
+from closecall.types.bits import block_length
+from closecall.types.finding import TensorFinding
+from closecall.types.pictures import ErrorMap, Measure, Profile
 
 # As many cells as can be told apart in a report.
 _ROWS, _COLUMNS = 32, 96

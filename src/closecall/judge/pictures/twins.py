@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from closecall.judge.pictures.gaps import exact_gap, least_gap
-from closecall.model.graph import Node, Origin
+from closecall.types.graph import Node, Origin
 
 # Terms that are not the same quantity seldom agree in their sums as closely as this.
 _SUSPICIOUS = 1e-3

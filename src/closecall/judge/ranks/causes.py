@@ -4,20 +4,20 @@ import dataclasses
 
 from torch import Tensor
 
-from closecall.judge import sizes
-from closecall.judge.asks import CANDIDATE
-from closecall.judge.causes import draws_of
-from closecall.judge.divergence import Divergence
+from closecall.align.names import unwrapped
+from closecall.align.ranks.orders import wrong_join
+from closecall.align.ranks.wholes import SCALINGS, Wholes, reduction
+from closecall.align.results import Pair
 from closecall.judge.evidence import Evidence, exact_gap
-from closecall.judge.location import Blame, Locator, culprit_at, tensor_culprit
-from closecall.judge.names import unwrapped
-from closecall.judge.pairs import Pair
-from closecall.judge.ranks.orders import wrong_join
+from closecall.judge.location.causes import draws_of
+from closecall.judge.location.divergence import Divergence
+from closecall.judge.location.locator import Blame, Locator, culprit_at, tensor_culprit
 from closecall.judge.ranks.strays import find_stray
-from closecall.judge.ranks.wholes import SCALINGS, Wholes, reduction
-from closecall.model.finding import Culprit, Verdict
-from closecall.model.graph import Node
-from closecall.model.trace import Kind
+from closecall.measure import sizes
+from closecall.types.finding import Culprit, Verdict
+from closecall.types.graph import Node
+from closecall.types.roles import CANDIDATE
+from closecall.types.trace import Kind
 
 # Exact values that are the same agree to far more digits than this, and wrong ones to far fewer.
 _SAME_VALUES = 1e-10
@@ -56,7 +56,7 @@ class _Case:
         reference, candidate = evidence.sides
         self._nodes, self._theirs = candidate.nodes, reference.nodes
         self._count = len(candidate.plain.ranks)
-        self._wholes = Wholes(self._nodes, self._theirs, candidate.pinned.roundoff)
+        self._wholes = Wholes(self._nodes, self._theirs, candidate.pinned.precision.roundoff)
         blamed = (i for i, node in enumerate(locator.nodes) if found and node is found.node)
         # None if no value is wrong, or if the blamed one is the reference's.
         self._index = next(blamed, None)

@@ -5,15 +5,15 @@ from collections.abc import Iterator, Mapping
 
 from torch import Tensor
 
+from closecall.align.names import unwrapped
+from closecall.align.ranks.layouts import infer_layout, is_equal
 from closecall.judge.asks import Ask, Inquiry
-from closecall.judge.names import unwrapped
-from closecall.judge.ranks.layouts import infer_layout, is_equal
-from closecall.model.bits import same_bits
-from closecall.model.errors import SideError
-from closecall.model.pieces import on_rank
-from closecall.model.ranks import holders_of, laid_out, result_keys, same_result, whole_result
-from closecall.model.trace import Key, Kind, Result, RunRequest, State, Trace, Watch
-from closecall.model.wording import some
+from closecall.types.bits import same_bits
+from closecall.types.errors import SideError
+from closecall.types.pieces import on_rank
+from closecall.types.ranks import holders_of, laid_out, result_keys, same_result, whole_result
+from closecall.types.trace import Key, Kind, Result, RunRequest, State, Trace, Watch
+from closecall.types.wording import some
 
 
 class Spread:
@@ -50,7 +50,7 @@ class Spread:
             self._layout = dataclasses.replace(self._layout, users=users)
 
     def seen_from(self, rank: int, trace: Trace, request: RunRequest) -> Trace:
-        if not (request.shake or request.probe):
+        if not (request.perturbation or request.input_perturbation):
             self._compare_replicas(trace.ranks)
         layout = dataclasses.replace(self._layout, rank=min(rank, self.count - 1))
         states, (before, state) = [own.state for own in trace.ranks], self._state or ([], None)
@@ -62,16 +62,16 @@ class Spread:
     def for_ranks(self, request: RunRequest) -> RunRequest:
         """Each rank gets its part of a seed, under its own name for the tensor."""
         sharded = self._layout.pieces or self._layout.own or any(t.pieces for t in self._ranks)
-        if sharded and request.probe and request.probe.weights:
+        if sharded and request.input_perturbation and request.input_perturbation.weights:
             raise SideError("A probe cannot change shards as it changes the whole.")
         seeds: dict[str | int, Tensor] = {}
-        for name, seed in request.seeds.items():
+        for name, seed in request.exact_overrides.items():
             holders = holders_of(self._ranks, name) if isinstance(name, str) else []
             if isinstance(name, int) or not holders or name in self._layout.own:
                 seeds[name] = seed
             else:
                 seeds |= {on_rank(name, rank): self._part(name, rank, seed) for rank in holders}
-        return dataclasses.replace(request, seeds=seeds)
+        return dataclasses.replace(request, exact_overrides=seeds)
 
     def unlike_names(self) -> list[str]:
         results = (

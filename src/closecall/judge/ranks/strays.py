@@ -3,9 +3,9 @@
 from collections import Counter
 from typing import NamedTuple
 
-from closecall.judge.names import unwrapped_module
-from closecall.judge.ranks.wholes import Wholes, reduction
-from closecall.model.graph import Node, Origin, Place
+from closecall.align.names import unwrapped_module
+from closecall.align.ranks.wholes import Wholes, reduction
+from closecall.types.graph import Node, Origin, Place
 
 
 class Stray(NamedTuple):

@@ -3,13 +3,15 @@
 import dataclasses
 from collections.abc import Callable
 
-from closecall.judge.asks import CANDIDATE, REFERENCE, ROLES, Ask, Inquiry
-from closecall.judge.names import Names, pair_by_name
+from closecall.align.names import Names, pair_by_name
+from closecall.judge.asks import Ask, Inquiry
 from closecall.judge.ranks.spread import Spread
-from closecall.model.errors import SideError
-from closecall.model.finding import Finding, Verdict
-from closecall.model.trace import Kind, Trace
-from closecall.model.wording import count, some
+from closecall.types.coverage import Coverage
+from closecall.types.errors import SideError
+from closecall.types.finding import Finding, Verdict
+from closecall.types.roles import CANDIDATE, REFERENCE, ROLES
+from closecall.types.trace import Kind, Trace
+from closecall.types.wording import count, some
 
 # A fault in an earlier phase explains those in later ones.
 _PHASES = (None, "update", "backward", "forward", "state")
@@ -37,7 +39,7 @@ def _gravity(finding: Finding) -> tuple[bool, int, int]:
 
 
 def _with_ranks(finding: Finding, rank: int, spreads: dict[int, Spread]) -> Finding:
-    checked, notes = list(finding.checked), list(finding.notes)
+    checked, notes = list[str](), list(finding.notes)
     for side, spread in spreads.items():
         ranks = f"{count(spread.count, 'rank')} of the {ROLES[side]}"
         if unlike := spread.unlike_names():
@@ -56,7 +58,11 @@ def _with_ranks(finding: Finding, rank: int, spreads: dict[int, Spread]) -> Find
             culprit = dataclasses.replace(culprit, rank=rank)
         cause = "; ".join(filter(None, (story, cause))) or None
     return dataclasses.replace(
-        finding, culprit=culprit, cause=cause, checked=tuple(checked), notes=tuple(notes)
+        finding,
+        culprit=culprit,
+        cause=cause,
+        coverage=finding.coverage | Coverage(checked=tuple(checked)),
+        notes=tuple(notes),
     )
 
 

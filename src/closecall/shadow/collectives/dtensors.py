@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from closecall.model.errors import Error
-from closecall.model.pieces import Piece
-from closecall.model.trace import Key, Result, Trace
 from closecall.shadow.collectives.private import is_dtensor, local
+from closecall.types.errors import Error
+from closecall.types.pieces import Piece
+from closecall.types.trace import Key, Result, Trace
 
 
 def with_local(like: Any, part: Tensor) -> Tensor:

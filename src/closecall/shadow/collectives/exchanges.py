@@ -12,16 +12,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from closecall.model.dtypes import is_float
-from closecall.model.graph import Origin, Place
-from closecall.model.ranks import EXCHANGE, REDUCTION
 from closecall.shadow.call import Call, tensors_in
 from closecall.shadow.collectives import private
-from closecall.shadow.ledger import Ledger
+from closecall.shadow.memory import ShadowMemory
 from closecall.shadow.places import Places
 from closecall.shadow.private import has_storage
 from closecall.shadow.storage import covers_storage
-from closecall.shadow.unseen import UnseenCode
+from closecall.shadow.unshadowed import UnseenCode
+from closecall.types.graph import Origin, Place
+from closecall.types.precision import is_float
+from closecall.types.ranks import EXCHANGE, REDUCTION
 
 # These write to their first argument, and read it too.
 _IN_PLACE = {"allreduce_", "allreduce_coalesced_", "reduce_", "broadcast_"}
@@ -48,8 +48,8 @@ class _Receive(NamedTuple):
 
 
 class Exchanges:
-    def __init__(self, ledger: Ledger, places: Places, unseen: UnseenCode) -> None:
-        self._ledger, self._places, self._unseen = ledger, places, unseen
+    def __init__(self, memory: ShadowMemory, places: Places, unseen: UnseenCode) -> None:
+        self._memory, self._places, self._unseen = memory, places, unseen
         self._turns: Counter[str] = Counter()
         self._receives: list[_Receive] = []
         self._sends: list[threading.Thread] = []
@@ -84,13 +84,13 @@ class Exchanges:
 
     def _collective(self, call: Call, *, in_place: bool) -> Any:
         """It is waited for at once. Its callbacks then run in this thread, where they are seen."""
-        ledger, (place, _) = self._ledger, self._places.here(len(self._ledger.nodes))
+        memory, (place, _) = self._memory, self._places.here(len(self._memory.nodes))
         ranks = private.ranks_in(call["process_group"])
         outputs, inputs = (list(tensors_in(call.args[i])) for i in (0, 0 if in_place else 1))
         if call.plan.label == "c10d.broadcast_" and ranks[call["root_rank"]] != dist.get_rank():
             inputs = []
-        parents = tuple(ledger.node_of(tensor, place) for tensor in inputs)
-        overwritten = [ledger.about_to_write(tensor, place) for tensor in outputs]
+        parents = tuple(memory.node_of(tensor, place) for tensor in inputs)
+        overwritten = [memory.about_to_write(tensor, place) for tensor in outputs]
         wide = call.map(self._exact) if any(map(is_float, call.tensors())) else None
         returned = _completed(call)
         if wide:
@@ -108,9 +108,9 @@ class Exchanges:
 
     def _send(self, call: Call) -> Any:
         """Not waited for: the program may post its receives only after its sends."""
-        place, _ = self._places.here(len(self._ledger.nodes))
+        place, _ = self._places.here(len(self._memory.nodes))
         (tensor,) = call.tensors()
-        parent = self._ledger.node_of(tensor, place)
+        parent = self._memory.node_of(tensor, place)
         returned = call.run()
         if is_float(tensor):
             wide = call.map(self._exact).replace(tag=call["tag"] ^ _SHADOW_TAG)
@@ -123,8 +123,8 @@ class Exchanges:
         return returned
 
     def _receive(self, call: Call) -> Any:
-        place, _ = self._places.here(len(self._ledger.nodes))
-        earlier = self._ledger.about_to_write(call.tensors()[0], place)
+        place, _ = self._places.here(len(self._memory.nodes))
+        earlier = self._memory.about_to_write(call.tensors()[0], place)
         returned = call.run()
         receive = _Receive(call, place, earlier, private.work_in(returned), None, None)
         self._receives.append(receive if call["src"] is None else self._post(receive, call["src"]))
@@ -159,13 +159,13 @@ class Exchanges:
         earlier: int,
         settings: Iterable[tuple[str, object]],
     ) -> None:
-        ledger, reduces = self._ledger, call["reduce_op"] is not None
+        memory, reduces = self._memory, call["reduce_op"] is not None
         if exact is not None and is_float(real):
-            if ledger.shaker and reduces:
-                exact = ledger.shaker.result(exact, real.dtype, True)
-            ledger.cell(real).write(real, exact)
+            if memory.perturber and reduces:
+                exact = memory.perturber.result(exact, real.dtype, True)
+            memory.cell(real).write(real, exact)
         partial = not covers_storage(real)
-        ledger.written(
+        memory.written(
             real,
             call.plan.label,
             Origin.COMPUTED if reduces else Origin.MOVED,
@@ -181,13 +181,13 @@ class Exchanges:
     ) -> None:
         """A node without values, which tells the receivers' nodes where theirs came from."""
         nothing = call.tensors()[0].new_empty(0)
-        self._ledger.start(nothing)
-        self._ledger.written(
+        self._memory.start(nothing)
+        self._memory.written(
             nothing, call.plan.label, Origin.MOVED, place, parents, settings=tuple(settings)
         )
 
     def _exact(self, tensor: Tensor) -> Tensor:
-        return self._ledger.exact(tensor).clone()
+        return self._memory.exact(tensor).clone()
 
     def _next(self, channel: str) -> str:
         self._turns[channel] += 1

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from closecall.model.dtypes import is_float
-from closecall.model.graph import Origin
-from closecall.model.trace import Result, RunRequest
 from closecall.shadow import private as torch_private
 from closecall.shadow.call import Call, tensors_in
 from closecall.shadow.collectives import private
 from closecall.shadow.collectives.dtensors import with_local
 from closecall.shadow.collectives.exchanges import Exchanges
-from closecall.shadow.ledger import Named
+from closecall.shadow.memory import Named
 from closecall.shadow.observer import Observer
 from closecall.shadow.private import Op
 from closecall.shadow.storage import component, whole
+from closecall.types.graph import Origin
+from closecall.types.precision import is_float
+from closecall.types.trace import Result, RunRequest
 
 # They hand back their operand, whose values may not have arrived yet.
 _HANDLES = ("_c10d_functional.wait_tensor", "_c10d_functional._wrap_tensor_autograd")
@@ -33,7 +33,7 @@ class RankObserver(Observer):
         named = [entry._replace(tensor=private.local(entry.tensor)) for entry in named]
         # Each rank has near-ties of its own, so all keep the real side of them.
         super().__init__(dataclasses.replace(request, follow=False), named, module_names)
-        self.exchanges = Exchanges(self.ledger, self.places, self._unseen)
+        self.exchanges = Exchanges(self.memory, self.places, self._unseen)
         self._emptied: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 
     @contextlib.contextmanager
@@ -95,7 +95,7 @@ class RankObserver(Observer):
     def _start_buckets(self, call: Call) -> None:
         """DDP's buckets still hold the last run's gradients, which would pass for constants."""
         for tensor in tensors_in([call[name] for name in call.plan.unread & {*call.plan.written}]):
-            if torch_private.has_storage(tensor) and not self.ledger.knows(tensor):
+            if torch_private.has_storage(tensor) and not self.memory.knows(tensor):
                 self._start_blank(tensor)
 
     def _start_if_emptied(self, tensors: list[Tensor]) -> None:
@@ -107,10 +107,10 @@ class RankObserver(Observer):
     def _start_blank(self, tensor: Tensor, *, poison: bool = False) -> None:
         if poison and is_float(tensor):
             whole(tensor.untyped_storage(), torch.uint8).fill_(0xFF)
-        place, _ = self.places.here(len(self.ledger.nodes))
-        self.ledger.start(tensor)
+        place, _ = self.places.here(len(self.memory.nodes))
+        self.memory.start(tensor)
         nothing = whole(tensor.untyped_storage(), component(tensor.dtype))[:0]
-        self.ledger.written(nothing, "aten.empty", Origin.COMPUTED, place, ())
+        self.memory.written(nothing, "aten.empty", Origin.COMPUTED, place, ())
 
     @contextlib.contextmanager
     def _noticing_freed_memory(self) -> Iterator[None]:

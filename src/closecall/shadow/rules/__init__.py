@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from closecall.model.dtypes import is_float
 from closecall.shadow.call import Call, tensors_in
 from closecall.shadow.registry import user_rule
 from closecall.shadow.rules import attention, defaults, dense, norms, recurrent, user
 from closecall.shadow.rules.table import RULES, InLayoutOf
+from closecall.types.precision import is_float
 
 # Importing a family is what puts its rules in the table.
 __all__ = ["aligned", "attention", "defaults", "dense", "evaluate", "norms", "recurrent"]

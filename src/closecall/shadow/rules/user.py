@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from closecall.model.dtypes import is_float
-from closecall.model.errors import SideError
-from closecall.model.wording import dtype_name
 from closecall.shadow.call import Call, map_tensors, tensors_in, wide_dtype
 from closecall.shadow.draws import stream_kept
+from closecall.types.errors import SideError
+from closecall.types.precision import is_float
+from closecall.types.wording import dtype_name
 
 
 def evaluate(rule: Callable[..., Any], wide: Call) -> Any:

@@ -1,0 +1,1 @@
+"""Aligning values that several ranks hold in shards."""

@@ -1,0 +1,171 @@
+"""Aligning two runs by value: which of one side's intermediates does the other side have too?"""
+
+import bisect
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from closecall.types.graph import Fingerprint, Node, Origin
+from closecall.types.precision import FLOAT32, FLOAT64
+
+# Summing a fingerprint, and the float64 work before it, cost up to this much.
+_EXACT_SLACK = 200 * FLOAT64.roundoff
+# A value whose real error is this many roundoffs is ill-conditioned; more says nothing new.
+_MOST_GROWTH = 100
+# Random errors add up to a few times the root of a fingerprint's energy.
+_SIGMAS = 4
+# With more room than this, the sums of any two normalised tensors agree, and prove nothing alone.
+_SUMS_SUFFICE = 1e-4
+# Only the values nearest in magnitude are tried, which keeps matching linear in a run's length.
+_PARTNERS_TRIED = 16
+# A value this far below its own rounding error is zero in theory.
+VANISHING = 1e4
+
+
+def vanishes(node: Node) -> bool:
+    return node.relative_error > VANISHING and node.error < float("inf")
+
+
+def ancestors(nodes: list[Node], starts: Sequence[int]) -> set[int]:
+    """`starts` and everything that they are computed from."""
+    found, pending = set(starts), list(starts)
+    while pending:
+        for parent in nodes[pending.pop()].parents:
+            if parent not in found:
+                found.add(parent)
+                pending.append(parent)
+    return found
+
+
+class _Value(NamedTuple):
+    """One node, or all the nodes of one line of code: the slices that make up a whole."""
+
+    fingerprint: Fingerprint
+    members: tuple[int, ...]
+    # The relative uncertainty that the value inherits, and how much its conditioning adds.
+    slack: float
+    growth: float
+    node: Node
+
+
+class Graph:
+    def __init__(
+        self,
+        nodes: list[Node],
+        roundoff: float,
+        loose: frozenset[int] = frozenset(),
+        loose_scalars: frozenset[float] = frozenset(),
+    ) -> None:
+        self.nodes, self.roundoff = nodes, roundoff
+        self.singles: list[_Value] = []
+        for index, node in enumerate(nodes):
+            slack = max(
+                (self.singles[parent].slack for parent in node.parents), default=_EXACT_SLACK
+            )
+            # A mask of zeros and minus infinity has no last place to be unsure of.
+            rounded = node.origin.stored and node.bits in loose and node.fingerprint.energy
+            if node.origin is Origin.UNSHADOWED or rounded:
+                slack = max(slack, 2 * node.roundoff, 4 * FLOAT32.roundoff)
+            elif loose_scalars and any(value in loose_scalars for _, value in node.settings):
+                slack = max(slack, 4 * FLOAT32.roundoff)
+            growth = min(max(1.0, node.relative_error / roundoff), _MOST_GROWTH)
+            self.singles.append(_Value(node.fingerprint, (index,), slack, growth, node))
+        self.values = self.singles + list(self._wholes())
+
+    def _wholes(self) -> Iterator[_Value]:
+        lines: dict[object, list[_Value]] = {}
+        for node, value in zip(self.nodes, self.singles, strict=True):
+            if not node.origin.stored:
+                lines.setdefault((node.place, node.op, node.output), []).append(value)
+        for parts in lines.values():
+            if len(parts) > 1:
+                yield _Value(
+                    Fingerprint(*map(sum, zip(*(part.fingerprint for part in parts), strict=True))),
+                    tuple(part.members[0] for part in parts),
+                    max(part.slack for part in parts),
+                    max(part.growth for part in parts),
+                    parts[0].node,
+                )
+
+
+def _magnitude(value: _Value) -> float:
+    return value.fingerprint.magnitude
+
+
+def _agree(ours: _Value, theirs: _Value) -> bool:
+    a, b = ours.fingerprint, theirs.fingerprint
+    if (a.numel, a.extremes) != (b.numel, b.extremes):
+        return False
+    tolerance = max(ours.slack, theirs.slack) * max(ours.growth, theirs.growth)
+    if tolerance > _SUMS_SUFFICE and not _confirmed(ours, theirs, tolerance):
+        return False
+    scatter = _SIGMAS * a.energy**0.5
+    return bool(
+        abs(a.total - b.total) <= tolerance * (scatter + abs(a.total))
+        and abs(a.magnitude - b.magnitude) <= tolerance * (scatter + a.magnitude)
+        and abs(a.energy - b.energy) <= tolerance * _SIGMAS * a.energy
+    )
+
+
+def _confirmed(ours: _Value, theirs: _Value, tolerance: float) -> bool:
+    a, b = ours.node, theirs.node
+    if len(ours.members) == len(theirs.members) == 1 and (a.shape, a.strides) == (
+        b.shape,
+        b.strides,
+    ):
+        return abs(a.ordering - b.ordering) <= _SIGMAS * tolerance * a.scale
+    return (a.op, a.place.module) == (b.op, b.place.module)
+
+
+class Matching:
+    """For each of our nodes, the nodes of the other side that hold the same value."""
+
+    def __init__(self, ours: Graph, theirs: Graph) -> None:
+        self.ours, self.theirs = ours, theirs
+        self.partners: dict[int, tuple[int, ...]] = {}
+        # Nodes that match only together with the other slices of their line.
+        self.sliced: set[int] = set()
+        self._shelves: dict[int, list[_Value]] = {}
+        for value in sorted(theirs.values, key=_magnitude):
+            if value.fingerprint.numel:
+                self._shelves.setdefault(value.fingerprint.numel, []).append(value)
+        self._magnitudes = {n: list(map(_magnitude, shelf)) for n, shelf in self._shelves.items()}
+        self._most_slack = max((value.slack for value in theirs.values), default=0.0)
+        for value in ours.values:
+            if found := self._best(value):
+                for member in value.members:
+                    if member not in self.partners:
+                        self.partners[member] = found.members
+                        if len(value.members) > 1 or len(found.members) > 1:
+                            self.sliced.add(member)
+
+    def same_value(self, ours: int, theirs: int) -> bool:
+        return _agree(self.ours.singles[ours], self.theirs.singles[theirs]) or (
+            ours in self.sliced and theirs in self.partners[ours]
+        )
+
+    def exactly_equal(self, ours: int, theirs: int) -> bool:
+        """Not as slices of a whole, and with no room for loose constants."""
+        mine, its = self.ours.singles[ours], self.theirs.singles[theirs]
+        return _agree(mine._replace(slack=_EXACT_SLACK), its._replace(slack=_EXACT_SLACK))
+
+    def _best(self, value: _Value) -> _Value | None:
+        numel, _, magnitude, energy, _ = value.fingerprint
+        if numel not in self._shelves:
+            return None
+        magnitudes = self._magnitudes[numel]
+        reach = max(value.slack, self._most_slack) * _MOST_GROWTH
+        reach *= _SIGMAS * energy**0.5 + magnitude
+        middle = bisect.bisect_left(magnitudes, magnitude)
+        start = max(middle - _PARTNERS_TRIED, bisect.bisect_left(magnitudes, magnitude - reach))
+        stop = min(middle + _PARTNERS_TRIED, bisect.bisect_right(magnitudes, magnitude + reach))
+        matches = [other for other in self._shelves[numel][start:stop] if _agree(value, other)]
+        if len(matches) < 2:
+            return matches[0] if matches else None
+        node = value.node
+
+        def likeness(other: _Value) -> tuple[bool, ...]:
+            twin = other.node
+            same_place = twin.place.module == node.place.module
+            return twin.bits == node.bits, twin.dtype == node.dtype, twin.op == node.op, same_place
+
+        return max(matches, key=likeness)

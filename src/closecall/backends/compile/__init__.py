@@ -1,0 +1,1 @@
+"""torch.compile: whether it ran, and which of its stages causes a fault."""

@@ -1,0 +1,149 @@
+"""The order of the experiments on a compiled side, and what the report says of each."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from closecall.align.names import unwrapped
+from closecall.backends.compile import fixes as cures
+from closecall.backends.compile import places as places
+from closecall.backends.compile import private as private
+from closecall.backends.compile import stale as stale
+from closecall.backends.compile.graphs import Recompiler, Step
+from closecall.backends.compile.symptom import Bench, Outcome
+from closecall.backends.torch.discovery import Holdings, find_roots
+from closecall.types.coverage import Coverage
+from closecall.types.finding import Culprit, Finding, Verdict
+from closecall.types.graph import Origin
+from closecall.types.trace import Kind
+from closecall.types.wording import count, some
+
+_KEEP_OUT = "keep that code out of the graph with torch.compiler.disable"
+
+
+class Search:
+    def __init__(self, finding: Finding, bench: Bench, role: str, given: Any) -> None:
+        self._finding, self._bench, self._role, self._given = finding, bench, role, given
+        self._recompiler = Recompiler()
+        self._checked = ["uncompiled, the sides agree"]
+        self._advice: list[str] = []
+
+    def run(self) -> Finding:
+        with contextlib.closing(self._recompiler) as recompiler:
+            fresh = self._bench.test("a fresh compile", recompiler.following(None))
+            if not recompiler.steps():
+                # It ran as its source does, which says nothing of the compiler.
+                fresh = Outcome.UNKNOWN
+            if fresh is Outcome.SHOWS:
+                self._checked.append("a fresh compile has the fault too")
+                return self._other_draws() or self._in_the_compiler()
+            if fresh is Outcome.GONE and self._bench.test("the cached graph") is Outcome.SHOWS:
+                self._advice.append("call torch.compiler.reset(), or compile after the last change")
+                return self._outside_the_graphs(
+                    f"the {self._role}'s cached graph is stale: a fresh compile is right"
+                )
+            cause = f"the {self._role} is wrong when compiled, and right when not"
+            return self._told(cause, stale.between_right_and_wrong(self._bench.symptom))
+
+    def _other_draws(self) -> Finding | None:
+        graphs, cure = self._recompiler.graphs, cures.with_inductor(cures.OWN_RANDOM_NUMBERS)
+        draws = any(node.origin is Origin.RANDOM for node in self._bench.symptom.source.nodes)
+        if not draws or all(private.inductor_options(graph.backend) is None for graph in graphs):
+            return None
+        whole = self._recompiler.following(cure.plan(self._recompiler.steps()))
+        if self._bench.test(cure.argument, whole) is not Outcome.GONE:
+            # Other draws would pass for the fault in every further experiment.
+            for graph in graphs:
+                graph.backend = private.with_options(graph.backend, cure.options)
+            return None
+        self._advice.append(f"switch dropout off with eval(), or compile with {cure.argument}")
+        cause = (
+            "inductor draws random numbers with a generator of its own; "
+            f"made to use eager's, the {self._role} agrees"
+        )
+        return dataclasses.replace(
+            self._told(cause, None),
+            verdict=Verdict.INCONCLUSIVE,
+            summary="The sides draw other random numbers, so their results cannot be compared.",
+            tolerated=False,
+        )
+
+    def _in_the_compiler(self) -> Finding:
+        bench, recompiler = self._bench, self._recompiler
+        ladder = cures.climb(bench, recompiler)
+        if ladder.wrong == "eager":
+            cause = f"dynamo traces the {self._role} wrongly: even the eager backend shows it"
+            self._advice.append(_KEEP_OUT)
+            return self._outside_the_graphs(cause, traced=True)
+        own = dict.fromkeys(private.backend_name(graph.backend) for graph in recompiler.graphs)
+        everything = recompiler.steps()
+
+        def shows(steps: Sequence[Step]) -> bool:
+            what = f"compiling only {count(len(steps), 'op')} from {places.op_name(steps[0])} on"
+            plan = cures.plan_with(ladder.wrong, steps)
+            return bench.test(what, recompiler.following(plan)) is Outcome.SHOWS
+
+        # Unless the graph is right op by op, any stretch of it would seem to have the fault.
+        can_narrow = "eager" in ladder.right
+        steps = places.narrow(everything, shows) if can_narrow else everything
+        if len(steps) < len(everything):
+            own = dict.fromkeys(private.backend_name(step.graph.backend) for step in steps)
+        cause = f"the {ladder.wrong or ' or '.join(own)} backend miscompiles the {self._role}"
+        if len(steps) == len(everything) and not (can_narrow and shows(steps)):
+            # A backend that seemed right may then only have been spared the fault's trigger.
+            return self._told(cause, stale.between_right_and_wrong(bench.symptom))
+        if ladder.right:
+            cause += f" (right: {', '.join(ladder.right)})"
+        ops = some(places.op_name(step) for step in steps)
+        self._checked.append(f"the fault stays with nothing compiled but {ops}")
+        cure, tried = cures.find_cure(bench, recompiler, steps)
+        if cure:
+            self._advice.append(f"compile with {cure.argument}: tried, and it removes the fault")
+        elif tried:
+            self._checked.append(f"no pass or setting removes it, of {tried} tried")
+        culprit = places.culprit_of(steps, self._names(), bench.symptom.phase)
+        if len(steps) < len(everything):
+            self._advice.append(_KEEP_OUT)
+        return self._told(cause, culprit)
+
+    def _outside_the_graphs(self, cause: str, *, traced: bool = False) -> Finding:
+        symptom = self._bench.symptom
+        if hooked := stale.ignored_hooks(self._bench, self._modules()):
+            cause += f"; it leaves out the hooks of {some(name or 'the model' for name in hooked)}"
+            self._checked.append("without those hooks, the source gives the compiled results")
+            return self._told(cause, Culprit(phase=symptom.phase, module=hooked[0] or None))
+        if traced and (step := places.first_stray_value(self._bench, self._recompiler)):
+            return self._told(cause, places.culprit_of([step], self._names(), symptom.phase))
+        return self._told(cause, stale.between_right_and_wrong(symptom))
+
+    def _told(self, cause: str, culprit: Culprit | None) -> Finding:
+        finding, symptom = self._finding, self._bench.symptom
+        first = next(key for key in symptom.wrong if key.kind is symptom.kind)
+        if not (culprit and (culprit.module or culprit.op or culprit.source)):
+            culprit = Culprit(phase=symptom.phase, tensor=unwrapped(first.name))
+        elif first.kind is Kind.AFTER:
+            culprit = dataclasses.replace(culprit, tensor=unwrapped(first.name))
+        return dataclasses.replace(
+            finding,
+            culprit=culprit,
+            cause=cause,
+            coverage=finding.coverage | Coverage(checked=tuple(self._checked)),
+            advice=tuple(self._advice),
+            out_of_sight=True,
+        )
+
+    def _modules(self) -> dict[str, nn.Module]:
+        """Code that can reach both sides' models has only those named that it compiled."""
+        ran = {key for step in self._recompiler.steps() for key in places.modules_of(step)}
+        roots = {
+            name: root
+            for name, root in find_roots(self._given).items()
+            if isinstance(root, nn.Module) and ran & set(map(id, root.modules()))
+        }
+        return dict(Holdings(dict(roots)).modules())
+
+    def _names(self) -> dict[int, str]:
+        return {id(module): places.bare(name) for name, module in self._modules().items()}

@@ -1,0 +1,92 @@
+"""From a `Distributed` to a side: start the ranks, and merge what each of them answers."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Iterator
+
+import torch.distributed as dist
+
+from closecall.backends.distributed.merging import combining, merge_ranks
+from closecall.backends.distributed.rank_group import RankGroup, start_crew
+from closecall.backends.distributed.spec import Distributed
+from closecall.backends.job import Job
+from closecall.backends.process.opening import parcels
+from closecall.types.errors import Error, SideError
+from closecall.types.pieces import on_rank
+from closecall.types.trace import Key, Kind, RunRequest, Side, State, Trace, Watch
+from closecall.workers.packing import pack
+from closecall.workers.server import Greeting
+
+
+@contextlib.contextmanager
+def open_distributed(role: str, spec: Distributed, job: Job) -> Iterator[Side]:
+    with ranks_of(role, spec) as (crew, greeting):
+        options, *sent = parcels(role, spec, job, greeting)
+        roles = (f"{role} on rank {rank}" for rank in range(len(crew)))
+        crew.call_each("start", [(own, options, pack(spec.combine), *sent) for own in roles])
+        yield DistributedSide(crew, spec.combine)
+
+
+@contextlib.contextmanager
+def ranks_of(role: str, spec: Distributed) -> Iterator[tuple[RankGroup, Greeting]]:
+    """With the process group up and the target loaded."""
+    if not (dist.is_available() and dist.is_gloo_available()):
+        raise Error("Distributed needs a build of torch with torch.distributed and gloo.")
+    from closecall.backends.distributed.host import join_group
+
+    with start_crew(role, spec) as crew:
+        greeting, *_ = crew.call("load", spec.target, "ranks", sys.path)
+        crew.call_each("apply", [(join_group, crew.folder, r, len(crew)) for r in range(len(crew))])
+        yield crew, greeting
+
+
+class DistributedSide:
+    def __init__(self, crew: RankGroup, combine: str) -> None:
+        self._crew, self._combine = crew, combine
+        self._states = [State()] * len(crew)
+        self._whole_state: State | None = None
+        # The rank of each node, in the latest run that a kernel audit can refer to.
+        self._node_ranks: list[int | None] = []
+        self._has_run = False
+
+    def run(self, request: RunRequest) -> Trace:
+        if request.input_perturbation and request.input_perturbation.wider:
+            raise SideError("DDP's buckets and FSDP's shards cannot change their dtype.")
+        if not self._has_run:
+            # DDP regroups its buckets after one step, which changes the order of its sums.
+            self._traces(RunRequest(backward=request.backward))
+            self._has_run = True
+        traces = self._traces(request)
+        gradients = [Key(Kind.GRADIENT, name) for name in traces[0].inputs]
+        combining(
+            traces,
+            [key for key in gradients if all(key in trace.results for trace in traces)],
+            "mean" if self._combine == "cat" else self._combine,
+        )
+        merged = merge_ranks(traces, self._whole_state)
+        self._whole_state = merged.state
+        if request.watch is Watch.PINNED:
+            self._node_ranks = [node.place.rank for node in merged.nodes]
+        return merged
+
+    def _traces(self, request: RunRequest) -> list[Trace]:
+        requests = [(self._for_rank(request, rank),) for rank in range(len(self._crew))]
+        traces: list[Trace] = []
+        for rank, (trace, same_state) in enumerate(self._crew.call_each("run", requests)):
+            self._states[rank] = trace.state = self._states[rank] if same_state else trace.state
+            self._whole_state = self._whole_state if same_state else None
+            traces.append(trace)
+        return traces
+
+    def _for_rank(self, request: RunRequest, rank: int) -> RunRequest:
+        """The judge gives each rank's seed under that rank's own name for the tensor."""
+        names = {on_rank(name, rank): name for name in self._states[rank].tensors}
+        seeds = {
+            names.get(key, key) if isinstance(key, str) else key: seed
+            for key, seed in request.exact_overrides.items()
+            if key in names or isinstance(key, int)
+        }
+        own = (index for index, its in enumerate(self._node_ranks) if its == rank)
+        audited = (local for local, index in enumerate(own) if index in request.check_kernels)
+        return dataclasses.replace(request, exact_overrides=seeds, check_kernels=frozenset(audited))

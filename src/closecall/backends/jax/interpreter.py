@@ -1,0 +1,184 @@
+"""A jaxpr, run equation by equation: once as it was traced, and once in float64."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from torch import Tensor
+
+from closecall.backends.bridge import Recorder, Value
+from closecall.backends.jax import primitives
+from closecall.backends.jax.trees import dtype_of, holds_numbers
+from closecall.shadow.call import widen
+from closecall.types.arrays import to_tensor
+from closecall.types.finding import Phase
+from closecall.types.graph import Place
+from closecall.types.precision import is_float
+
+# Primitive -> the parameter that holds the function which it merely calls.
+_CALLS = {
+    "jit": "jaxpr",
+    "pjit": "jaxpr",
+    "remat2": "jaxpr",
+    "checkpoint": "jaxpr",
+    "call": "call_jaxpr",
+    "closed_call": "call_jaxpr",
+    "core_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+
+# A `Value`, or what has no numbers to shadow, such as a random key, as JAX holds it.
+Item = Any
+
+
+class Interpreter:
+    def __init__(self, recorder: Recorder, phase: Phase, constants: dict[int, Any]) -> None:
+        """`constants` lives as long as the jaxprs do, so each is converted only once."""
+        self._recorder, self._phase, self._constants = recorder, phase, constants
+
+    def call(self, function: ClosedJaxpr | Jaxpr, inputs: Sequence[Item], at: Place) -> list[Item]:
+        jaxpr = function.jaxpr if isinstance(function, ClosedJaxpr) else function
+        consts = function.consts if isinstance(function, ClosedJaxpr) else ()
+        stored = dict(zip(jaxpr.constvars, consts, strict=True))
+        values = dict(zip(jaxpr.invars, inputs, strict=True))
+        last_use = {id(atom): eqn for eqn in jaxpr.eqns for atom in eqn.invars}
+        kept = set(map(id, jaxpr.outvars))
+
+        def read(atom: Any) -> Item:
+            if isinstance(atom, Literal):
+                return self._stored(atom.val, dtype_of(atom))
+            return self._stored(stored[atom], dtype_of(atom)) if atom in stored else values[atom]
+
+        for eqn in jaxpr.eqns:
+            # Only prints and callbacks have no results, and the real run has made those calls.
+            if not eqn.outvars:
+                continue
+            place = primitives.place_of(eqn, at, self._phase)
+            results = self._equation(eqn, list(map(read, eqn.invars)), place)
+            values.update(zip(eqn.outvars, results, strict=True))
+            for atom in eqn.invars:
+                if (
+                    not isinstance(atom, Literal)
+                    and last_use[id(atom)] is eqn
+                    and id(atom) not in kept
+                ):
+                    values.pop(atom, None)
+        return list(map(read, jaxpr.outvars))
+
+    def _stored(self, array: Any, dtype: Any) -> Item:
+        if not holds_numbers(dtype):
+            return array
+        if id(array) not in self._constants:
+            self._constants[id(array)] = array, to_tensor(np.asarray(array, dtype))
+        tensor = self._constants[id(array)][1]
+        if not is_float(tensor):
+            return Value(tensor, tensor, None)
+        if tensor.numel() == 1:
+            return self._recorder.number(tensor)
+        return self._recorder.constant(tensor, weight=True)
+
+    def _equation(self, eqn: JaxprEqn, operands: list[Item], place: Place) -> list[Item]:
+        name, params = eqn.primitive.name, eqn.params
+        if name in _CALLS:
+            return self.call(params[_CALLS[name]], operands, place)
+        if name == "cond":
+            return self.call(params["branches"][int(operands[0].real)], operands[1:], place)
+        if name == "while":
+            return self._while(params, operands, place)
+        if name == "scan" and params["length"]:
+            return self._scan(params, operands, place)
+        if name == "custom_linear_solve":
+            lengths = params["const_lengths"]
+            start = lengths.matvec + lengths.vecmat
+            given = operands[start : start + lengths.solve] + operands[sum(lengths) :]
+            return self.call(params["jaxprs"].solve, given, place)
+        return self._primitive(eqn, operands, place)
+
+    def _while(self, params: dict[str, Any], operands: list[Item], place: Place) -> list[Item]:
+        middle = params["cond_nconsts"]
+        end = middle + params["body_nconsts"]
+        carry = operands[end:]
+        while self.call(params["cond_jaxpr"], operands[:middle] + carry, place)[0].real.item():
+            carry = self.call(params["body_jaxpr"], operands[middle:end] + carry, place)
+        return carry
+
+    def _scan(self, params: dict[str, Any], operands: list[Item], place: Place) -> list[Item]:
+        if "ft_in" in params:  # From JAX 0.11 on.
+            start, carried, _ = map(len, params["ft_in"].unpack())
+        else:
+            start, carried = params["num_consts"], params["num_carry"]
+        carry, sequences = operands[start : start + carried], operands[start + carried :]
+        order = -1 if params["reverse"] else 1
+        rounds = []
+        for index in range(params["length"])[::order]:
+            slices = [self._slice(sequence, index, place) for sequence in sequences]
+            results = self.call(params["jaxpr"], operands[:start] + carry + slices, place)
+            carry = results[:carried]
+            rounds.append(results[carried:])
+        return carry + [self._stack(parts, place) for parts in zip(*rounds[::order], strict=True)]
+
+    def _slice(self, whole: Item, index: int, place: Place) -> Item:
+        if not isinstance(whole, Value):
+            return whole[index]
+        return self._moved([whole], lambda parts: parts[0][index], place)
+
+    def _stack(self, parts: Sequence[Item], place: Place) -> Item:
+        if not isinstance(parts[0], Value):
+            return jax.numpy.stack(parts)
+        return self._moved(parts, torch.stack, place)
+
+    def _moved(
+        self, parents: Sequence[Value], move: Callable[[list[Tensor]], Tensor], place: Place
+    ) -> Value:
+        real, exact = move([p.real for p in parents]), move([p.exact for p in parents])
+        return self._recorder.step("jax.scan", place, parents, exact, real, moved=True)
+
+    def _primitive(self, eqn: JaxprEqn, operands: list[Item], place: Place) -> list[Item]:
+        recorder, name = self._recorder, eqn.primitive.name
+        label, parents = f"jax.{name}", [item for item in operands if isinstance(item, Value)]
+        reals = primitives.real_results(eqn, _picked(operands, lambda value: value.real))
+        reads_floats = any(is_float(parent.real) for parent in parents)
+        makes_floats = any(isinstance(real, Tensor) and is_float(real) for real in reals)
+        exacts: list[Any] | None = reals
+        # A float that is put together from bits, as a random draw is, has not been rounded.
+        if reads_floats or (makes_floats and name != "bitcast_convert_type"):
+            wide = recorder.terms if name in primitives.SUMS else lambda value: value.exact
+            exacts = primitives.exact_results(eqn, _picked(operands, wide))
+
+        def record(index: int, real: Tensor) -> Value:
+            if exacts is None:
+                return recorder.opaque(label, place, parents, real)
+            exact = widen(exacts[index])
+            if name in primitives.STEPS or (reads_floats and not is_float(real)):
+                recorder.decided()
+            if not is_float(real):
+                # The real values take the shadow's side of every near-tie, as the program does.
+                real = exact = exact.to(real.dtype)
+            unchanged = name == "convert_element_type" and real.dtype == parents[0].real.dtype
+            return recorder.step(
+                *(label, place, parents, exact, real),
+                moved=name in primitives.MOVES or unchanged,
+                settings=_settings(eqn),
+                output=index,
+            )
+
+        return [
+            record(i, real) if isinstance(real, Tensor) else real for i, real in enumerate(reals)
+        ]
+
+
+def _settings(eqn: JaxprEqn) -> tuple[tuple[str, object], ...]:
+    found = {name: v for name, v in eqn.params.items() if isinstance(v, int | float | str)}
+    for atom in eqn.invars if len(eqn.invars) == 2 else ():
+        if isinstance(atom, Literal) and (number := np.asarray(atom.val)).dtype.kind == "f":
+            # The shortest decimal that rounds to it is most likely what was typed.
+            found["other"] = float(str(number)) if number.ndim == 0 else "an array"
+    return tuple(found.items())
+
+
+def _picked(operands: list[Item], pick: Callable[[Value], Tensor]) -> list[Any]:
+    return [pick(item) if isinstance(item, Value) else item for item in operands]

@@ -1,0 +1,1 @@
+"""An MXNet symbol. It runs in a worker that has no torch."""

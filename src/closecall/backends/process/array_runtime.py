@@ -1,0 +1,123 @@
+"""One call of a worker's callable on arrays, as a runtime of the bridge."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from closecall.backends.bridge import Recorder, Value
+from closecall.backends.process.array_records import Abilities, Slot, Step
+from closecall.types.arrays import to_tensor
+from closecall.types.errors import Error
+from closecall.types.graph import Place
+from closecall.types.precision import is_float
+from closecall.workers.packing import Array
+from closecall.workers.worker import Worker
+
+
+class ArrayRuntime:
+    def __init__(self, worker: Worker, abilities: Abilities, arguments: dict[Slot, Any]) -> None:
+        self.label, self.differentiable = abilities.label, abilities.vjp
+        # The arguments that are the bridge's inputs, in its order.
+        self.slots = [slot for slot, value in arguments.items() if isinstance(value, Tensor)]
+        self.outline: Any = None
+        self._worker, self._abilities, self._arguments = worker, abilities, arguments
+        self._device = arguments[self.slots[0]].device if self.slots else torch.device("cpu")
+        self._outputs: list[Tensor] = []
+        self._gradients: list[Tensor | None] = []
+
+    def forward(self, inputs: list[Tensor]) -> list[Tensor]:
+        self.outline, arrays = self._call("forward", False, inputs)
+        self._outputs = list(map(self._tensor, arrays))
+        return [output.clone() for output in self._outputs]
+
+    def backward(self, inputs: list[Tensor], cotangents: list[Tensor]) -> list[Tensor | None]:
+        found = self._call("backward", False, inputs, self.outline, cotangents)
+        self._gradients = [
+            self._tensor(found[slot]).to(like) if slot in found and is_float(like) else None
+            for slot, like in zip(self.slots, inputs, strict=True)
+        ]
+        return self._gradients
+
+    def exact_forward(self, inputs: list[Value], recorder: Recorder) -> list[Value] | None:
+        if not self._abilities.exact:
+            return None
+        inputs = _shaken(inputs, recorder)
+        _, arrays = self._call("forward", True, [value.exact for value in inputs])
+        if [array.shape for array in arrays] != [tuple(real.shape) for real in self._outputs]:
+            # A near-tie can change a shape, which leaves nothing to lay side by side.
+            return None
+        steps = self._record_steps(inputs, recorder) if self._abilities.intermediates else []
+        place = Place("forward", function=self.label)
+        latest = [value for _, value in steps[-1:]]
+        outputs = []
+        for array, real in zip(arrays, self._outputs, strict=True):
+            exact = self._tensor(array)
+            same = (v for step, v in reversed(steps) if np.array_equal(step, array, equal_nan=True))
+            outputs.append(
+                next(same, None)
+                or recorder.step(self.label, place, [*latest, *inputs], exact, real)
+            )
+        return outputs
+
+    def exact_backward(
+        self, inputs: list[Value], cotangents: list[Value], recorder: Recorder
+    ) -> list[Value | None] | None:
+        if not self._abilities.exact:
+            return None
+        inputs, cotangents = _shaken(inputs, recorder), _shaken(cotangents, recorder)
+        exacts, seeds = ([value.exact for value in group] for group in (inputs, cotangents))
+        found = self._call("backward", True, exacts, self.outline, seeds)
+        place = Place("backward", function=f"{self.label}.vjp")
+        return [
+            recorder.step("vjp", place, [*cotangents, *inputs], self._tensor(found[slot]), real)
+            if real is not None and slot in found
+            else None
+            for slot, real in zip(self.slots, self._gradients, strict=True)
+        ]
+
+    def _record_steps(self, inputs: list[Value], recorder: Recorder) -> list[tuple[Array, Value]]:
+        exacts: dict[str, Step] = self._call("steps", True, [value.exact for value in inputs])
+        reals: dict[str, Step] = self._call("steps", False, [value.real for value in inputs])
+        if clashes := [name for name, step in exacts.items() if name in self.slots and step.inputs]:
+            raise Error(f"{clashes[0]} names both an argument and an intermediate. Rename one.")
+        known = dict(zip(self.slots, inputs, strict=True))
+        dtype = next((t.dtype for t in self._outputs if t.is_floating_point()), torch.float32)
+        recorded: list[tuple[Array, Value]] = []
+        for name, step in exacts.items():
+            exact = self._tensor(step.value)
+            if name in reals and reals[name].value.shape == step.value.shape:
+                real = self._tensor(reals[name].value)
+            else:
+                real = exact.to(dtype) if exact.is_floating_point() else exact
+            if step.inputs is None:
+                parents = [*(value for _, value in recorded[-1:]), *inputs]
+            else:
+                parents = [known[slot] for slot in step.inputs if slot in known]
+            place = Place("forward", module=name)
+            known[name] = recorder.step(
+                step.op, place, parents, exact, real, settings=step.settings
+            )
+            recorded.append((step.value, known[name]))
+        return recorded
+
+    def _call(self, method: str, exact: bool, inputs: list[Tensor], *more: object) -> Any:
+        arguments = self._arguments | dict(zip(self.slots, inputs, strict=True))
+        return self._worker.call(method, exact, arguments, *more)
+
+    def _tensor(self, array: Array) -> Tensor:
+        return to_tensor(array).to(self._device)
+
+
+def _shaken(values: list[Value], recorder: Recorder) -> list[Value]:
+    """The side's inner roundings are out of reach, so they are imitated at its arguments."""
+
+    def shaken(value: Value) -> Value:
+        if not value.exact.is_floating_point():
+            return value
+        # Whole numbers may be indices, which MXNet passes as floats.
+        whole = value.exact == value.exact.round()
+        return value._replace(exact=value.exact.where(whole, recorder.terms(value)))
+
+    return list(map(shaken, values))

@@ -1,0 +1,85 @@
+"""From a `Process` to a side: start the worker, and send it the job."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Iterator
+
+from closecall.backends.job import Job
+from closecall.backends.process.array_side import ArraySide
+from closecall.types.errors import Error
+from closecall.types.trace import RunRequest, Side, State, Trace
+from closecall.workers.packing import by_value, own_modules, pack
+from closecall.workers.server import Greeting
+from closecall.workers.spec import Process
+from closecall.workers.worker import Worker, start_worker
+
+
+@contextlib.contextmanager
+def open_process(role: str, spec: Process, job: Job) -> Iterator[Side]:
+    with start_worker(role, spec) as worker:
+        yield start_side(role, spec, job, worker, load_target(worker, spec))
+
+
+def load_target(worker: Worker, spec: Process) -> Greeting:
+    path = sys.path if spec.python == sys.executable else []
+    greeting: Greeting = worker.call("load", spec.target, spec.arrays, path)
+    return greeting
+
+
+def start_side(role: str, spec: Process, job: Job, worker: Worker, greeting: Greeting) -> Side:
+    abilities = worker.call("start", role, *parcels(role, spec, job, greeting))
+    return ArraySide(role, worker, abilities, job) if spec.arrays == "numpy" else RemoteSide(worker)
+
+
+def parcels(role: str, spec: Process, job: Job, greeting: Greeting) -> list[bytes]:
+    """The factory's options, then what the worker's host is built from."""
+    post = _Post(role, greeting, as_arrays=spec.arrays == "numpy")
+    options = post.data("options", spec.options)
+    if spec.arrays == "numpy":
+        return [options, pack(job.seed)]
+    data = post.data("arguments", dataclasses.replace(job, loss=None, select=None))
+    return [options, data, post.code("loss", job.loss), post.code("select", job.select)]
+
+
+class RemoteSide:
+    def __init__(self, worker: Worker) -> None:
+        self._worker, self._state = worker, State()
+
+    def run(self, request: RunRequest) -> Trace:
+        answer: tuple[Trace, bool] = self._worker.call("run", request)
+        trace, same_state = answer
+        self._state = trace.state = self._state if same_state else trace.state
+        return trace
+
+
+class _Post:
+    """Packs the user's objects, whose modules the worker may be unable to import."""
+
+    def __init__(self, role: str, greeting: Greeting, *, as_arrays: bool) -> None:
+        self._role, self._as_arrays, self._loaded = role, as_arrays, greeting.modules
+        self._bytecode = greeting.python == sys.version_info[:2]
+        self._own = own_modules() if self._bytecode else {}
+
+    def data(self, what: str, value: object) -> bytes:
+        """A class that the worker has loaded too goes by name, so that `isinstance` holds."""
+        absent = [name for name, file in self._own.items() if self._loaded.get(name) != file]
+        return self._pack(what, value, absent)
+
+    def code(self, what: str, value: object) -> bytes:
+        """By value, because an import there would compute its globals anew, such as labels."""
+        return self._pack(what, value, list(self._own))
+
+    def _pack(self, what: str, value: object, whole: list[str]) -> bytes:
+        try:
+            with by_value(whole):
+                return pack(
+                    value, as_arrays=self._as_arrays, bytecode=self._bytecode, file_names=True
+                )
+        except Error:
+            raise
+        except Exception as error:
+            if whole:
+                # A module may hold what cannot be packed, and still be there to import.
+                return self._pack(what, value, [])
+            raise Error(f"Cannot send the {what} to the {self._role}: {error}.") from error

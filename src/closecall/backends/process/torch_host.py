@@ -1,0 +1,41 @@
+"""In the worker: a torch side, which is watched there just as it would be here."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from closecall.backends.job import Job
+from closecall.backends.local import build_side
+from closecall.types.trace import RunRequest, Side, State, Trace
+
+
+class Host:
+    def __init__(
+        self,
+        role: str,
+        side: object,
+        job: Job,
+        loss: Callable[[Any], Any] | None,
+        select: Callable[[Any], Any] | None,
+    ) -> None:
+        self._side = self._build(role, side, dataclasses.replace(job, loss=loss, select=select))
+        self._sent: State | None = None
+
+    def _build(self, role: str, side: object, job: Job) -> Side:
+        return build_side(role, side, job)
+
+    def describe(self) -> None:
+        """A trace says all that the caller needs."""
+
+    def run(self, request: RunRequest) -> tuple[Trace, bool]:
+        """The trace, and whether its state is left out because it is the one last sent."""
+        trace = self._side.run(request)
+        if self._sent is not None and _identity(self._sent) == _identity(trace.state):
+            return dataclasses.replace(trace, state=State()), True
+        self._sent = trace.state
+        return trace, False
+
+
+def _identity(state: State) -> tuple[object, ...]:
+    tensors = [(name, id(tensor)) for name, tensor in state.tensors.items()]
+    return tensors, state.parameters, state.ties, state.training

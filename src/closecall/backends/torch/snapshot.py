@@ -1,0 +1,161 @@
+"""Putting a side's modules and tensors back as the caller gave them."""
+
+import copy
+import functools
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from closecall.shadow import private
+from closecall.shadow.storage import geometry, laid_over
+from closecall.types.bits import CACHED_ELEMENTS, same_bits
+
+# Reaches `self.cache.layers[0].keys`, and stops short of whole frameworks.
+_ATTRIBUTE_DEPTH = 5
+_REGISTRIES = ("_parameters", "_buffers")
+_COPIES: weakref.WeakValueDictionary[object, Tensor] = weakref.WeakValueDictionary()
+
+
+class _Saved(NamedTuple):
+    tensor: Tensor
+    # The same memory, which is still there if the call assigns to `.data`.
+    alias: Tensor
+    values: Tensor
+    version: int | None
+    requires_grad: bool
+    grad: Tensor | None
+
+
+class Snapshot:
+    def __init__(self, modules: Iterable[nn.Module], tensors: Iterable[Tensor]) -> None:
+        self._saved: dict[int, _Saved] = {}
+        self._registries: list[tuple[Any, dict[str, Any]]] = []
+        self._containers: dict[int, tuple[Any, Any]] = {}
+        self._rewinds: list[Callable[[], object]] = []
+        for tensor in tensors:
+            self._save(tensor)
+        for module in modules:
+            registries = [getattr(module, name) for name in _REGISTRIES]
+            self._registries += [(registry, dict(registry.items())) for registry in registries]
+            # DDP's own attributes go with its reducer, which cannot be put back.
+            if not isinstance(module, nn.parallel.DistributedDataParallel):
+                self._remember(vars(module), 0)
+        for registry, _ in self._registries:
+            self._containers.pop(id(registry), None)
+
+    def before(self, tensor: Tensor) -> Tensor:
+        return self._saved[id(tensor)].values
+
+    def changed(self, tensor: Tensor, original: Tensor) -> bool:
+        """Whether `tensor`, found where `original` was, has been written to or replaced."""
+        saved = self._saved[id(original)]
+        if tensor is not original or private.version(tensor) != saved.version:
+            return True
+        return private.has_storage(tensor) and not same_bits(tensor, saved.values)
+
+    def clear_gradients(self) -> None:
+        for saved in self._saved.values():
+            if saved.tensor.is_leaf:
+                saved.tensor.grad = None
+
+    def restore_tensors(self) -> None:
+        for registry, entries in self._registries:
+            for name, tensor in entries.items():
+                if name not in registry or registry[name] is not tensor:
+                    registry[name] = tensor
+        for saved in self._saved.values():
+            _restore(saved)
+        for rewind in self._rewinds:
+            rewind()
+
+    def attributes_changed(self) -> bool:
+        return any(not _same_items(now, then) for now, then in self._containers.values())
+
+    def restore(self) -> None:
+        for container, items in (*self._containers.values(), *self._registries):
+            if isinstance(container, dict | list | set | deque) and not _same_items(
+                container, items
+            ):
+                container.clear()
+                (container.update if isinstance(container, dict | set) else container.extend)(items)
+        self.restore_tensors()
+
+    def _save(self, tensor: Tensor) -> None:
+        if id(tensor) not in self._saved:
+            alias = tensor.detach()
+            grad = tensor.grad if tensor.is_leaf else None
+            self._saved[id(tensor)] = _Saved(
+                tensor, alias, _copy_of(alias), private.version(tensor), tensor.requires_grad, grad
+            )
+
+    def _remember(self, value: Any, depth: int) -> None:
+        if isinstance(value, Tensor):
+            self._save(value)
+        elif isinstance(value, torch.Generator):
+            state = value.get_state()
+            self._rewinds.append(lambda: value.set_state(state))
+        elif isinstance(value, np.random.Generator):
+            stream = copy.deepcopy(value.bit_generator.state)
+            self._rewinds.append(lambda: setattr(value.bit_generator, "state", stream))
+        elif type(value) is np.ndarray and value.flags.writeable:
+            self._rewinds.append(functools.partial(np.copyto, value, value.copy()))
+        elif depth > _ATTRIBUTE_DEPTH or id(value) in self._containers:
+            return
+        elif isinstance(value, dict | list | set | deque | tuple):
+            if not isinstance(value, tuple):
+                items = dict(value) if isinstance(value, dict) else list(value)
+                self._containers[id(value)] = value, items
+            for item in value.values() if isinstance(value, dict) else value:
+                self._remember(item, depth + 1)
+        elif _is_plain_object(value):
+            self._remember(vars(value), depth)
+
+
+def _copy_of(tensor: Tensor) -> Tensor:
+    """Nothing writes to these copies, so two sides with the same large weight can share one."""
+    if not private.has_storage(tensor) or tensor.numel() <= CACHED_ELEMENTS:
+        return tensor.clone()
+    middle = tuple(length // 2 for length in tensor.shape)
+    key = geometry(tensor), tensor.device, tensor[middle].item()
+    copy = _COPIES.get(key)
+    if copy is None or not same_bits(tensor, copy):
+        copy = _COPIES[key] = tensor.clone()
+    return copy
+
+
+def _is_plain_object(value: object) -> bool:
+    """Not code, and not torch's machinery, whose caches must live on."""
+    package = str(type(value).__module__).partition(".")[0]
+    foreign = package in ("torch", "builtins", "logging", "threading")
+    return isinstance(getattr(value, "__dict__", None), dict) and not (foreign or callable(value))
+
+
+def _same_items(now: Any, then: Any) -> bool:
+    if len(now) != len(then):
+        return False
+    if isinstance(now, dict):
+        return all(key in now and now[key] is item for key, item in then.items())
+    return all(mine is theirs for mine, theirs in zip(now, then, strict=True))
+
+
+def _restore(saved: _Saved) -> None:
+    tensor, alias = saved.tensor, saved.alias
+    if private.has_storage(alias):
+        moved = tensor.untyped_storage() is not alias.untyped_storage()
+        if moved or geometry(tensor) != geometry(alias):
+            tensor.data = alias
+        if not same_bits(alias, saved.values):
+            laid_over(alias.untyped_storage(), alias, alias.dtype).copy_(saved.values)
+    if saved.version is not None and private.version(tensor) != saved.version:
+        private.restore_version(tensor, saved.version)
+    if tensor.is_leaf:
+        tensor.requires_grad_(saved.requires_grad)
+        tensor.grad = saved.grad
+    elif not saved.requires_grad:
+        # An in-place update has tied a buffer into the graph of the call.
+        tensor.detach_()

@@ -1,0 +1,1 @@
+"""Where a fault starts, and why."""

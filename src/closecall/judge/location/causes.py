@@ -1,0 +1,140 @@
+"""Why the sides part, where the ops around the culprit make it evident. Never a guess."""
+
+from collections.abc import Iterable
+
+from closecall.judge.location.divergence import Divergence, Fault, differing_settings, odd_constants
+from closecall.types.graph import Node, Origin
+from closecall.types.wording import some
+
+# A longer list of ops explains nothing that the source line does not.
+_OPS_LISTED = 6
+_GELU_CUBIC = 0.044715
+_OVERFLOWING = ("aten.exp", "aten.exp_", "aten.exp2", "aten.expm1", "aten.cosh", "aten.sinh")
+
+
+def explain(found: Divergence) -> str | None:
+    node = found.node
+    if found.fault is Fault.OVERWRITES:
+        return f"{node.op} writes over a tensor that an earlier op had saved for its backward pass"
+    if found.fault is Fault.COMBINES:
+        return "the results for the slices do not combine to the reference's result for the whole"
+    if found.fault is Fault.REARRANGES:
+        return (
+            f"the values are right, but {node.op} arranges them in another order than the reference"
+        )
+    for explanation in (_gelu_forms, _random_draws, _settings, _operands, _own_backward, _ops):
+        if cause := explanation(found):
+            return cause
+    return None
+
+
+def draws_of(nodes: Iterable[Node]) -> list[Node]:
+    return [node for node in nodes if node.origin is Origin.RANDOM]
+
+
+def overflows_float64(nodes: list[Node], among: Iterable[int]) -> Node | None:
+    """The op that first leaves the range of every float type, if that is what went wrong."""
+    for index in sorted(among):
+        node = nodes[index]
+        if node.fingerprint.extremes and not any(
+            nodes[p].fingerprint.extremes for p in node.parents
+        ):
+            if node.op in _OVERFLOWING:
+                return node
+            if node.origin is Origin.COMPUTED and node.live:
+                return None
+    return None
+
+
+def _gelu_forms(found: Divergence) -> str | None:
+    def form(nodes: tuple[Node, ...]) -> str | None:
+        for node in nodes:
+            settings = dict(node.settings)
+            if node.op == "aten.gelu":
+                return "tanh" if settings["approximate"] == "tanh" else "erf"
+            if _GELU_CUBIC in settings.values():
+                return "tanh"
+            if node.op == "aten.erf":
+                return "erf"
+        return None
+
+    theirs, ours = form(found.theirs), form(found.ours)
+    if theirs and ours and theirs != ours:
+        return f"the reference uses the {theirs} form of GELU, the candidate the {ours} form"
+    return None
+
+
+def _random_draws(found: Divergence) -> str | None:
+    ours, theirs = draws_of(found.ours), draws_of(found.theirs)
+    if bool(ours) == bool(theirs):
+        return None
+    role, other = ("candidate", "reference") if ours else ("reference", "candidate")
+    return (
+        f"the {role} draws random numbers here ({(ours or theirs)[0].op}) and the {other} does not"
+    )
+
+
+def _settings(found: Divergence) -> str | None:
+    changes = differing_settings(found.node, found.twin) if found.twin else []
+    if not found.twin and (odd := odd_constants(found.ours, found.theirs)):
+        changes = [("the small constant", float(f"{odd[1]:.7g}"), float(f"{odd[2]:.7g}"))]
+    return "; ".join(
+        f"{_setting(name)} is {theirs!r} in the reference and {ours!r} in the candidate"
+        for name, theirs, ours in changes
+    )
+
+
+def _setting(name: str) -> str:
+    return "the scalar" if name == "other" else name
+
+
+def _operands(found: Divergence) -> str | None:
+    ours, theirs = (
+        [n.name for n in nodes if n.origin.stored and n.name]
+        for nodes in (found.ours, found.theirs)
+    )
+    if ours and theirs:
+        return f"the reference uses {some(theirs)} here; the candidate other values, {some(ours)}"
+    if ours or theirs:
+        role, other = ("candidate", "reference") if ours else ("reference", "candidate")
+        return f"the {role} uses {some(ours or theirs)} here; the {other} has no such values"
+    return None
+
+
+def _own_backward(found: Divergence) -> str | None:
+    function = found.node.place.function or ""
+    if found.node.place.phase == "backward" and function.endswith(".backward"):
+        if found.fault is Fault.OMITTED:
+            return None
+        return f"the forward passes agree, but {function} gives another gradient than the reference"
+    return None
+
+
+def _ops(found: Divergence) -> str | None:
+    def listed(nodes: tuple[Node, ...]) -> list[str]:
+        computed = (
+            n for n in nodes if n.origin in (Origin.COMPUTED, Origin.UNSHADOWED) and not n.output
+        )
+        return [_spelled(node) for node in computed]
+
+    theirs, ours = listed(found.theirs), listed(found.ours)
+    if found.fault is Fault.OMITTED:
+        return f"the reference runs {_spelled(found.node)} here, and the candidate has no such step"
+    same_module = (
+        found.ours and found.theirs and found.ours[-1].place[:2] == found.theirs[-1].place[:2]
+    )
+    if (
+        same_module
+        and ours != theirs
+        and ours
+        and theirs
+        and max(len(ours), len(theirs)) <= _OPS_LISTED
+    ):
+        return f"here the reference runs {', '.join(theirs)}; the candidate runs {', '.join(ours)}"
+    return None
+
+
+def _spelled(node: Node) -> str:
+    scalar = dict(node.settings).get("other")
+    name = node.op.removeprefix("aten.")
+    return name if scalar is None else f"{name}({scalar!r})"

@@ -1,0 +1,211 @@
+"""The culprit and the cause, for each verdict."""
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from closecall.align.names import unwrapped_module
+from closecall.align.ranks.wholes import as_wholes
+from closecall.align.results import Pair
+from closecall.align.values import Graph, Matching, ancestors
+from closecall.judge.asks import Inquiry
+from closecall.judge.evidence import Evidence
+from closecall.judge.location import causes, precision_loss
+from closecall.judge.location.divergence import Divergence, Fault, find_divergence, odd_constants
+from closecall.judge.location.suspects import Suspects
+from closecall.types.finding import Culprit, Phase, Verdict
+from closecall.types.graph import Node, Origin
+from closecall.types.roles import CANDIDATE, REFERENCE
+from closecall.types.trace import Kind, Watch
+
+_PHASES: dict[Kind, Phase] = {
+    Kind.OUTPUT: "forward",
+    Kind.GRADIENT: "backward",
+    Kind.AFTER: "state",
+}
+
+
+@dataclass
+class Blame:
+    culprit: Culprit | None = None
+    cause: str | None = None
+    advice: list[str] = field(default_factory=list)
+    # Set where the place shows that the results' verdict was of the wrong kind.
+    verdict: Verdict | None = None
+    # For a loss that no result shows: its error over the expected one.
+    excess: float | None = None
+    out_of_sight: bool = False
+    # What happened to each damaged state tensor.
+    stories: dict[str, str] = field(default_factory=dict)
+
+
+def culprit_at(node: Node, nodes: list[Node]) -> Culprit:
+    if node.origin.stored:
+        return (
+            tensor_culprit(node.name)
+            if node.name
+            else Culprit(phase="state", module=node.place.module)
+        )
+    place = node.place
+    return Culprit(
+        phase=place.phase,
+        module=unwrapped_module(place.module or _owner_of_weights(node, nodes) or "") or None,
+        op=node.op,
+        function=place.function,
+        source=place.source,
+        rank=place.rank,
+    )
+
+
+def tensor_culprit(name: str, phase: Phase = "state") -> Culprit:
+    owner = None if name.startswith(("args[", "kwargs", "output")) else name.rpartition(".")[0]
+    return Culprit(phase=phase, module=owner or None, tensor=name)
+
+
+def _owner_of_weights(node: Node, nodes: list[Node]) -> str | None:
+    """TorchScript has no Python frames, but an op's weights still say whose it is."""
+    for parent in node.parents:
+        while nodes[parent].origin is Origin.VIEW:
+            parent = nodes[parent].parents[0]
+        if nodes[parent].origin is Origin.PARAMETER and (name := nodes[parent].name):
+            return name.rpartition(".")[0] or None
+    return None
+
+
+def _may_be_rounding(
+    found: Divergence, loose: list[tuple[frozenset[int], frozenset[float]]]
+) -> bool:
+    if any(node.origin is Origin.UNSHADOWED for node in (*found.theirs, *found.ours)):
+        return True
+    if odd_constants(found.ours, found.theirs):
+        return False
+    stored = []
+    for region, (tensors, scalars) in zip((found.theirs, found.ours), loose, strict=True):
+        if any(value in scalars for node in region for _, value in node.settings):
+            return True
+        stored.append([node for node in region if node.origin.stored and node.bits in tensors])
+    # A parameter with nothing in its place on the other side was dropped, not folded.
+    return all(stored) or any(n.origin is Origin.CONSTANT for nodes in stored for n in nodes)
+
+
+class Locator:
+    def __init__(self, evidence: Evidence) -> None:
+        self._evidence = evidence
+        self._graphs = [
+            Graph(
+                as_wholes(runs.nodes, other.nodes, runs.pinned.precision.roundoff),
+                runs.pinned.precision.roundoff,
+            )
+            for runs, other in (evidence.sides, evidence.sides[::-1])
+        ]
+        self.nodes = self._graphs[CANDIDATE].nodes
+
+    @cached_property
+    def matching(self) -> Matching:
+        return Matching(self._graphs[CANDIDATE], self._graphs[REFERENCE])
+
+    def results(self, pairs: list[Pair], side: int = CANDIDATE) -> list[int]:
+        trace = self._evidence.sides[side].exact
+        return [node for pair in pairs for node in pair.nodes(side, trace)]
+
+    def divergence(self, pairs: list[Pair]) -> Divergence | None:
+        """Forward first: whatever differs there makes the gradients differ too."""
+        pairs = [pair for pair in pairs if pair.kind is not Kind.GRADIENT] or pairs
+        found = self._divergence(pairs, self._graphs)
+        evidence = self._evidence
+        loose = list(zip(evidence.loose_constants, evidence.loose_scalars, strict=True))
+        if found is None or not _may_be_rounding(found, loose):
+            return found
+        # That may be a harmless fold or kernel, so look again with room for its rounding.
+        lenient = [
+            Graph(graph.nodes, graph.roundoff, *constants)
+            for graph, constants in zip(self._graphs, loose, strict=True)
+        ]
+        later = self._divergence(pairs, lenient)
+        return later if later and later.node.place != found.node.place else found
+
+    def _divergence(self, pairs: list[Pair], graphs: list[Graph]) -> Divergence | None:
+        def suspects(side: int) -> Suspects:
+            backward = pairs[0].kind is Kind.GRADIENT
+            cotangents = self._evidence.sides[side].exact.cotangents if backward else ()
+            results = [self.results([pair], side) for pair in pairs]
+            return Suspects(Matching(graphs[side], graphs[1 - side]), results, cotangents)
+
+        return find_divergence(suspects(CANDIDATE), suspects(REFERENCE))
+
+    def other_maths(self, pairs: list[Pair], found: Divergence | None) -> Blame:
+        if found is None:
+            return self._at_result(pairs[0])
+        nodes = self._graphs[REFERENCE if found.fault is Fault.OMITTED else CANDIDATE].nodes
+        blame = Blame(culprit_at(found.node, nodes), causes.explain(found))
+        upstream = ancestors(self.nodes, self.results(pairs))
+        rulings = [self._evidence.rulings[pair] for pair in pairs]
+        if all(ruling.excess == math.inf for ruling in rulings) and (
+            node := causes.overflows_float64(self.nodes, upstream)
+        ):
+            cause = (
+                f"{node.op} overflows even float64, so the maths beyond it could not be compared"
+            )
+            return Blame(culprit_at(node, self.nodes), cause, verdict=Verdict.IMPRECISE)
+        return blame
+
+    def lost_digits(self, results: list[int]) -> Inquiry[Blame]:
+        runs = self._evidence.sides[CANDIDATE]
+        loss = precision_loss.find_loss(self.matching, results)
+        if loss is None:
+            return Blame()
+        node = loss.node
+        if (narrow := precision_loss.narrow_source(self.nodes, loss.index)) and narrow is not node:
+            cause = f"it rounds a table's values to {narrow.dtype}, and {node.op} magnifies that"
+            advice = ["keep positions and frequencies in float32"]
+            return Blame(culprit_at(narrow, self.nodes), cause, advice)
+        if node.origin is Origin.COMPUTED and runs.aligned and not runs.foreign:
+            asked = frozenset({loss.index - node.output})
+            audit = yield runs.ask("kernel audit", watch=Watch.PINNED, check_kernels=asked)
+            if loss.index < len(audit.nodes) and audit.nodes[loss.index].op == node.op:
+                node = audit.nodes[loss.index]
+        culprit = culprit_at(node, self.nodes)
+        if node.kernel_wrong:
+            cause = (
+                f"the {node.dtype} kernel of {node.op} is wrong even on inputs that leave nothing "
+                "to round; in float64 it is right"
+            )
+            return Blame(culprit, cause, verdict=Verdict.DIFFERENT)
+        cause = precision_loss.explain_loss(loss, self.nodes, runs.pinned, node)
+        return Blame(culprit, cause, [precision_loss.advice(node)])
+
+    def first_other_bits(self, pairs: list[Pair]) -> Culprit | None:
+        """The first value that is the same in exact arithmetic and not in real."""
+        evidence = self._evidence
+        compiled = [runs.side for runs in evidence.sides if runs.pinned.uncompiled]
+        if not all(evidence.watched(pair, side) for side in compiled for pair in pairs):
+            # The nodes hold the source program's bits, not those of the compiled code.
+            return None
+        theirs, matching = self._graphs[REFERENCE].nodes, self.matching
+        for index in sorted(ancestors(self.nodes, self.results(pairs))):
+            node = self.nodes[index]
+            if index not in matching.partners or index in matching.sliced:
+                continue
+            twin = theirs[matching.partners[index][0]]
+            # In float64 the shadow is the real value, so no error shows.
+            rounded = node.error or twin.error or node.roundoff == twin.roundoff
+            maker = self._maker(node)
+            named = maker.name if maker.origin.stored else maker.place.source
+            if twin.bits != node.bits and rounded and named and node.scale:
+                return culprit_at(maker, self.nodes)
+        return None
+
+    def _maker(self, node: Node) -> Node:
+        while node.origin is Origin.VIEW:
+            node = self.nodes[node.parents[0]]
+        return node
+
+    def _at_result(self, pair: Pair) -> Blame:
+        """Every value has a counterpart, so the results are those values in other places."""
+        culprit = tensor_culprit(pair.name, _PHASES[pair.kind])
+        nodes = self.results([pair])
+        if not nodes or self.nodes[nodes[0]].origin.stored:
+            return Blame(culprit)
+        made = culprit_at(self.nodes[nodes[0]], self.nodes)
+        return Blame(dataclasses.replace(made, tensor=pair.name))

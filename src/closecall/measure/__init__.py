@@ -1,0 +1,1 @@
+"""The size of a difference between tensors, absolute or against noise."""

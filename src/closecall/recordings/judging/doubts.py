@@ -1,0 +1,136 @@
+"""Where a recorded shadow is not the exact function, so that a gap beyond may be no bug."""
+
+from enum import Flag, auto
+
+from closecall.align.results import Pair
+from closecall.align.values import Graph, Matching
+from closecall.judge import constants
+from closecall.judge.evidence import Evidence
+from closecall.judge.location.suspects import Suspects
+from closecall.recordings.judging.programs import floats_of
+from closecall.recordings.judging.starts import Kinship, Start
+from closecall.recordings.records import Recordings
+from closecall.types.graph import Node, Origin
+from closecall.types.roles import CANDIDATE, REFERENCE
+from closecall.types.trace import Kind
+
+# One module may be spelled otherwise for no harm, and be cut short by the doubt. Two are not.
+_MODULES_TO_CONVICT = 2
+
+
+class Doubt(Flag):
+    NONE = 0
+    # A near-tie went the real run's way, or a decision sits on an exact tie.
+    FLIP = auto()
+    # Inputs, weights or draws that differ in their last places.
+    NEAR = auto()
+    # A decision on such values, which can fall otherwise without being a flip on either side.
+    JUMP = auto()
+    # Constants that only one side has, and scalars that Python worked out from real values.
+    LOOSE = auto()
+    # Code without a shadow.
+    UNSEEN = auto()
+
+
+class Doubts:
+    def __init__(self, recordings: Recordings, evidence: Evidence, starts: list[Start]) -> None:
+        self._recordings, self._evidence = recordings, evidence
+        self._nodes = [runs.nodes for runs in evidence.sides]
+        graphs = [Graph(runs.nodes, runs.pinned.precision.roundoff) for runs in evidence.sides]
+        self._matchings = [Matching(graphs[side], graphs[1 - side]) for side in (0, 1)]
+        alone = constants.loose_constants(evidence.sides, evidence.pairing)
+        self._scalars = constants.loose_scalars(evidence.sides)
+        self._marks: list[list[Doubt]] = []
+        loose = []
+        for side, nodes in enumerate(self._nodes):
+            kinships = {start.sides[side].node: start.kinship for start in starts}
+            near = {index for index, kinship in kinships.items() if kinship is Kinship.NEAR}
+            stored = {
+                index
+                for index, node in enumerate(nodes)
+                if node.origin is Origin.INPUT or (node.origin.stored and node.bits in alone[side])
+                if not _is_round(node)
+                if kinships.get(index, Kinship.OTHER) is Kinship.OTHER
+            }
+            self._marks.append(self._mark(side, near, stored))
+            loose.append(frozenset(nodes[index].bits for index in near | stored))
+        evidence.loose_constants, evidence.loose_scalars = (loose[0], loose[1]), self._scalars
+
+    def behind(self, pair: Pair) -> Doubt:
+        found = Doubt.NONE
+        for runs, marks in zip(self._evidence.sides, self._marks, strict=True):
+            for index in pair.nodes(runs.side, runs.exact):
+                found |= marks[index]
+        return found
+
+    def first_flip(self) -> tuple[int, int] | None:
+        """The side, and its node."""
+        for side in (CANDIDATE, REFERENCE):
+            for index in sorted(self._recordings[side].flipped):
+                if Doubt.FLIP in self._marks[side][index]:
+                    return side, index
+        return None
+
+    def part_before_them(self, pairs: list[Pair]) -> bool:
+        """Whether the two sides differ already where nothing is in doubt."""
+        places = []
+        for runs, marks in zip(self._evidence.sides, self._marks, strict=True):
+            backward = all(pair.kind is Kind.GRADIENT for pair in pairs)
+            results = [[index for pair in pairs for index in pair.nodes(runs.side, runs.exact)]]
+            cotangents = runs.exact.cotangents if backward else ()
+            suspects = Suspects(self._matchings[runs.side], results, cotangents)
+            sure = (runs.nodes[index] for index in suspects.active if not marks[index])
+            places.append(
+                {(n.place.module, n.op, n.shape) for n in sure if n.origin is Origin.COMPUTED}
+            )
+        return len({module for module, _, _ in places[0] & places[1]}) >= _MODULES_TO_CONVICT
+
+    def _mark(self, side: int, near: set[int], stored: set[int]) -> list[Doubt]:
+        recording, nodes = self._recordings[side], self._nodes[side]
+        theirs = {_decision(self._nodes[1 - side], i) for i in self._recordings[1 - side].flipped}
+        flipped = {i for i in recording.flipped if _decision(nodes, i) not in theirs}
+        trusted = {value for node in self._nodes[1 - side] for value in floats_of(node)}
+        tainted, partners = self._evidence.sides[side].tainted, self._matchings[side].partners
+        reads: dict[int, list[int]] = {}
+        for read in recording.reads:
+            reads.setdefault(read.time, []).append(read.node)
+        marks: list[Doubt] = []
+        # What Python has read can reach any later op, through a scalar or a branch.
+        branched = rounded = False
+        for index, node in enumerate(nodes):
+            for earlier in reads.get(index, ()):
+                branched |= Doubt.FLIP in marks[earlier] and earlier not in partners
+                rounded |= bool(nodes[earlier].error or marks[earlier])
+            mark = Doubt.NONE
+            for parent in node.parents:
+                mark |= marks[parent]
+            if index in flipped or (branched and index not in partners):
+                mark |= Doubt.FLIP
+            if index in recording.jumps and mark:
+                mark |= Doubt.JUMP
+            if index in stored or any(
+                value in self._scalars[side] or (rounded and value not in trusted)
+                for value in floats_of(node)
+            ):
+                mark |= Doubt.LOOSE
+            if not rounded:
+                trusted.update(floats_of(node))
+            if tainted[index]:
+                mark |= Doubt.UNSEEN
+            if index in near:
+                mark |= Doubt.NEAR
+            if index in partners and node.roundoff and node.fingerprint.energy:
+                mark &= ~Doubt.LOOSE
+            marks.append(mark)
+        return marks
+
+
+def _decision(nodes: list[Node], index: int) -> object:
+    """From the same real values, both sides decide alike, and their shadows follow alike."""
+    node = nodes[index]
+    return node.op, node.output, tuple(nodes[parent].bits for parent in node.parents)
+
+
+def _is_round(node: Node) -> bool:
+    """Masks and counts were never rounded."""
+    return node.fingerprint.magnitude.is_integer() and node.fingerprint.energy.is_integer()

@@ -1,0 +1,204 @@
+"""Laying the results of two recordings side by side, as the traces that the judge reads."""
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from closecall.align.results import Pair
+from closecall.align.weights import Arrangement
+from closecall.judge.asks import Traces
+from closecall.measure import sizes
+from closecall.recordings.judging import values
+from closecall.recordings.judging.joining import joined_over_ranks
+from closecall.recordings.judging.starts import Kinship, Start, rank_pairs
+from closecall.recordings.records import Outcome, Recording, Recordings, Source, step_of
+from closecall.types.finding import Phase
+from closecall.types.graph import Origin
+from closecall.types.pieces import on_rank
+from closecall.types.precision import is_float, precision_of
+from closecall.types.roles import CANDIDATE, REFERENCE, ROLES
+from closecall.types.trace import Key, Kind, Result, State, Trace
+from closecall.types.wording import some
+
+_ORDER: tuple[Phase, ...] = ("state", "forward", "backward", "update")
+UPDATE = _ORDER.index("update")
+
+
+class Row(NamedTuple):
+    """One result, as each side has it."""
+
+    sides: tuple[Outcome, Outcome]
+    # The step, and the position of the phase within it.
+    stage: tuple[int, int]
+
+    @property
+    def is_whole(self) -> bool:
+        return values.is_whole(*(outcome.value for outcome in self.sides))
+
+    @property
+    def is_few(self) -> bool:
+        """So that the size of its error depends on luck."""
+        return math.prod(self.sides[CANDIDATE].value.shape) < sizes.STEADY_FROM
+
+    @property
+    def same_bits(self) -> bool:
+        return values.same_bits(*(outcome.value for outcome in self.sides))
+
+
+@dataclass
+class Results:
+    traces: Traces
+    rows: dict[Pair, Row] = field(default_factory=dict)
+    # Outputs that only that side has.
+    unshared: tuple[list[str], list[str]] = field(default_factory=lambda: ([], []))
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def are_few(self) -> bool:
+        return all(row.is_few for row in self.rows.values())
+
+
+def lay_out(recordings: Recordings, starts: list[Start]) -> Results:
+    results = Results((_trace(recordings[0], starts, 0), _trace(recordings[1], starts, 1)))
+    outcomes = joined_over_ranks(recordings, results.traces, results.notes)
+    steps = min(max(outcome.step for outcome in own) for own in outcomes) + 1
+    found: list[tuple[Outcome, Outcome]] = []
+    for ranks in rank_pairs(recordings):
+        own = [[o for o in outcomes[side] if o.rank == ranks[side]] for side in (0, 1)]
+        found += _outputs(own, results)
+        here = [s for s in starts if tuple(source.rank for source in s.sides) == ranks]
+        found += _of_sources(recordings, own, here, steps, results.notes)
+    seen = set()
+    for theirs, ours in found:
+        # A replica with the bits of an earlier one has nothing to add.
+        identity = theirs.kind, theirs.name, theirs.step, theirs.value.digest, ours.value.digest
+        if identity not in seen:
+            seen.add(identity)
+            _add(results, theirs, ours)
+    results.rows = dict(sorted(results.rows.items(), key=lambda item: item[1].stage))
+    return results
+
+
+def _outputs(own: list[list[Outcome]], results: Results) -> list[tuple[Outcome, Outcome]]:
+    named = [{(o.name, o.step): o for o in side if o.kind is Kind.OUTPUT} for side in own]
+    for side, outputs in enumerate(named):
+        alone = (o for key, o in outputs.items() if key not in named[1 - side])
+        results.unshared[side].extend(_at_step(o.name, o.step) for o in alone)
+    return [(o, named[CANDIDATE][key]) for key, o in named[REFERENCE].items() if key in named[1]]
+
+
+def _of_sources(
+    recordings: Recordings,
+    own: list[list[Outcome]],
+    starts: list[Start],
+    steps: int,
+    notes: list[str],
+) -> list[tuple[Outcome, Outcome]]:
+    """Gradients and changes. A side that has none left the tensor alone, and that is compared."""
+    free: list[dict[tuple[Kind, str, int], Outcome]] = [
+        {(o.kind, o.name, o.step): o for o in side if o.kind is not Kind.OUTPUT} for side in own
+    ]
+    backward = [{step for kind, _, step in side if kind is Kind.GRADIENT} for side in free]
+    found, unlike = [], dict[str, None]()
+    for start in starts:
+        if start.kinship is Kinship.OTHER or len({s.value.shape for s in start.sides}) > 1:
+            for side, source in zip(free, start.sides, strict=True):
+                for key in [key for key in side if key[1] == source.name]:
+                    del side[key]
+                    unlike[start.sides[REFERENCE].name] = None
+            continue
+        latest = [_unchanged(source) for source in start.sides]
+        for step in range(steps):
+            keys = [(Kind.GRADIENT, source.name, step) for source in start.sides]
+            given = [side.get(key) for side, key in zip(free, keys, strict=True)]
+            expected = all(
+                s.trainable and step in b for s, b in zip(start.sides, backward, strict=True)
+            )
+            if (some_gradient := given[0] or given[1]) and (expected or all(given)):
+                zeros = values.zeros_like(some_gradient.value)
+                theirs, ours = (
+                    side.pop(key, Outcome(*key, source.node, zeros, source.rank))
+                    for side, key, source in zip(free, keys, start.sides, strict=True)
+                )
+                found.append((theirs, ours))
+            keys = [(Kind.AFTER, source.name, step) for source in start.sides]
+            if any(key in side for side, key in zip(free, keys, strict=True)):
+                latest = [
+                    side.pop(key, dataclasses.replace(before, step=step))
+                    for side, key, before in zip(free, keys, latest, strict=True)
+                ]
+                found.append((latest[0], latest[1]))
+    if unlike:
+        notes.append(f"not compared, as the sides hold it otherwise: what became of {some(unlike)}")
+    for role, left in zip(ROLES, free, strict=True):
+        for kind, words in ((Kind.GRADIENT, "the gradient of"), (Kind.AFTER, "the change to")):
+            if names := dict.fromkeys(name for k, name, _ in left if k is kind):
+                notes.append(f"not compared, as only the {role} has it: {words} {some(names)}")
+    return found
+
+
+def _unchanged(source: Source) -> Outcome:
+    return Outcome(Kind.AFTER, source.name, 0, source.node, source.value, source.rank)
+
+
+def _at_step(name: str, step: int) -> str:
+    return f"{name} at step {step}" if step else name
+
+
+def _add(results: Results, theirs: Outcome, ours: Outcome) -> None:
+    label = on_rank(_at_step(theirs.name, theirs.step), max(theirs.rank, ours.rank))
+    pair = Pair(theirs.kind, (Arrangement((label,)), Arrangement((label,))))
+    both = values.side_by_side(theirs.value, ours.value)
+    phases = []
+    for trace, outcome, numbers in zip(results.traces, (theirs, ours), both, strict=True):
+        exact = numbers.exact
+        if exact is None and is_float(numbers.real):
+            exact = numbers.real.to(
+                torch.complex128 if numbers.real.is_complex() else torch.float64
+            )
+        # A gradient that is missing was made by no op.
+        made = pair.kind is not Kind.GRADIENT or not trace.nodes[outcome.node].origin.stored
+        trace.results[Key(pair.kind, label)] = Result(
+            numbers.real, exact, outcome.node if made else None
+        )
+        phases.append(trace.nodes[outcome.node].place.phase)
+    phase = max(map(_ORDER.index, ["backward"] if pair.kind is Kind.GRADIENT else phases))
+    results.rows[pair] = Row((theirs, ours), (theirs.step, phase))
+
+
+def _trace(recording: Recording, starts: list[Start], side: int) -> Trace:
+    # The judge adds up what one line makes, as slices of a whole. Steps are no such slices.
+    nodes = [
+        dataclasses.replace(
+            node, place=node.place._replace(call_path=hash((step, node.place.call_path)))
+        )
+        if (step := step_of(recording.steps, index))
+        else node
+        for index, node in enumerate(recording.nodes)
+    ]
+    for start in starts:
+        source = start.sides[side]
+        if start.kinship is Kinship.NEAR:
+            # The sides part here for no fault of the code. Location makes room for a constant.
+            nodes[source.node] = dataclasses.replace(
+                nodes[source.node], origin=Origin.CONSTANT, parents=(), live=True, error=0.0
+            )
+    backward = any(outcome.kind is Kind.GRADIENT for outcome in recording.outcomes)
+    feeds_backward = {p for n in nodes if n.place.phase == "backward" for p in n.parents}
+    return Trace(
+        results={},
+        state=State(training=recording.training),
+        differentiable=backward,
+        backward=backward,
+        nodes=nodes,
+        cotangents=tuple(
+            index
+            for index in sorted(feeds_backward)
+            if nodes[index].op == "aten.ones_like" and nodes[index].place.phase != "backward"
+        ),
+        precision=precision_of(recording.declared),
+        decides=bool(recording.jumps),
+    )

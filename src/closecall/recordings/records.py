@@ -1,0 +1,133 @@
+"""What is kept of one observed run, so that it can be compared with a run made elsewhere."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import TYPE_CHECKING, NamedTuple
+
+from closecall.types.graph import Fingerprint, Node, Origin, Place, Read
+from closecall.types.trace import Kind
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# A sketch has this many numbers in each of its bands. A tensor that has no more is kept whole.
+SKETCH_WIDTH = 256
+SKETCH_BANDS = 3
+# As the file format spells them.
+ORIGIN_NAMES = {origin: origin.name.lower() for origin in Origin} | {Origin.UNSHADOWED: "opaque"}
+
+
+class Numbers(NamedTuple):
+    real: Tensor
+    # None where the real values are exact.
+    exact: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Value:
+    """A tensor: whole, as a sketch, or both."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    # Of the real elements, in row-major order.
+    digest: str
+    whole: Numbers | None = None
+    sketch: Numbers | None = None
+    # For part of a DTensor, laid into zeros: the ranks whose values add up to the whole.
+    group: tuple[int, ...] = ()
+
+
+class Role(StrEnum):
+    INPUT = "input"
+    # A parameter or a buffer.
+    WEIGHT = "weight"
+    DRAW = "draw"
+    # Any other tensor that the run read and did not make.
+    CONSTANT = "constant"
+
+
+@dataclass(frozen=True)
+class Source:
+    """A tensor that the run started from."""
+
+    name: str
+    role: Role
+    node: int
+    value: Value
+    trainable: bool = False
+    rank: int = 0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A result. A gradient or a changed tensor has the name of its source."""
+
+    kind: Kind
+    name: str
+    step: int
+    node: int
+    value: Value
+    rank: int = 0
+
+
+class Step(NamedTuple):
+    # How many nodes there were when it ended.
+    end: int
+    optimizer: str | None = None
+    settings: Mapping[str, str] = {}
+
+
+class Rank(NamedTuple):
+    number: int = 0
+    world_size: int = 1
+    # Equal among the ranks of one launch.
+    launch: str = ""
+
+
+@dataclass(kw_only=True, eq=False)
+class Recording:
+    environment: Mapping[str, str]
+    nodes: list[Node]
+    sources: list[Source]
+    outcomes: list[Outcome]
+    steps: list[Step]
+    # Nodes whose op can jump, and those where it did or where it sits on an exact tie.
+    jumps: frozenset[int] = frozenset()
+    flipped: frozenset[int] = frozenset()
+    reads: tuple[Read, ...] = ()
+    # The coarsest dtype among weights, inputs and autocast.
+    declared: str = "float32"
+    # Module name -> whether it was in training mode at its first call.
+    training: Mapping[str, bool] = field(default_factory=dict)
+    # Compiled code ran as the program that it was compiled from.
+    uncompiled: bool = False
+    # A module or an optimizer ran on a thread that the observer was not on.
+    other_threads: bool = False
+    notes: tuple[str, ...] = ()
+    # Of merged recordings: the first rank's.
+    rank: Rank = field(default_factory=Rank)
+
+
+Recordings = tuple[Recording, Recording]
+
+
+def step_of(steps: list[Step], node: int) -> int:
+    return bisect.bisect_right(steps, node, key=lambda step: step.end)
+
+
+def gathered(nodes: list[Node], parts: list[int], op: str) -> int:
+    """Adds a node for a value that no rank has. It matches nothing, so blame passes through."""
+    last = nodes[max(parts)]
+    nodes.append(
+        Node(
+            *(op, Origin.MOVED, Place(last.place.phase), tuple(parts), (), ()),
+            *(last.precision, Fingerprint(0, 0.0, 0.0, 0.0, 0)),
+            from_input=last.from_input,
+            live=last.live,
+        )
+    )
+    return len(nodes) - 1

@@ -1,1 +1,0 @@
-"""Findings as text: terminal, Markdown, HTML and JSON."""

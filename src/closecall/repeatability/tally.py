@@ -1,0 +1,80 @@
+"""Counting the distinct results of repeated runs, in memory that does not grow with the runs."""
+
+import dataclasses
+import math
+from collections import Counter, defaultdict
+
+from closecall.judge.asks import Ask, Inquiry
+from closecall.judge.relay import digest
+from closecall.measure import sizes
+from closecall.types.ranks import result_of
+from closecall.types.trace import Key, Result, RunRequest, Trace
+
+
+class Tally:
+    def __init__(self, first: Trace) -> None:
+        self.first = first
+        # How often each whole set of results came up.
+        self.outcomes: Counter[object] = Counter()
+        # The largest distance from the first run, relative to its values.
+        self.spread: dict[Key, float] = {}
+        self._digests: dict[Key, set[bytes]] = defaultdict(set)
+        self._farthest: dict[Key, Result] = {}
+        self._misfit: Trace | None = None
+        self.add(first)
+
+    @property
+    def runs(self) -> int:
+        return self.outcomes.total()
+
+    @property
+    def varies(self) -> bool:
+        return len(self.outcomes) > 1
+
+    @property
+    def settles(self) -> bool:
+        """The first run stands alone, and several later ones agree."""
+        counts = list(self.outcomes.values())
+        return len(counts) == 2 and counts[0] == 1 < counts[1]
+
+    def distinct(self, key: Key) -> int:
+        return len(self._digests[key])
+
+    def add(self, trace: Trace) -> None:
+        results = {key: result_of(trace, key) for key in (*self.first.results, *trace.results)}
+        digests = {key: digest(result.real) for key, result in trace.results.items()}
+        self.outcomes[frozenset(digests.items()), tuple(trace.labels.items())] += 1
+        if trace.labels != self.first.labels:
+            self._misfit = trace
+        for key, result in results.items():
+            original = result_of(self.first, key)
+            if result is None or original is None:
+                self._misfit = trace
+                continue
+            seen = digests.get(key) or digest(result.real)
+            if trace is not self.first and not self._digests[key]:
+                self._digests[key].add(digest(original.real))
+            if seen not in self._digests[key] and trace is not self.first:
+                spread = _distance(original, result)
+                if spread >= self.spread.get(key, 0.0):
+                    self.spread[key], self._farthest[key] = spread, result
+            self._digests[key].add(seen)
+
+    def farthest(self) -> Trace:
+        """Each result as the run that strayed most gave it, so that one bad run cannot hide."""
+        merged = dataclasses.replace(self.first, results=self.first.results | self._farthest)
+        return self._misfit or merged
+
+
+def repeat(request: RunRequest, runs: int, purpose: str, *, hasty: bool = False) -> Inquiry[Tally]:
+    """`hasty` stops at the first run that differs."""
+    tally = Tally((yield Ask(0, request, f"{purpose} 1 of {runs}")))
+    while tally.runs < runs and not (hasty and tally.varies):
+        tally.add((yield Ask(0, request, f"{purpose} {tally.runs + 1} of {runs}")))
+    return tally
+
+
+def _distance(first: Result, second: Result) -> float:
+    if first.real.shape != second.real.shape:
+        return math.inf
+    return sizes.relative(sizes.distance(first.real, second.real), first.real)

@@ -1,0 +1,131 @@
+"""The order of a repeatability study: plain runs, a look inside, then the comparison's verdict."""
+
+import dataclasses
+from typing import NamedTuple
+
+from closecall.judge.accuracy import IMPRECISE
+from closecall.judge.asks import Ask, Inquiry
+from closecall.judge.comparison import Options, require_gradients
+from closecall.judge.relay import relay
+from closecall.repeatability import wording
+from closecall.repeatability.sources import Reason, Source, first_to_vary, unwritten_memory
+from closecall.repeatability.tally import Tally, repeat
+from closecall.types.errors import SideError
+from closecall.types.finding import Finding, Verdict
+from closecall.types.precision import precision_of
+from closecall.types.trace import Kind, RunRequest, Trace, Watch
+
+
+class Repeatability(NamedTuple):
+    finding: Finding
+    tally: Tally
+    # Whether a backend switch could be the cure. None mends a generator, a leak or a bad read.
+    curable: bool = False
+
+
+def judge_runs(runs: int, backward: bool | None, *, may_train: bool) -> Inquiry[Repeatability]:
+    """`may_train`: the side could be a training step, which is meant to move on with each call."""
+    request = RunRequest(backward=backward is not False)
+    tally = yield from repeat(request, runs, "run")
+    require_gradients(backward, tally.first)
+    observed = yield from _observe(request)
+    if observed and (source := unwritten_memory((tally.first, tally.farthest()), observed)):
+        return Repeatability(wording.unwritten(tally, source), tally)
+
+    finding, curable = wording.repeatable(tally, observed), False
+    if tally.varies:
+        judged = yield from _compare(tally.first, tally.farthest(), backward)
+        if judged.verdict is Verdict.INCONCLUSIVE and _strays(judged, tally, observed):
+            judged = dataclasses.replace(judged, verdict=Verdict.DIFFERENT)
+        source = yield from _locate(request, tally, observed, judged.verdict)
+        finding = wording.varying(tally, judged, source, observed)
+        curable = judged.verdict.safe or source is None or source.reason is Reason.KERNEL
+    settled = not finding.verdict.safe or (may_train and _trains(tally.first))
+    if not settled and (later := (yield from _next_call(request, tally, backward))):
+        return Repeatability(later, tally)
+    return Repeatability(finding, tally, curable)
+
+
+def _trains(trace: Trace) -> bool:
+    changed = {key.name for key in trace.results if key.kind is Kind.AFTER}
+    return not trace.backward and not changed.isdisjoint(trace.state.parameters)
+
+
+def _observe(request: RunRequest) -> Inquiry[Trace | None]:
+    try:
+        return (yield Ask(0, dataclasses.replace(request, watch=Watch.EXACT), "float64 shadow"))
+    except SideError:
+        return None
+
+
+def _compare(first: Trace, second: Trace, backward: bool | None) -> Inquiry[Finding]:
+    """Two runs of one side are judged just as two sides are."""
+    try:
+        return (yield from relay(Options(backward=backward), (0, 0), (first, second))).finding
+    except SideError as error:
+        return Finding(verdict=Verdict.INCONCLUSIVE, summary="", notes=(str(error),))
+
+
+def _strays(judged: Finding, tally: Tally, observed: Trace | None) -> bool:
+    """A fault that comes and goes escapes the comparison's probes, but its size still tells."""
+    # A race can tip a near-tie in any run, and so make a rare, large and harmless difference.
+    if observed is None or (observed.decides and not tally.settles):
+        return False
+    for tensor in judged.tensors:
+        errors = tensor.reference_error, tensor.candidate_error
+        if errors[0] is not None and errors[1] is not None and not tensor.verdict.safe:
+            usual = max(min(errors[0], errors[1]), precision_of(tensor.dtype).roundoff)
+            if (tensor.difference or 0.0) > IMPRECISE * usual:
+                return True
+    return False
+
+
+def _locate(
+    request: RunRequest, tally: Tally, observed: Trace | None, verdict: Verdict
+) -> Inquiry[Source | None]:
+    """A race need not show in every pair of runs, so it gets as many chances as it had before."""
+    if observed is None:
+        return None
+    keys, fallback = list(tally.spread) or list(observed.results), None
+    for _ in range(tally.runs):
+        if (again := (yield from _observe(request))) is None:
+            break
+        if source := first_to_vary(observed, again, keys, exact=not verdict.safe):
+            return source
+        fallback = fallback or first_to_vary(observed, again, keys, exact=False)
+    return fallback
+
+
+def _next_call(request: RunRequest, tally: Tally, backward: bool | None) -> Inquiry[Finding | None]:
+    """Every run started from the same state, but the user's next call starts from what is left."""
+    first = tally.first
+    following = dataclasses.replace(request, warm=True, carry=True)
+    try:
+        second = yield Ask(0, following, "following call")
+    except SideError as error:
+        return wording.cannot_follow(tally, error)
+    pair = Tally(_returned(first))
+    pair.add(_returned(second))
+    if not pair.varies:
+        return None
+    judged = yield from _compare(first, _with_results(first, second), backward)
+    if judged.verdict.safe:
+        return None if tally.varies else wording.follows_closely(tally, pair, judged)
+    traces = (yield from _observe(request)), (yield from _observe(following))
+    source = None
+    if traces[0] and traces[1]:
+        source = first_to_vary(traces[0], traces[1], pair.spread, exact=True)
+    return wording.leaky(tally, pair, source)
+
+
+def _returned(trace: Trace) -> Trace:
+    """Running statistics move on with every call, which is no fault until a result shows it."""
+    results = {key: result for key, result in trace.results.items() if key.kind is not Kind.AFTER}
+    return dataclasses.replace(trace, results=results)
+
+
+def _with_results(first: Trace, second: Trace) -> Trace:
+    after = {key: result for key, result in first.results.items() if key.kind is Kind.AFTER}
+    return dataclasses.replace(
+        first, results=_returned(second).results | after, labels=second.labels
+    )

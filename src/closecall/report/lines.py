@@ -1,0 +1,129 @@
+"""What a report says, as labelled lines that every format lays out in its own way."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator
+
+from closecall.types.finding import Culprit, Finding, TensorFinding, Verdict
+from closecall.types.wording import printable, size
+
+# Keeps the answer on one screen. The JSON report holds every row.
+TABLE_ROWS_SHOWN = 20
+
+_KINDS = {"gradient": "the gradient of {}", "after": "{} after the call"}
+
+
+def cell(value: str | int | float | None) -> str:
+    if value is None:
+        return ""
+    return size(value) if isinstance(value, float) else printable(str(value))
+
+
+def clipped(name: str, length: int) -> str:
+    """The end of a path says more than its start."""
+    if len(name) <= length:
+        return name
+    end = name[1 - length :]
+    return f"…{end.partition('.')[2] or end}"
+
+
+def tensor_title(name: str, kind: str) -> str:
+    return _KINDS.get(kind, "{}").format(name)
+
+
+def source_line(culprit: Culprit) -> str:
+    source = culprit.source and _shorten(culprit.source)
+    return " at ".join(filter(None, (culprit.function, source)))
+
+
+def labelled_lines(finding: Finding) -> list[tuple[str, str]]:
+    return labelled_once(_lines(finding))
+
+
+def labelled_once(labelled: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Label and text; the label is empty where a line continues the one above."""
+    lines: list[tuple[str, str]] = []
+    previous = None
+    for label, text in labelled:
+        lines.append((label if label != previous else "", printable(text)))
+        previous = label
+    return lines
+
+
+def _lines(finding: Finding) -> Iterator[tuple[str, str]]:
+    coverage = finding.coverage
+    # Under a fault, what was left out matters less than the fault.
+    at_top = finding.passed or finding.verdict is Verdict.INCONCLUSIVE
+    left_out = [("Unchecked", gap.what) for gap in coverage.gaps]
+    left_out += [("Skipped", what) for what in coverage.skipped]
+    yield from left_out if at_top else ()
+    if finding.culprit:
+        label = "Bits part" if finding.verdict is Verdict.ROUNDING else "Starts in"
+        yield from ((label, text) for text in place(finding.culprit) if text)
+    if finding.cause:
+        yield "Cause", finding.cause
+    if finding.worst:
+        yield from _measurements(finding.worst, finding.verdict)
+    if finding.prediction:
+        yield "Top pick", finding.prediction
+    if finding.detection_limit:
+        yield "Limit", f"a difference of {size(finding.detection_limit)} would have been seen"
+    if coverage.checked:
+        yield "Checked", "; ".join(coverage.checked)
+    yield from () if at_top else left_out
+    yield from (("Note", note) for note in finding.notes)
+    yield from (("Try", step) for step in advice(finding))
+
+
+def headline(finding: Finding) -> str:
+    """What follows the verdict on the first line."""
+    scope = finding.coverage.scope if finding.passed else ()
+    return " ".join((finding.summary, *scope))
+
+
+def advice(finding: Finding) -> list[str]:
+    gaps = finding.coverage.gaps if finding.verdict is Verdict.INCONCLUSIVE else ()
+    return list(dict.fromkeys((*(gap.advice for gap in gaps), *finding.advice)))
+
+
+def place(culprit: Culprit) -> tuple[str, str]:
+    counters = (("stage", culprit.stage), ("step", culprit.step), ("rank", culprit.rank))
+    parts = [f"{word} {value}" for word, value in counters if value is not None]
+    name = culprit.tensor or culprit.module
+    if name or culprit.phase:
+        parts.append(f"{name} ({culprit.phase})" if name and culprit.phase else name or "")
+        parts[-1] = parts[-1] or f"the {culprit.phase} pass"
+    if culprit.op:
+        parts.append(culprit.op)
+    return ", ".join(parts), source_line(culprit)
+
+
+def _shorten(source: str) -> str:
+    _, packaged, inside = source.rpartition(f"site-packages{os.sep}")
+    return inside if packaged else source.removeprefix(os.getcwd() + os.sep)
+
+
+def _measurements(tensor: TensorFinding, verdict: Verdict) -> Iterator[tuple[str, str]]:
+    name = tensor_title(tensor.name, tensor.kind)
+    noise = max(tensor.reference_error or 0.0, tensor.candidate_error or 0.0)
+    if verdict is Verdict.DIFFERENT and tensor.exact_difference:
+        effect = f"{size(tensor.exact_difference)} of {name}"
+        if 0 < noise < math.inf:
+            effect += f"; rounding noise is {size(noise)}"
+            if tensor.exact_difference < noise:
+                effect += ", so allclose cannot see it"
+        yield "Effect", effect
+    elif tensor.difference is not None:
+        effect = f"{size(tensor.difference)} of {name}"
+        if tensor.exact_difference is not None:
+            effect += f"; in exact arithmetic {size(tensor.exact_difference)}"
+        yield "Effect", effect
+    if tensor.detail:
+        yield "Effect", f"{name}: {tensor.detail}"
+    if tensor.difference is None and tensor.candidate_error is not None:
+        yield "Error", f"{size(tensor.candidate_error)} of {name}, against exact arithmetic"
+        return
+    errors = (("reference", tensor.reference_error), ("candidate", tensor.candidate_error))
+    known = [f"{role} {size(error)}" for role, error in errors if error is not None]
+    if known:
+        yield "Error", f"{', '.join(known)}, against exact arithmetic"

@@ -1,0 +1,128 @@
+"""An observer for a run that happens only once, with tensors that nobody has listed beforehand."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from closecall.shadow import private
+from closecall.shadow.call import Call, tensors_in
+from closecall.shadow.unshadowed import UnseenCode
+from closecall.types.graph import Node, Origin, Place, Read
+from closecall.types.trace import RunRequest, Watch
+
+# A script may join a process group at any time.
+if TYPE_CHECKING or torch.distributed.is_available():
+    from closecall.shadow.collectives.observer import RankObserver as Observer
+else:
+    from closecall.shadow.observer import Observer
+
+
+class RecordingMode(Observer):
+    """Pinned, so the program only ever gets its real values."""
+
+    def __init__(
+        self,
+        module_names: Mapping[int, str],
+        is_new: Callable[[Tensor], bool],
+        meet: Callable[[Tensor, Place], None],
+        drawn: Callable[[Tensor, int], None],
+    ) -> None:
+        """`meet` gets each tensor that `is_new` before an op reads it, and `drawn` each draw."""
+        super().__init__(RunRequest(watch=Watch.PINNED), (), module_names)
+        self.awake = True
+        self._process = os.getpid()
+        self.jumps: set[int] = set()
+        self.flipped: set[int] = set()
+        self.reads: list[Read] = []
+        self._is_new, self._meet, self._drawn = is_new, meet, drawn
+        self._unseen = _Escapes(self)
+
+    @property
+    def forked(self) -> bool:
+        """A DataLoader's workers inherit the dispatch mode and the hooks."""
+        return os.getpid() != self._process
+
+    def settle(self) -> None:
+        """Call this once watching is over."""
+        if torch.distributed.is_available():
+            self.exchanges.settle()
+
+    def introduce(self, tensor: Tensor) -> None:
+        if private.has_storage(tensor) and self._is_new(tensor):
+            self._meet(tensor, self.places.here(len(self.memory.nodes))[0])
+
+    def __torch_dispatch__(
+        self,
+        func: Any,
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        lazy = bool(args) and nn.parameter.is_lazy(args[0])
+        if not self.awake or self.forked or lazy:
+            return func(*args, **kwargs)
+        call = Call(func, args, kwargs) if isinstance(func, private.Op) else None
+        operands = call.operands() if call else list(tensors_in([args, list(kwargs.values())]))
+        for tensor in operands:
+            self.introduce(tensor)
+        nodes, decisions = self.memory.nodes, self.decisions
+        first, flips = len(nodes), decisions.flips
+        decisions.taken = decisions.fragile = False
+
+        returned = super().__torch_dispatch__(func, types, args, kwargs)
+
+        if call is None or returned is NotImplemented:
+            return returned
+        made = {i for i in range(first, len(nodes)) if nodes[i].op == call.plan.label}
+        if call.plan.view:
+            # Without these, two slices of one shape would be the same step of a program.
+            views = list(filter(private.has_storage, tensors_in(returned)))
+            for part, view in enumerate(views) if made else ():
+                index = self.memory.node_of(view, Place("forward"), verify=False)
+                if index in made:
+                    nodes[index].settings = call.settings() + (("part", part),) * (len(views) > 1)
+        elif call.plan.seeded:
+            for index in filter(lambda index: _is_pure_draw(nodes[index]), sorted(made)):
+                self._drawn(call.outputs(returned)[nodes[index].output], index)
+        if isinstance(returned, bool | int | float | complex) and call.plan.reads_values:
+            for tensor in filter(private.has_storage, operands):
+                self.reads.append(Read(self.memory.node_of(tensor, Place("forward")), len(nodes)))
+        if decisions.taken:
+            # The values of max or topk are continuous; only their indices jump.
+            jumping = {index for index in made if not nodes[index].roundoff} or made
+            self.jumps.update(jumping)
+            if decisions.flips > flips or decisions.fragile:
+                self.flipped.update(jumping)
+        return returned
+
+
+def _is_pure_draw(node: Node) -> bool:
+    is_mask = node.op == "aten.native_dropout" and node.output == 1
+    return node.origin is Origin.RANDOM and (is_mask or not node.parents)
+
+
+class _Escapes(UnseenCode):
+    def __init__(self, witness: RecordingMode) -> None:
+        super().__init__(witness.memory, witness.places)
+        self._witness = witness
+
+    def escaped(self, tensor: Tensor, label: str) -> None:
+        if self._watched:
+            self._witness.introduce(tensor)
+            super().escaped(tensor, label)
+
+    def launched(self, label: str, operands: list[Tensor], run: Callable[[], Any]) -> Any:
+        if not self._watched:
+            return run()
+        with private.unwatched():
+            for tensor in operands:
+                self._witness.introduce(tensor)
+        return super().launched(label, operands, run)
+
+    @property
+    def _watched(self) -> bool:
+        return self._witness.awake and not self._witness.forked

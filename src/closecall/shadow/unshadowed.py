@@ -1,0 +1,109 @@
+"""Code that has no shadow. What it makes starts again from its real values, and is marked."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from closecall.shadow import private
+from closecall.shadow.call import Call, tensors_in, widen
+from closecall.shadow.memory import ShadowMemory, Unseen
+from closecall.shadow.places import Places
+from closecall.shadow.storage import component
+from closecall.types.precision import is_float
+
+# A NumPy kernel takes a handful of operands; a loop that logs every step must not pile them up.
+_ESCAPES_KEPT = 8
+
+
+class UnseenCode:
+    def __init__(self, memory: ShadowMemory, places: Places) -> None:
+        self._memory, self._places = memory, places
+
+    def restart(self, outputs: Iterable[Tensor], maker: Unseen) -> None:
+        for tensor in outputs:
+            if not private.has_numbers(tensor):
+                self._memory.foreign(tensor, maker)
+                continue
+            tensor = private.numbers_of(tensor)
+            if not self._memory.knows(tensor):
+                self._memory.start(tensor)
+            elif self._memory.cell(tensor).dtype != component(tensor.dtype):
+                self._memory.cell(tensor).forget()
+            elif is_float(tensor):
+                self._memory.cell(tensor).write(tensor, widen(tensor))
+            self._memory.restart(tensor, maker)
+
+    def maker(self, label: str, operands: Iterable[Tensor]) -> Unseen:
+        memory = self._memory
+        place, _ = self._places.here(len(memory.nodes))
+        nodes = (
+            memory.node_of(private.numbers_of(t), place)
+            if private.has_numbers(t)
+            else memory.foreign_node(t)
+            for t in operands
+        )
+        return Unseen(label, place, tuple(nodes))
+
+    def opaque(
+        self, label: str, operands: list[Tensor], written: list[Tensor], run: Callable[[], Any]
+    ) -> Any:
+        maker = self.maker(label, operands)
+        returned = run()
+        self.restart([*tensors_in(returned), *written], maker)
+        return returned
+
+    def look_inside(self, call: Call, device: torch.device, mode: private.TorchDispatchMode) -> Any:
+        """Torch code inside a custom op is shadowed; only the rest is out of sight."""
+        memory, maker = self._memory, self.maker(call.plan.label, call.operands())
+        for tensor in call.written():
+            memory.about_to_write(tensor, maker.place)
+            memory.cell(tensor).remember(tensor)
+        outer, memory.unseen = memory.unseen, maker
+        try:
+            with mode:
+                returned = private.call_kernel(call.op, device, call.args, call.kwargs)
+        finally:
+            memory.unseen = outer
+        self._credit(maker, call.outputs(returned))
+        return returned
+
+    def launched(self, label: str, operands: list[Tensor], run: Callable[[], Any]) -> Any:
+        """A kernel that may write to any of its operands."""
+        with private.unwatched():
+            operands = [tensor.detach() for tensor in operands]
+            maker = self.maker(label, operands)
+            # Weights have no copy that would show a write, and an optimizer's kernel makes one.
+            weights = [t for t in operands if self._memory.cell(t).snapshot is None]
+            for weight in weights:
+                self._memory.cell(weight).remember(weight)
+            returned = run()
+            self._credit(maker, operands)
+            for weight in weights:
+                self._memory.cell(weight).snapshot = None
+        return returned
+
+    def replayed(self, label: str) -> None:
+        """Recorded kernels, whose operands nobody tells. The latest value is the best guess."""
+        memory = self._memory
+        place, _ = self._places.here(len(memory.nodes))
+        latest = tuple(range(len(memory.nodes))[-1:])
+        memory.unseen = Unseen(label, place, latest, anywhere=True)
+
+    def escaped(self, tensor: Tensor, label: str) -> None:
+        maker, earlier = self.maker(label, [tensor]), self._memory.unseen
+        self._memory.cell(tensor).remember(tensor)
+        if earlier and earlier.place[:3] == maker.place[:3]:
+            maker = maker._replace(parents=(*earlier.parents[-_ESCAPES_KEPT:], *maker.parents))
+        self._memory.unseen = maker
+
+    def _credit(self, maker: Unseen, tensors: list[Tensor]) -> None:
+        """Whatever is new or changed in these tensors came from `maker`."""
+        memory = self._memory
+        outer, memory.unseen = memory.unseen, maker
+        try:
+            for tensor in filter(private.has_storage, tensors):
+                memory.node_of(tensor, maker.place)
+        finally:
+            memory.unseen = outer

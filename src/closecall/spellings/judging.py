@@ -1,0 +1,95 @@
+"""What is kept of each side: its finding, digests of its results, and a count of its ops."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from closecall.align.names import Names
+from closecall.align.results import pair_results
+from closecall.align.weights import match_weights
+from closecall.judge.asks import Ask, Inquiry
+from closecall.judge.comparison import Options
+from closecall.judge.relay import digest, names_that_fit, relay
+from closecall.spellings.ops import Step, steps_of
+from closecall.types.errors import SideError
+from closecall.types.finding import Finding, Verdict
+from closecall.types.precision import FLOAT64, is_float
+from closecall.types.roles import CANDIDATE, REFERENCE
+from closecall.types.trace import Kind, RunRequest, Trace, Watch
+
+# Kind and name, in the reference's terms -> digest.
+Bits = dict[tuple[str, str], object]
+
+
+@dataclass(frozen=True)
+class Spelling:
+    name: str
+    # Against the reference.
+    finding: Finding
+    options: Options
+    bits: Bits
+    # None where the side's own ops cannot be seen.
+    steps: Counter[Step] | None
+    # In float64 the shadow rounds just as the side does.
+    measurable: bool
+
+    def agrees_with(self, other: "Spelling") -> bool:
+        """A side without gradients agrees with one that has them, if all else does."""
+        shared = self.bits.keys() & other.bits.keys()
+        return all(self.bits[key] == other.bits[key] for key in shared)
+
+
+def judge_spellings(names: list[str], options: Options) -> Inquiry[list[Spelling]]:
+    spellings, reference_bits = [], Bits()
+    translations = yield from _translations(len(names), options.names)
+    for side, name in enumerate(names[1:], 1):
+        own = dataclasses.replace(options, names=translations[side])
+        finding, plain = yield from relay(own, (0, side))
+        reference_bits |= _bits(plain, own, REFERENCE)
+        seen = yield from _look_inside(side, plain[CANDIDATE].backward)
+        spellings.append(Spelling(name, finding, own, _bits(plain, own, CANDIDATE), *seen))
+    itself = Finding(verdict=Verdict.IDENTICAL, summary="")
+    seen = yield from _look_inside(0, plain[REFERENCE].backward)
+    return [Spelling(names[0], itself, options, reference_bits, *seen), *spellings]
+
+
+def _translations(count: int, names: Names | None) -> Inquiry[list[Names | None]]:
+    if not isinstance(names, Mapping):
+        return [names] * count
+    fitting: list[dict[str, str]] = [{}]
+    for side in range(1, count):
+        trace = yield Ask(side, RunRequest(backward=False), "plain run")
+        fitting.append(names_that_fit(names, trace))
+    # An entry that fits no side is a mistake, which the comparison reports.
+    unused = {key: value for key, value in names.items() if not any(key in own for own in fitting)}
+    return [own | unused or None for own in fitting]
+
+
+def _bits(plain: tuple[Trace, Trace], options: Options, side: int) -> Bits:
+    trace = plain[side]
+    outputs = frozenset(key.name for key in trace.results if key.kind is Kind.OUTPUT)
+    bits: Bits = {("structure", ""): (outputs, tuple(trace.labels.values()))}
+    pairing = pair_results(*plain, match_weights(*plain, options.names))
+    for pair in pairing.pairs:
+        if pair.present(side, trace):
+            real = pair.real(side, trace)
+            bits[pair.kind, pair.name] = digest(real if is_float(real) else real.long())
+    changed = {name for kind, name in bits if kind == Kind.AFTER}
+    for name, tensor in trace.inputs.items():
+        if name not in changed:
+            bits[Kind.AFTER, name] = digest(tensor if is_float(tensor) else tensor.long())
+    for match in pairing.matches:
+        if match.name not in changed:
+            held = match.sides[side].join(trace.state.tensors.__getitem__)
+            bits[Kind.AFTER, match.name] = digest(held if is_float(held) else held.long())
+    return bits
+
+
+def _look_inside(side: int, backward: bool) -> Inquiry[tuple[Counter[Step] | None, bool]]:
+    request = RunRequest(watch=Watch.PINNED, backward=backward, fingerprints=False)
+    try:
+        trace = yield Ask(side, request, "list of ops")
+    except SideError:
+        return None, False
+    return steps_of(trace), trace.precision.roundoff > FLOAT64.roundoff

@@ -1,0 +1,140 @@
+"""Holding what a stage returned against the original, in state and in behaviour."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from closecall.align.names import unwrapped
+from closecall.backends.build import open_side
+from closecall.backends.diagnosis import diagnose
+from closecall.backends.job import Job
+from closecall.backends.trial import Trial
+from closecall.checkpoints import state_finding
+from closecall.checkpoints.readers import contents_of, read_path
+from closecall.judge.comparison import Options
+from closecall.judge.relay import digest, names_that_fit
+from closecall.shadow import pytrees
+from closecall.stages.conclusion import Check
+from closecall.stages.copies import faithful_copy
+from closecall.stages.products import Product
+from closecall.types.errors import Error, SideError
+from closecall.types.finding import Culprit, Finding, Verdict
+from closecall.types.trace import RunRequest, Trace
+
+
+class Checker:
+    def __init__(self, original: Product, job: Job, options: Options) -> None:
+        self._original, self._job, self._options = original, job, options
+        self.notes: list[str] = []
+        # The values of earlier results that were plain casts of the original.
+        self._casts: set[frozenset[bytes]] = set()
+        self._diagnosed = False
+        self.runs = original.side is not None
+        if self.runs:
+            try:
+                self._run("model", original.side)
+            except SideError:
+                if job.args or job.kwargs or original.state is None:
+                    raise
+                self.runs = False
+                self.notes.append(
+                    "only the tensors were compared; pass args to check behaviour too"
+                )
+
+    def check(self, product: Product) -> Check:
+        state = self.state(self._original, product)
+        if state and state.verdict in (Verdict.ROUNDING, Verdict.IMPRECISE):
+            values = _values(product.state)
+            if state.verdict is Verdict.ROUNDING:
+                self._casts.add(values)
+            elif values in self._casts and self._round_the_original(product):
+                state = self.state(self._original, product)
+        behaviour = self._behaviour(product)
+        decides = bool(state and behaviour and self._state_decides(product, state, behaviour))
+        return Check(state, behaviour, decides)
+
+    def state(self, reference: Product, product: Product) -> Finding | None:
+        if reference.state is None or product.state is None:
+            return None
+        for names in dict.fromkeys((self._options.names is not None, False)):
+            try:
+                given = self._options.names if names else None
+                return state_finding(reference.state, product.state, names=given)
+            except Error:
+                # The renaming may belong to a later stage, and a dict may hold no tensors.
+                continue
+        return None
+
+    def _round_the_original(self, widened: Product) -> bool:
+        """Widening what an earlier stage openly narrowed loses nothing more."""
+        original = self._original.state
+        if not isinstance(original, nn.Module) or self._original.side is not original:
+            return False
+        rounded = _tensors(widened.state)
+        twin = faithful_copy(original)
+        with torch.no_grad():
+            for name, tensor in _tensors(twin).items():
+                if name in rounded and tensor.is_floating_point():
+                    tensor.copy_(rounded[name])
+        self._original = self._original._replace(side=twin, state=twin)
+        self.notes.append("once widened again, it is compared with the original as it was cast")
+        return True
+
+    def _behaviour(self, product: Product) -> Finding | None:
+        if not self.runs or product.side is None:
+            return None
+        try:
+            trace = self._run("result", product.side)
+        except SideError as error:
+            if product.state is None and isinstance(error.__cause__, TypeError):
+                # Not every callable is a model: it may be a loader, for the next stage to call.
+                return None
+            culprit = Culprit(phase="forward")
+            return Finding(verdict=Verdict.DIFFERENT, summary="", culprit=culprit, cause=str(error))
+        except Error as error:
+            return Finding(verdict=Verdict.INCONCLUSIVE, summary="", cause=str(error))
+        options = self._options
+        if isinstance(options.names, Mapping):
+            options = dataclasses.replace(
+                options, names=names_that_fit(options.names, trace) or None
+            )
+        trial = Trial((self._original.side, product.side), self._job, options)
+        try:
+            finding = trial.judge()
+        except SideError as error:
+            return Finding(verdict=Verdict.INCONCLUSIVE, summary="", cause=str(error))
+        if finding.passed or self._diagnosed:
+            return finding
+        # Only the first fault is reported in full, and a diagnosis can take minutes.
+        self._diagnosed = True
+        return diagnose(finding, trial)
+
+    def _run(self, role: str, side: object) -> Trace:
+        with open_side(role, side, self._job) as opened:
+            return opened.run(RunRequest(backward=False))
+
+    def _state_decides(self, product: Product, state: Finding, behaviour: Finding) -> bool:
+        """Folding and fusing change tensors rightly. These changes are never of that kind."""
+        if state.verdict in (Verdict.ROUNDING, Verdict.IMPRECISE):
+            return True
+        ours, theirs = self._original.state, product.state
+        if behaviour.verdict is not Verdict.IDENTICAL or not isinstance(theirs, nn.Module):
+            return False
+        before, after = _tensors(ours).keys(), _tensors(theirs).keys()
+        # With equal names a tie was lost or gained. With fewer, tensors were dropped, unless
+        # they have become constants of a graph.
+        graph = isinstance(theirs, torch.jit.ScriptModule | torch.fx.GraphModule)
+        return after == before or (after < before and type(ours) is type(theirs) and not graph)
+
+
+def _tensors(state: object) -> dict[str, Tensor]:
+    contents = read_path(state) if isinstance(state, Path) else contents_of(state)
+    return {unwrapped(".".join(keys)): tensor for keys, tensor in contents.tensors.items()}
+
+
+def _values(state: object) -> frozenset[bytes]:
+    floats = (tensor for tensor in _tensors(state).values() if tensor.is_floating_point())
+    return frozenset(digest(pytrees.dense(tensor).cpu().double()) for tensor in floats)

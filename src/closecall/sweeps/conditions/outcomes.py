@@ -1,0 +1,28 @@
+"""What can become of a cell."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from closecall.types.finding import Culprit, Verdict
+
+RAISED, CRASHED, HUNG = "raised", "crashed", "hung"
+NO_VERDICT = (RAISED, HUNG, CRASHED)
+# From best to worst. A fault that was found outranks a cell that could not be judged.
+LABELS = (
+    *(str(verdict) for verdict in Verdict if verdict.severity <= Verdict.INCONCLUSIVE.severity),
+    *NO_VERDICT,
+    *(str(verdict) for verdict in Verdict if verdict.severity > Verdict.INCONCLUSIVE.severity),
+)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    label: str
+    summary: str
+    passed: bool = False
+    culprit: Culprit | None = None
+    notes: tuple[str, ...] = ()
+
+
+def worst_label(labels: Iterable[str]) -> str:
+    return max(labels, key=LABELS.index)

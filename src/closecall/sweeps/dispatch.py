@@ -1,0 +1,78 @@
+"""Where cells run: in this process, in a worker of it, or in a worker of an executor's."""
+
+import concurrent.futures
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+
+from closecall.sweeps.cell import failure, run_cell, run_in_worker
+from closecall.sweeps.conditions.axes import Spot
+from closecall.sweeps.conditions.outcomes import Outcome
+from closecall.sweeps.payload import SECONDS_TO_START, Parcel, Setup, worker_with
+from closecall.types.errors import Error
+from closecall.workers.worker import WorkerDied, WorkerHung
+
+# After one of these, every later call on that GPU context fails too.
+_STICKY_ERRORS = ("CUDA error", "HIP error")
+
+
+@dataclass(frozen=True)
+class Dispatcher:
+    setup: Setup
+    # None where cells run in this process.
+    parcel: Parcel | None
+    executor: Executor | None
+
+    def run(self, spots: Sequence[Spot]) -> Generator[tuple[Spot, Outcome], None, None]:
+        """Yields each cell as soon as it has finished."""
+        spots = sorted(spots, key=lambda spot: repr(self.setup.grid.env(spot)))
+        if self.parcel is None:
+            yield from ((spot, run_cell(self.setup, spot)) for spot in spots)
+        elif self.executor is None:
+            yield from ((spot, run_isolated(*self._task(self.parcel, spot))) for spot in spots)
+        else:
+            yield from self._run_on(self.executor, self.parcel, spots)
+
+    def _task(
+        self, parcel: Parcel, spot: Spot
+    ) -> tuple[Parcel, Mapping[str, str | None], Spot, float | None]:
+        grid, timeout = self.setup.grid, self.setup.timeout
+        if timeout is not None and grid.env(spot) != grid.env(None):
+            # The cell may have to start its candidate's worker.
+            timeout += SECONDS_TO_START
+        return parcel, grid.env(None), spot, timeout
+
+    def _run_on(
+        self, executor: Executor, parcel: Parcel, spots: Sequence[Spot]
+    ) -> Iterator[tuple[Spot, Outcome]]:
+        futures = {}
+        try:
+            for spot in spots:
+                futures[executor.submit(run_isolated, *self._task(parcel, spot))] = spot
+            for future in concurrent.futures.as_completed(futures):
+                yield futures[future], future.result()
+        except Error:
+            raise
+        except Exception as error:
+            # User code runs a process further down, so this is no cell's doing.
+            raise Error(
+                f"The executor failed: {type(error).__name__}: {error}. "
+                "With resume=, a new sweep goes on from the cells that had finished."
+            ) from error
+        finally:
+            for future in futures:
+                future.cancel()
+
+
+def run_isolated(
+    parcel: Parcel, env: Mapping[str, str | None], spot: Spot, timeout: float | None
+) -> Outcome:
+    """Even under an executor: its threads share torch's flags, and it cannot end a hung task."""
+    try:
+        with worker_with(parcel, "cell", env) as lease:
+            lease.worker.timeout = timeout
+            outcome: Outcome = lease.worker.call("apply", run_in_worker, spot)
+            lease.sound = not any(words in outcome.summary for words in _STICKY_ERRORS)
+            return outcome
+    except (WorkerDied, WorkerHung) as error:
+        return failure(error)

@@ -1,0 +1,171 @@
+"""A sweep as bytes, and its unpacking in a worker."""
+
+import contextlib
+import functools
+import importlib
+import pickle
+import sys
+import types
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from closecall.comparison.cases import CASE_MODULE, load_case_file
+from closecall.sweeps.grid import Grid
+from closecall.sweeps.pool import Lease, leased
+from closecall.types.errors import Error
+from closecall.workers.packing import by_value, own_modules, pack
+from closecall.workers.spec import Process
+from closecall.workers.worker import Worker
+
+# Importing torch takes a few seconds, and on a busy machine many. That is no cell's fault.
+SECONDS_TO_START = 60.0
+_OP_DEFINITIONS = (torch.library.CustomOpDef, torch.library.Library)  # type: ignore[attr-defined]
+# The caller's settings that a worker takes over: how to read each, set it, and its default.
+_FLAGS: dict[str, tuple[Callable[[], Any], Callable[[Any], Any], Any]] = {
+    "threads": (torch.get_num_threads, torch.set_num_threads, None),
+    "dtype": (torch.get_default_dtype, torch.set_default_dtype, torch.float32),
+    "device": (torch.get_default_device, torch.set_default_device, torch.device("cpu")),
+    "grad": (torch.is_grad_enabled, torch.set_grad_enabled, True),
+    "deterministic": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode, 0),
+    "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest"),
+    **{
+        f"{owner}.{name}": (
+            functools.partial(getattr, getattr(torch.backends, owner), name),
+            functools.partial(setattr, getattr(torch.backends, owner), name),
+            default,
+        )
+        for owner, name, default in (
+            ("mkldnn", "enabled", True),
+            ("cudnn", "enabled", True),
+            ("cudnn", "benchmark", False),
+            ("cudnn", "deterministic", False),
+            ("cudnn", "allow_tf32", True),
+        )
+    },
+}
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that a cell is made from."""
+
+    # Tells this sweep's workers from those of any other.
+    token: str
+    case: Callable[..., Any]
+    grid: Grid
+    timeout: float | None
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A `Setup` that a process can pass on without importing the user's code."""
+
+    token: str
+    packed: bytes
+    path: tuple[str, ...]
+    case_file: str | None
+    # Modules to import first, for the ops that they register.
+    imports: tuple[str, ...]
+    flags: Mapping[str, Any]
+
+
+class _InWorker(Process):
+    def __repr__(self) -> str:
+        return "in its worker"
+
+
+# In a worker: what it was sent, and whether it is still importing that.
+received: tuple[Parcel, Setup]
+unpacking = False
+
+
+def make_parcel(setup: Setup) -> Parcel:
+    """What a worker can import goes by name, so that its top level runs in that environment."""
+    whole, home = unimportable_modules(), home_of(setup.case)
+    scope = list(vars(sys.modules[home]).values()) if home in whole else []
+    if any(isinstance(value, _OP_DEFINITIONS) for value in scope):
+        raise Error(f"{home} defines custom ops, and a worker cannot import it")
+    imports = [value.__name__ for value in scope if type(value) is types.ModuleType] or [home]
+    try:
+        with by_value(whole):
+            packed = pack(setup)
+    except Exception:
+        # An import hook may still find them.
+        packed = pack(setup)
+    case_file = sys.modules.get(CASE_MODULE) if CASE_MODULE.encode() in packed else None
+    flags: dict[str, Any] = {}
+    for name, (get, _, default) in _FLAGS.items():
+        # The TF32 getters raise once a program has mixed the old and the new API.
+        with contextlib.suppress(RuntimeError):
+            flags |= {} if get() == default else {name: get()}
+    if any("THREAD" in name.upper() for name in setup.grid.variables):
+        del flags["threads"]
+    path = tuple(str(Path(entry).absolute()) for entry in sys.path)
+    file = case_file.__file__ if case_file else None
+    return Parcel(
+        setup.token, packed, path, file, tuple(n for n in imports if n not in whole), flags
+    )
+
+
+def home_of(case: Callable[..., Any]) -> str:
+    return str(getattr(unbound(case), "__module__", ""))
+
+
+def unbound(case: Callable[..., Any]) -> Callable[..., Any]:
+    return unbound(case.func) if isinstance(case, functools.partial) else case
+
+
+def unimportable_modules() -> list[str]:
+    def on_path(name: str, file: Path) -> bool:
+        found = file.parent if file.name == "__init__.py" else file.with_suffix("")
+        return any(Path(entry, *name.split(".")).absolute() == found for entry in sys.path)
+
+    own = own_modules().items()
+    found = [name for name, file in own if name != CASE_MODULE and not on_path(name, Path(file))]
+    # A notebook's has no file.
+    return list({"__main__", *found})
+
+
+@contextlib.contextmanager
+def worker_with(parcel: Parcel, role: str, env: Mapping[str, str | None]) -> Iterator[Lease]:
+    def prepare(worker: Worker) -> None:
+        worker.call("apply", _unpack, parcel)
+
+    spec = _InWorker(f"{__file__}:{_unpack.__name__}", env=env)
+    with leased(parcel.token, role, spec, prepare) as lease:
+        yield lease
+
+
+def forget_compiled_code() -> None:
+    """Earlier cells would use up the recompile limit, and make later shapes dynamic."""
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
+
+
+def _unpack(parcel: Parcel) -> None:
+    global received, unpacking
+    sys.path[:] = dict.fromkeys([*parcel.path, *sys.path])
+    for name, value in parcel.flags.items():
+        _FLAGS[name][1](value)
+    unpacking = True
+    for name in parcel.imports:
+        # If the case really needs one that fails, unpickling says so.
+        with contextlib.suppress(Exception, SystemExit):
+            importlib.import_module(name)
+    try:
+        if parcel.case_file:
+            load_case_file(Path(parcel.case_file))
+        received = parcel, pickle.loads(parcel.packed)
+    except (Exception, SystemExit) as error:
+        raise Error(
+            f"A worker cannot load the case: {type(error).__name__}: {error}\n"
+            "Define the case in a file that it can import, or pass isolate=False."
+        ) from error
+    unpacking = False
+    if (received[1].timeout or SECONDS_TO_START) < SECONDS_TO_START:
+        # The first shadow run would import it, out of that cell's time.
+        importlib.import_module("torch._dynamo")

@@ -1,0 +1,147 @@
+"""Ready-made axes: settings of torch that should not change a result, and sometimes do."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from closecall.backends.job import Job
+from closecall.host.global_state import seeded_and_restored
+from closecall.shadow import pytrees
+from closecall.types.errors import Error
+from closecall.types.trace import RunRequest, Side, Trace
+
+Settings = Mapping[str, Any]
+
+
+def _set_tf32(on: bool) -> None:
+    torch.set_float32_matmul_precision("high" if on else "highest")
+    torch.backends.cudnn.allow_tf32 = on
+
+
+# The usual value comes first, because the reference keeps it.
+_VALUES: dict[str, tuple[Any, ...]] = {
+    "threads": (1, 2, *(count for count in (4, 8) if count <= (os.cpu_count() or 1))),
+    "onednn": (True, False),
+    "deterministic": (False, True),
+    "channels_last": (False, True),
+    "contiguous": (True, False),
+    "grad_mode": ("grad", "no_grad", "inference"),
+    "cudnn_benchmark": (False, True),
+    "tf32": (False, True),
+}
+_GPU_ONLY = ("cudnn_benchmark", "tf32")
+_SETTERS: dict[str, Callable[[Any], object]] = {
+    "threads": torch.set_num_threads,
+    "onednn": lambda on: setattr(torch.backends.mkldnn, "enabled", on),
+    "deterministic": torch.use_deterministic_algorithms,
+    "cudnn_benchmark": lambda on: setattr(torch.backends.cudnn, "benchmark", on),
+    "tf32": _set_tf32,
+}
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+@dataclass(frozen=True)
+class Switch:
+    """The values of an axis that the sweep applies itself, and does not pass to the case."""
+
+    kind: str
+    values: tuple[Any, ...]
+
+
+def switches(*names: str, **values: Iterable[Any]) -> dict[str, Any]:
+    """Axes for `sweep` that fit any pair. The reference keeps the first value of each.
+
+        closecall.sweep(case, {"size": range(1, 201), **closecall.switches("threads", "onednn")})
+
+    The names are threads, onednn, deterministic, channels_last, contiguous, grad_mode, and for
+    a GPU cudnn_benchmark and tf32. No name means all. A keyword picks values: `threads=[1, 16]`.
+    """
+    if not names and not values:
+        names = tuple(n for n in _VALUES if n not in _GPU_ONLY or torch.cuda.is_available())
+    for name in (*names, *values):
+        if not isinstance(name, str) or name not in _VALUES:
+            raise Error(f"There is no switch {name!r}. Choose from: {', '.join(_VALUES)}.")
+    chosen = {name: _VALUES[name] for name in names}
+    chosen |= {name: _checked(name, given) for name, given in values.items()}
+    return {name: Switch(name, listed) for name, listed in chosen.items()}
+
+
+def _checked(name: str, given: Iterable[Any]) -> tuple[Any, ...]:
+    listed = tuple(given) if isinstance(given, Iterable) else ()
+    if name == "threads":
+        if not listed or not all(type(count) is int and count > 0 for count in listed):
+            raise Error(f"threads is {given!r}. Give a list of whole numbers from 1 up.")
+    elif not listed or any(value not in _VALUES[name] for value in listed):
+        raise Error(f"{name} is {given!r}. Give a list out of {list(_VALUES[name])}.")
+    return listed if name in ("threads", "grad_mode") else tuple(map(bool, listed))
+
+
+@contextlib.contextmanager
+def switched(settings: Settings) -> Iterator[None]:
+    with seeded_and_restored(0), contextlib.ExitStack() as stack:
+        for name in settings.keys() & _SETTERS.keys():
+            _SETTERS[name](settings[name])
+        if settings.get("grad_mode") == "inference":
+            stack.enter_context(torch.inference_mode())
+        elif "grad_mode" in settings:
+            torch.set_grad_enabled(has_gradients(settings))
+        yield
+
+
+@dataclass(frozen=True)
+class SwitchedSide:
+    side: Side
+    settings: Settings
+
+    def run(self, request: RunRequest) -> Trace:
+        with switched(self.settings):
+            return self.side.run(request)
+
+
+def has_gradients(settings: Settings) -> bool:
+    return bool(settings.get("grad_mode", "grad") == "grad")
+
+
+def out_of_reach(settings: Settings) -> list[str]:
+    """Those that are flags of this process's torch, and so mean nothing to any other runtime."""
+    return [name for name in settings if name in _SETTERS]
+
+
+def switched_job(job: Job, settings: Settings, notes: list[str]) -> Job:
+    args, kwargs = laid_out((job.args, dict(job.kwargs)), settings, notes)
+    needs_grad = job.needs_grad and has_gradients(settings)
+    return dataclasses.replace(job, args=args, kwargs=kwargs, needs_grad=needs_grad)
+
+
+def laid_out(nest: Any, settings: Settings, notes: list[str]) -> Any:
+    """The same values in the layout that the settings ask for."""
+    last, gaps = settings.get("channels_last", False), not settings.get("contiguous", True)
+    if not last and not gaps:
+        return nest
+    tensors = [
+        leaf
+        for _, leaf in pytrees.leaves(nest, "args")
+        if isinstance(leaf, Tensor) and leaf.layout is torch.strided and not leaf.is_nested
+    ]
+    if last and not any(tensor.dim() in _CHANNELS_LAST for tensor in tensors):
+        notes.append("channels_last changed nothing where no input tensor had 4 or 5 dimensions")
+    if gaps and not any(tensor.numel() > 1 for tensor in tensors):
+        notes.append("contiguous changed nothing where no input tensor had two elements")
+    return pytrees.rebuilt(nest, {id(tensor): _copy(tensor, last, gaps) for tensor in tensors})
+
+
+def _copy(tensor: Tensor, last: bool, gaps: bool) -> Tensor:
+    layout = _CHANNELS_LAST.get(tensor.dim() if last else 0, torch.contiguous_format)
+    copy = torch.empty_like(tensor, memory_format=layout)
+    if gaps:
+        spaced = [2 * stride for stride in copy.stride()]
+        copy = copy.new_zeros(2 * copy.numel()).as_strided(copy.shape, spaced).detach()
+    copy.copy_(tensor.detach()).requires_grad_(tensor.requires_grad)
+    with torch.enable_grad():
+        return copy if tensor.is_leaf else copy[...]

@@ -1,0 +1,63 @@
+"""What the steps have shown so far. Its size does not depend on how many there were."""
+
+import dataclasses
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from closecall.training.bias import Bias
+from closecall.training.drift import Drift
+from closecall.types.finding import Culprit, Finding, Verdict
+from closecall.types.pictures import DriftPoint
+
+# More steps than this would be closer together than a screen can show.
+_MOST_DRAWN = 256
+
+
+class Check(StrEnum):
+    EQUAL = "with equal bits"
+    JUDGED = "judged in full"
+    SCREENED = "within the rounding that those showed"
+
+
+@dataclass
+class Log:
+    # Steps that were judged to their end.
+    steps: int = 0
+    passes: Counter[Check] = field(default_factory=Counter)
+    updates: Counter[Check] = field(default_factory=Counter)
+    # The first finding of the worst kind so far.
+    decisive: Finding | None = None
+    # The lowest and the highest detection limit of a full judgement.
+    limits: tuple[float, float] = (math.inf, 0.0)
+    plain_limit: float = 0.0
+    # Whether any bit differed in the real steps, whatever their repeats gave.
+    parted: bool = False
+    idle_steps: int = 0
+    drift: Drift = field(default_factory=Drift)
+    # The drift at evenly spaced steps, and at the latest.
+    course: list[DriftPoint] = field(default_factory=list)
+    bias: Bias = field(default_factory=Bias)
+    interrupted: bool = False
+
+    def record(self, finding: Finding) -> None:
+        if limit := finding.detection_limit:
+            self.limits = min(self.limits[0], limit), max(self.limits[1], limit)
+        if self.decisive is None or _rank(finding) > _rank(self.decisive):
+            culprit = dataclasses.replace(finding.culprit or Culprit(), step=self.steps)
+            self.decisive = dataclasses.replace(finding, culprit=culprit)
+
+    def follow(self, point: DriftPoint) -> None:
+        spacing = 1 << (point.steps // _MOST_DRAWN).bit_length()
+        self.course = [*(old for old in self.course if (old.steps - 1) % spacing == 0), point]
+
+    @property
+    def failed(self) -> bool:
+        """An inconclusive step is no reason to stop: a later one may decide."""
+        found = self.decisive
+        return bool(found and not found.passed and found.verdict is not Verdict.INCONCLUSIVE)
+
+
+def _rank(finding: Finding) -> tuple[bool, int]:
+    return not finding.passed, finding.verdict.severity

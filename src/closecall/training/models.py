@@ -1,0 +1,201 @@
+"""Training runs. They take turns on the caller's own model, each putting its state in and out.
+
+Copies of the model would be simpler, but hooks, closures and compiled code would go on using the
+original.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from closecall.backends.torch.discovery import Holdings, find_roots
+from closecall.backends.torch.run import LOSS
+from closecall.backends.torch.snapshot import Snapshot
+from closecall.host.global_state import seeded_and_restored
+from closecall.shadow import pytrees
+from closecall.training.batches import copy_of, tensors_of
+from closecall.types.errors import Error, SideError
+from closecall.types.trace import Key, Kind, Result, State, Trace
+
+Loss = Callable[[Any, Any], Tensor]
+LOSS_KEY = Key(Kind.OUTPUT, LOSS)
+
+
+class TrainState(NamedTuple):
+    """A run's state at one time."""
+
+    snapshot: Snapshot
+    # Copies of the parameters and buffers, and of the tensors in plain attributes.
+    values: dict[str, Tensor]
+    attributes: dict[str, Tensor]
+
+    def restore(self) -> None:
+        self.snapshot.restore()
+
+
+class Pass(NamedTuple):
+    """One forward and backward pass."""
+
+    before: TrainState
+    # The loss, every gradient there is, and the buffers and weights that the pass wrote to.
+    trace: Trace
+    # In their own layouts. An optimizer skips a parameter that has none.
+    gradients: dict[str, Tensor]
+    # A hash of the autograd graph and the batch's shapes: it changes with the code path.
+    path: int
+
+
+class Model:
+    """A side as the caller gave it."""
+
+    def __init__(self, role: str, given: Any, loss: Loss) -> None:
+        if isinstance(given, torch.export.ExportedProgram):
+            given = given.module()
+        if isinstance(given, type) or not callable(given):
+            what = f"the class {given.__name__}" if isinstance(given, type) else f"{given!r:.60}"
+            raise Error(f"The {role} is {what}. Pass an instance of a torch.nn.Module.")
+        self.role, self._given, self._loss = role, given, loss
+        self.holdings = Holdings(find_roots(given))
+        state = self.holdings.state()
+        for name, tensor in state.tensors.items():
+            if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+                raise Error(
+                    f"{name} of the {role} has no values yet. "
+                    "Load the weights, or call a lazy module once, before comparing."
+                )
+        aliases = {name for tie in state.ties for name in tie[1:]}
+        self.parameters = {
+            name: tensor
+            for name, tensor in state.tensors.items()
+            if name in state.parameters and name not in aliases
+        }
+        if not any(parameter.requires_grad for parameter in self.parameters.values()):
+            raise Error(f"The {role} has no parameter that requires a gradient: nothing can train.")
+        # A teacher or a learnt temperature in the loss has state and gradients too.
+        self._borrowed = Holdings(
+            {
+                name: root
+                for name, root in find_roots(loss).items()
+                if isinstance(root, nn.Module) or (root.requires_grad and root.is_leaf)
+            }
+        )
+        self._input_dtype: torch.dtype | None = None
+        self.original = self.now()
+
+    def now(self) -> TrainState:
+        own, attributes = self.holdings.state().tensors, self.holdings.attribute_tensors()
+        modules = [
+            module for held in (self.holdings, self._borrowed) for _, module in held.modules()
+        ]
+        snapshot = Snapshot(modules, [*own.values(), *self._borrowed.state().tensors.values()])
+        values, loose = (
+            {name: snapshot.before(tensor) for name, tensor in tensors.items()}
+            for tensors in (own, attributes)
+        )
+        return TrainState(snapshot, values, loose)
+
+    def loss_of(self, batch: Any) -> Tensor:
+        devices = {parameter.device for parameter in self.parameters.values()}
+        tensors = list(tensors_of(batch).values())
+        device = devices.pop() if len(devices) == 1 else None
+        if any(tensor.device == device for tensor in tensors):
+            device = None
+        if device or self._input_dtype:
+            moved = {
+                id(t): t.to(device, self._input_dtype if t.is_floating_point() else None)
+                for t in tensors
+            }
+            batch = pytrees.rebuilt(batch, moved)
+        loss = self._loss(self._given, batch)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            raise Error(f"loss= returned {found}. It must return a tensor of one element.")
+        return loss
+
+    def run_pass(self, start: TrainState, batch: Any, seed: int) -> Pass:
+        """Leaves the model as the pass does, without gradients."""
+        try:
+            return self._pass(start, batch, seed)
+        except SideError as error:
+            held = {p.dtype for p in self.parameters.values() if p.is_floating_point()}
+            given = {t.dtype for t in tensors_of(batch).values() if t.is_floating_point()}
+            if self._input_dtype or len(held) != 1 or given <= held:
+                raise
+            # A model that was cast refuses its original's batches; casting them is what was meant.
+            self._input_dtype = held.pop()
+            try:
+                return self._pass(start, batch, seed)
+            except SideError:
+                raise error from error.__cause__
+
+    def _pass(self, start: TrainState, batch: Any, seed: int) -> Pass:
+        start.restore()
+        start.snapshot.clear_gradients()
+        batch = copy_of(batch)
+        inputs, before = tensors_of(batch), self.holdings.state()
+        shapes = tuple(
+            (name, t.shape, t.stride(), t.dtype) for name, t in inputs.items() if not t.is_nested
+        )
+        with user_code(f"The {self.role}", seed):
+            loss = self.loss_of(batch)
+            path = hash((shapes, tuple(_graph(loss))))
+            if loss.requires_grad:
+                loss.backward()
+        leaves = {n: t for n, t in (inputs | dict(before.tensors)).items() if t.requires_grad}
+        gradients = {n: t.grad for n, t in leaves.items() if t.is_leaf and t.grad is not None}
+        results = {LOSS_KEY: loss} | {Key(Kind.GRADIENT, n): g for n, g in gradients.items()}
+        for name, tensor in self.holdings.state().tensors.items():
+            if name not in before.tensors or start.snapshot.changed(tensor, before.tensors[name]):
+                results[Key(Kind.AFTER, name)] = tensor
+        trace = Trace(
+            results={key: Result(pytrees.dense(t.detach()).clone()) for key, t in results.items()},
+            state=State(tensors=start.values, parameters=before.parameters, ties=before.ties),
+            backward=loss.requires_grad,
+        )
+        start.snapshot.clear_gradients()
+        return Pass(start, trace, gradients, path)
+
+
+@contextlib.contextmanager
+def user_code(who: str, seed: int) -> Iterator[None]:
+    try:
+        with seeded_and_restored(seed):
+            yield
+    except Error:
+        raise
+    except (Exception, SystemExit) as error:
+        raise SideError(f"{who} raised {type(error).__name__}: {error}") from error
+
+
+@contextlib.contextmanager
+def given_gradients(
+    parameters: Mapping[str, Tensor], gradients: Mapping[str, Tensor]
+) -> Iterator[None]:
+    """Copies, because an optimizer may write to a gradient or keep it."""
+    try:
+        for name, parameter in parameters.items():
+            gradient = gradients.get(name)
+            if gradient is None:
+                parameter.grad = None
+            elif gradient.is_sparse:
+                parameter.grad = gradient.to(parameter.device, parameter.dtype, copy=True)
+            else:
+                # Fused optimizers want the parameter's own strides.
+                parameter.grad = torch.empty_like(parameter).copy_(gradient)
+        yield
+    finally:
+        for parameter in parameters.values():
+            parameter.grad = None
+
+
+def _graph(loss: Tensor) -> Iterator[str]:
+    pending, seen = [loss.grad_fn], set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            yield type(node).__name__
+            pending += [parent for parent, _ in node.next_functions]

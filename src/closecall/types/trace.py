@@ -1,0 +1,166 @@
+"""The side protocol: a side answers a `RunRequest` with a `Trace`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, StrEnum, auto
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from closecall.types.graph import Node
+from closecall.types.pieces import Piece
+from closecall.types.precision import FLOAT32, Precision
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Kind(StrEnum):
+    OUTPUT = "output"
+    GRADIENT = "gradient"
+    # An input or a state tensor as the call left it.
+    AFTER = "after"
+
+
+class Key(NamedTuple):
+    kind: Kind
+    name: str
+
+
+class Watch(Enum):
+    # Unobserved: the results that the user really gets.
+    PLAIN = auto()
+    # The shadow takes the real run's side at every near-tie, so real minus exact is pure rounding.
+    PINNED = auto()
+    # The program takes the shadow's side at every near-tie, so the shadow is the exact function.
+    EXACT = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Perturbation:
+    """Seeded noise in the shadow. How far the results move measures what that noise explains."""
+
+    seed: int
+    # Round every op again, this many times as coarsely as its real dtype would.
+    rounding: float = 0.0
+    # Round again only the ops that build tables and masks.
+    tables: bool = False
+    # Ops in the first dtype round as if they ran in the second.
+    as_if: tuple[Precision, Precision] | None = None
+    # Jitter every op's operands in the last place of float64.
+    float64: bool = False
+    # Stored tensors, by `Node.bits`, and Python scalars that are known only to their last place.
+    constants: frozenset[int] = frozenset()
+    scalars: frozenset[float] = frozenset()
+    # Move what unshadowed code returns by the error that it may carry.
+    unshadowed: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputPerturbation:
+    """A change to the real values that a run starts from."""
+
+    # Seeds a move of the inputs by a few last places; of the weights, if no input is a float.
+    jitter: int | None = None
+    # Replace values with small whole numbers, whose sums and products are exact.
+    integers: bool = False
+    # Run in the next wider dtype.
+    wider: bool = False
+    # Whether `jitter` and `integers` may change the weights.
+    weights: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRequest:
+    watch: Watch = Watch.PLAIN
+    backward: bool = True
+    # Make a plain call first, and keep what it leaves in plain attributes, such as a cache.
+    warm: bool = False
+    # With `warm`: also keep what the first call did to buffers and to the modules' own generators.
+    carry: bool = False
+    # Fill fresh memory with junk, so that a read of what nothing wrote cannot be right by luck.
+    poison: bool = False
+    # With `PINNED`: where a near-tie can move only gradients, as a ReLU's, the program takes the
+    # shadow's side. If nothing else flips, the one run is both pinned and exact.
+    follow: bool = False
+    # With `PLAIN`: take the route that an observed run takes, but with no shadow.
+    dispatched: bool = False
+    # The other side's output names. Outputs that line up with them take those names.
+    output_names: tuple[str, ...] | None = None
+    input_perturbation: InputPerturbation | None = None
+    # Exact values for stored tensors, by name or `Node.bits`, in place of their own.
+    exact_overrides: Mapping[str | int, Tensor] = field(default_factory=dict)
+    # Values, by `Node.bits`, that the other side has stored: their shadow is their real value.
+    stored_bits: frozenset[int] = frozenset()
+    # Move the shadow of every stored value off exact ties.
+    off_ties: bool = False
+    perturbation: Perturbation | None = None
+    # Nodes whose op is to be replayed alone, in float64, on its real inputs.
+    check_kernels: frozenset[int] = frozenset()
+    # Fingerprint every value. Location needs that; measuring noise does not.
+    fingerprints: bool = True
+
+
+@dataclass(frozen=True)
+class Result:
+    real: Tensor
+    # None for integers, and in a plain run.
+    exact: Tensor | None = None
+    node: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class State:
+    """What a side holds before the call. A tied tensor appears under each of its names."""
+
+    tensors: Mapping[str, Tensor] = field(default_factory=dict)
+    parameters: frozenset[str] = frozenset()
+    ties: tuple[tuple[str, ...], ...] = ()
+    # Module name -> whether it is in training mode.
+    training: Mapping[str, bool] = field(default_factory=dict)
+    # Tensors of which the ranks hold unequal copies. No rounding excuses that.
+    drifted: frozenset[str] = frozenset()
+
+
+@dataclass(kw_only=True, eq=False)
+class Trace:
+    # Of inputs and state, only what the call changed is here, as `Kind.AFTER`.
+    results: dict[Key, Result]
+    state: State = field(default_factory=State)
+    inputs: Mapping[str, Tensor] = field(default_factory=dict)
+    # Outputs that are not numbers, as text.
+    labels: Mapping[str, str] = field(default_factory=dict)
+    # Whether a backward pass could run, and whether it did.
+    differentiable: bool = False
+    backward: bool = False
+    # Whether the call left something in a module's plain attributes.
+    remembers: bool = False
+    notes: list[str] = field(default_factory=list)
+    # For one rank: what its state tensors, by name, and its results are pieces of.
+    pieces: Mapping[str | Key, Piece] = field(default_factory=dict)
+    # For a distributed side: each rank's own results and state.
+    ranks: tuple[Trace, ...] = ()
+    # The rest is known only to an observed run.
+    nodes: list[Node] = field(default_factory=list)
+    # The nodes that the backward pass started from.
+    cotangents: tuple[int, ...] = ()
+    # Float tensors that the run read and that are not part of `state`, by `Node.bits`.
+    constants: Mapping[int, Tensor] = field(default_factory=dict)
+    # The coarsest dtype among parameters, inputs and autocast.
+    precision: Precision = FLOAT32
+    # Near-ties, and numbers read into Python, on which real and exact arithmetic disagree.
+    flips: int = 0
+    reads: int = 0
+    # Those of the flips at which the program took the shadow's side, as `follow` asks.
+    followed: int = 0
+    # Whether any op could jump at all.
+    decides: bool = False
+    # Some decision sits on a tie that float64's own rounding settles.
+    fragile: bool = False
+    # The plain run used compiled code, and this run the program that it was compiled from.
+    uncompiled: bool = False
+
+
+class Side(Protocol):
+    def run(self, request: RunRequest) -> Trace:
+        """Run from the same state and inputs as every other time, and leave no trace of it."""
