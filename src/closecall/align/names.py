@@ -78,3 +78,13 @@ def _check_mapping(names: object, reference: list[str], candidate: list[str]) ->
                     f"names mentions {name!r}, but the {role} has no such tensor or module. "
                     "Keys are the candidate's names and values the reference's."
                 )
+
+
+def names_that_fit(names: Mapping[str, str], tensors: Iterable[str]) -> dict[str, str]:
+    """One mapping serves several candidates. Each takes the entries that it has a tensor for."""
+    held = [f"{way}." for name in tensors for way in (name, unwrapped(name))]
+    return {
+        own: original
+        for own, original in names.items()
+        if not own or any(name.startswith(f"{own}.") for name in held)
+    }

@@ -1,7 +1,7 @@
 """The results that the two sides have in common, and those that could not be paired."""
 
-from collections.abc import Container, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 
 from torch import Tensor
 
@@ -9,9 +9,9 @@ from closecall.align.weights import Arrangement, Match, Relation
 from closecall.measure import sizes
 from closecall.types.bits import same_bits
 from closecall.types.precision import is_float
-from closecall.types.roles import CANDIDATE, REFERENCE, ROLES
+from closecall.types.roles import REFERENCE
 from closecall.types.trace import Key, Kind, Result, Trace
-from closecall.types.wording import some
+from closecall.types.wording import tensor_title
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,10 @@ class Pair:
     @property
     def name(self) -> str:
         return " + ".join(self.sides[REFERENCE].names)
+
+    @property
+    def title(self) -> str:
+        return tensor_title(self.name, self.kind)
 
     def present(self, side: int, trace: Trace) -> bool:
         """Following exact decisions, a program can return fewer results than it did before."""
@@ -64,49 +68,67 @@ class Pair:
         return result
 
 
-@dataclass
+@dataclass(frozen=True)
 class Pairing:
+    """The two sides' state tensors, and their results."""
+
     matches: list[Match]
-    pairs: list[Pair] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    pairs: list[Pair]
 
-    def settling(self, matches: Container[Match]) -> "Pairing":
-        """With these matches taken as equal, so that no allowance is made for their rounding."""
-        equal = [
-            Match(match.sides, Relation.EQUAL) if match in matches else match
-            for match in self.matches
-        ]
-        return Pairing(equal, self.pairs, self.notes)
-
-    def linked(self, side: int, *, settled: bool = False) -> set[str]:
+    def matched(self, side: int, *, settled: bool = False) -> set[str]:
         matches = (match for match in self.matches if match.settled or not settled)
         return {name for match in matches for name in match.sides[side].names}
 
+    def match_of(self, name: str, side: int) -> Match | None:
+        return self._by_name.get((side, name))
+
+    def unmatched(self, side: int, trace: Trace) -> list[str]:
+        """State tensors that the other side does not have under any name."""
+        matched = self.matched(side)
+        matched |= {name for tie in trace.state.ties if matched & set(tie) for name in tie}
+        return [name for name in trace.state.tensors if name not in matched]
+
+    def matches_all(self, traces: tuple[Trace, Trace]) -> bool:
+        return not any(self.unmatched(side, trace) for side, trace in enumerate(traces))
+
+    def unpaired(self, kind: Kind, side: int, trace: Trace) -> list[str]:
+        """The names of a side's results that are set against nothing."""
+        first = _first_aliases(trace)
+        pairs = (pair for pair in self.pairs if pair.kind is kind)
+        paired = {first.get(name, name) for pair in pairs for name in pair.sides[side].names}
+        names = (first.get(key.name, key.name) for key in trace.results if key.kind is kind)
+        return [name for name in dict.fromkeys(names) if name not in paired]
+
+    @cached_property
+    def _by_name(self) -> dict[tuple[int, str], Match]:
+        return {
+            (side, name): match
+            for match in self.matches
+            for side, arrangement in enumerate(match.sides)
+            for name in arrangement.names
+        }
+
 
 def pair_results(reference: Trace, candidate: Trace, matches: list[Match]) -> Pairing:
-    traces, pairing = (reference, candidate), Pairing(matches)
-    own_names = [key.name for key in reference.results if key.kind is Kind.OUTPUT]
-    pairing.pairs += [Pair(Kind.OUTPUT, _namesakes(name)) for name in own_names]
+    traces, weights = (reference, candidate), Pairing(matches, [])
+    outputs = (key.name for key in reference.results if key.kind is Kind.OUTPUT)
+    pairs = [Pair(Kind.OUTPUT, _namesakes(name)) for name in outputs]
     changed = [key.name for trace in traces for key in trace.results if key.kind is Kind.AFTER]
     inputs = [n for n in (*reference.inputs, *changed) if n.startswith(("args[", "kwargs"))]
     shared = [_namesakes(name) for name in dict.fromkeys(inputs)]
     shared += [match.sides for match in matches if match.relation is not Relation.DIFFERS]
-    factors = [match.sides for match in matches if _is_factor(match, pairing, traces)]
+    factors = {match.sides for match in matches if _is_factor(match, weights, traces)}
+    aliases = list(map(_first_aliases, traces))
     for kind in (Kind.GRADIENT, Kind.AFTER):
         seen: set[tuple[tuple[str, ...], ...]] = set()
         for sides in (s for s in shared if kind is Kind.AFTER or s not in factors):
-            pair = Pair(kind, sides)
-            made = any(
-                Key(kind, n) in t.results
-                for s, t in zip(sides, traces, strict=True)
-                for n in s.names
-            )
-            identity = tuple(_first_aliases(s, t) for s, t in zip(sides, traces, strict=True))
+            pair, both = Pair(kind, sides), list(zip(sides, traces, aliases, strict=True))
+            made = any(Key(kind, n) in trace.results for s, trace, _ in both for n in s.names)
+            identity = tuple(tuple(first.get(n, n) for n in s.names) for s, _, first in both)
             if made and identity not in seen and all(map(pair.present, (0, 1), traces)):
                 seen.add(identity)
-                pairing.pairs.append(pair)
-    pairing.notes += _unpaired(pairing, traces)
-    return pairing
+                pairs.append(pair)
+    return Pairing(matches, pairs)
 
 
 def _is_factor(match: Match, pairing: Pairing, traces: tuple[Trace, Trace]) -> bool:
@@ -115,7 +137,7 @@ def _is_factor(match: Match, pairing: Pairing, traces: tuple[Trace, Trace]) -> b
     if theirs[2] == ours[2]:
         return False
     for side, (owner, _, _) in enumerate((theirs, ours)):
-        alone = traces[side].state.parameters - pairing.linked(side)
+        alone = traces[side].state.parameters - pairing.matched(side)
         if owner and any(name.rpartition(".")[0] == owner for name in alone):
             return True
     return False
@@ -125,37 +147,5 @@ def _namesakes(name: str) -> tuple[Arrangement, Arrangement]:
     return Arrangement((name,)), Arrangement((name,))
 
 
-def _first_aliases(assembly: Arrangement, trace: Trace) -> tuple[str, ...]:
-    first = {name: tie[0] for tie in trace.state.ties for name in tie}
-    return tuple(first.get(name, name) for name in assembly.names)
-
-
-def _unpaired(pairing: Pairing, traces: tuple[Trace, Trace]) -> Iterator[str]:
-    matches = [match for match in pairing.matches if match.relation is Relation.DIFFERS]
-    unequal = [{name for match in matches for name in match.sides[side].names} for side in (0, 1)]
-    if skipped := [key.name for key in traces[REFERENCE].results if key.name in unequal[REFERENCE]]:
-        names = some(dict.fromkeys(skipped))
-        yield f"not compared, as it starts from other values: any gradient or change of {names}"
-    for side in (REFERENCE, CANDIDATE):
-        trace, role, linked = traces[side], ROLES[side], pairing.linked(side)
-        linked |= {name for tie in trace.state.ties if linked & set(tie) for name in tie}
-        if alone := [name for name in trace.state.tensors if name not in linked]:
-            renamed = traces[1 - side].state.tensors.keys() - pairing.linked(1 - side)
-            hint = "; names= pairs tensors that were renamed" * (len(renamed) == len(alone))
-            yield f"only the {role} has {some(alone)}{hint}"
-        compared = {
-            Key(pair.kind, name)
-            for pair in pairing.pairs
-            for name in _first_aliases(pair.sides[side], trace)
-        }
-        left = [
-            key
-            for key in trace.results
-            if Key(key.kind, _first_aliases(Arrangement((key.name,)), trace)[0]) not in compared
-        ]
-        left = [key for key in left if key.name not in unequal[side]]
-        gradients = [key.name for key in left if key.kind is Kind.GRADIENT]
-        if gradients and all(trace.backward for trace in traces):
-            yield f"not compared, as only the {role} has it: the gradient of {some(gradients)}"
-        if changes := [key.name for key in left if key.kind is Kind.AFTER]:
-            yield f"not compared, as only the {role} has it: the change to {some(changes)}"
+def _first_aliases(trace: Trace) -> dict[str, str]:
+    return {name: tie[0] for tie in trace.state.ties for name in tie}

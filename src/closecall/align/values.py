@@ -91,12 +91,12 @@ def _magnitude(value: _Value) -> float:
     return value.fingerprint.magnitude
 
 
-def _agree(ours: _Value, theirs: _Value) -> bool:
-    a, b = ours.fingerprint, theirs.fingerprint
+def _agree(own: _Value, other: _Value) -> bool:
+    a, b = own.fingerprint, other.fingerprint
     if (a.numel, a.extremes) != (b.numel, b.extremes):
         return False
-    tolerance = max(ours.slack, theirs.slack) * max(ours.growth, theirs.growth)
-    if tolerance > _SUMS_SUFFICE and not _confirmed(ours, theirs, tolerance):
+    tolerance = max(own.slack, other.slack) * max(own.growth, other.growth)
+    if tolerance > _SUMS_SUFFICE and not _confirmed(own, other, tolerance):
         return False
     scatter = _SIGMAS * a.energy**0.5
     return bool(
@@ -106,9 +106,9 @@ def _agree(ours: _Value, theirs: _Value) -> bool:
     )
 
 
-def _confirmed(ours: _Value, theirs: _Value, tolerance: float) -> bool:
-    a, b = ours.node, theirs.node
-    if len(ours.members) == len(theirs.members) == 1 and (a.shape, a.strides) == (
+def _confirmed(own: _Value, other: _Value, tolerance: float) -> bool:
+    a, b = own.node, other.node
+    if len(own.members) == len(other.members) == 1 and (a.shape, a.strides) == (
         b.shape,
         b.strides,
     ):
@@ -119,18 +119,18 @@ def _confirmed(ours: _Value, theirs: _Value, tolerance: float) -> bool:
 class Matching:
     """For each of our nodes, the nodes of the other side that hold the same value."""
 
-    def __init__(self, ours: Graph, theirs: Graph) -> None:
-        self.ours, self.theirs = ours, theirs
+    def __init__(self, own: Graph, other: Graph) -> None:
+        self.own, self.other = own, other
         self.partners: dict[int, tuple[int, ...]] = {}
         # Nodes that match only together with the other slices of their line.
         self.sliced: set[int] = set()
         self._shelves: dict[int, list[_Value]] = {}
-        for value in sorted(theirs.values, key=_magnitude):
+        for value in sorted(other.values, key=_magnitude):
             if value.fingerprint.numel:
                 self._shelves.setdefault(value.fingerprint.numel, []).append(value)
         self._magnitudes = {n: list(map(_magnitude, shelf)) for n, shelf in self._shelves.items()}
-        self._most_slack = max((value.slack for value in theirs.values), default=0.0)
-        for value in ours.values:
+        self._most_slack = max((value.slack for value in other.values), default=0.0)
+        for value in own.values:
             if found := self._best(value):
                 for member in value.members:
                     if member not in self.partners:
@@ -138,27 +138,34 @@ class Matching:
                         if len(value.members) > 1 or len(found.members) > 1:
                             self.sliced.add(member)
 
-    def same_value(self, ours: int, theirs: int) -> bool:
-        return _agree(self.ours.singles[ours], self.theirs.singles[theirs]) or (
-            ours in self.sliced and theirs in self.partners[ours]
+    def same_value(self, own: int, other: int) -> bool:
+        return _agree(self.own.singles[own], self.other.singles[other]) or (
+            own in self.sliced and other in self.partners[own]
         )
 
-    def exactly_equal(self, ours: int, theirs: int) -> bool:
+    def exactly_equal(self, own: int, other: int) -> bool:
         """Not as slices of a whole, and with no room for loose constants."""
-        mine, its = self.ours.singles[ours], self.theirs.singles[theirs]
+        mine, its = self.own.singles[own], self.other.singles[other]
         return _agree(mine._replace(slack=_EXACT_SLACK), its._replace(slack=_EXACT_SLACK))
 
-    def _best(self, value: _Value) -> _Value | None:
+    def holders(self, index: int) -> list[Node]:
+        """Every node of the other side that has this one's value, in whatever dtype."""
+        return [value.node for value in self._agreeing(self.own.singles[index])]
+
+    def _agreeing(self, value: _Value) -> list[_Value]:
         numel, _, magnitude, energy, _ = value.fingerprint
         if numel not in self._shelves:
-            return None
+            return []
         magnitudes = self._magnitudes[numel]
         reach = max(value.slack, self._most_slack) * _MOST_GROWTH
         reach *= _SIGMAS * energy**0.5 + magnitude
         middle = bisect.bisect_left(magnitudes, magnitude)
         start = max(middle - _PARTNERS_TRIED, bisect.bisect_left(magnitudes, magnitude - reach))
         stop = min(middle + _PARTNERS_TRIED, bisect.bisect_right(magnitudes, magnitude + reach))
-        matches = [other for other in self._shelves[numel][start:stop] if _agree(value, other)]
+        return [other for other in self._shelves[numel][start:stop] if _agree(value, other)]
+
+    def _best(self, value: _Value) -> _Value | None:
+        matches = self._agreeing(value)
         if len(matches) < 2:
             return matches[0] if matches else None
         node = value.node

@@ -14,6 +14,7 @@ from closecall.shadow import private
 from closecall.shadow.call import widen
 from closecall.shadow.memory import Unseen
 from closecall.shadow.observer import Observer
+from closecall.shadow.op_list import OpList
 from closecall.types.graph import Origin, Place
 from closecall.types.precision import FLOAT64, is_float, precision_of
 
@@ -157,6 +158,9 @@ def call_runtime(runtime: Runtime, inputs: list[Tensor]) -> list[Tensor]:
 
 def _forward(runtime: Runtime, inputs: Sequence[Tensor]) -> list[Tensor]:
     observer = _active_observer()
+    for mode in private.active_modes():
+        if isinstance(mode, OpList):
+            mode.replayed(runtime.label)
     with private.unwatched(), torch.no_grad():
         reals = runtime.forward([tensor.detach() for tensor in inputs])
         if observer is None:

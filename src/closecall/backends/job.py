@@ -13,4 +13,6 @@ class Job:
     select: Callable[[Any], Any] | None = None
     # Whether the side runs with autograd on. Some modules take another path without it.
     needs_grad: bool = True
+    # The caller gave `loss`, or an input that requires a gradient.
+    gradient_wanted: bool = False
     seed: int = 0

@@ -1,15 +1,14 @@
 """A comparison, ready to run, and to run again with a side replaced."""
 
 import dataclasses
-from contextlib import ExitStack
 from dataclasses import dataclass
 
-from closecall.backends.build import open_side
 from closecall.backends.job import Job
+from closecall.backends.registry import backends_with, open_side
 from closecall.judge.comparison import Options, judge_pair
 from closecall.judge.driver import drive
 from closecall.types.finding import Finding
-from closecall.types.roles import ROLES
+from closecall.types.roles import CANDIDATE, REFERENCE, ROLES
 
 
 @dataclass(frozen=True)
@@ -20,13 +19,21 @@ class Trial:
     options: Options
 
     def judge(self) -> Finding:
-        with ExitStack() as stack:
-            sides = {
-                role: stack.enter_context(open_side(role, side, self.job))
-                for role, side in zip(ROLES, self.given, strict=True)
-            }
-            return drive(judge_pair(self.options), sides)
+        with (
+            open_side(ROLES[REFERENCE], self.given[REFERENCE], self.job) as reference,
+            open_side(ROLES[CANDIDATE], self.given[CANDIDATE], self.job) as candidate,
+        ):
+            return drive(judge_pair((reference, candidate), self.options))
+
+    def diagnosed(self, finding: Finding) -> Finding:
+        """With what further experiments say about a fault in a compiler or another runtime."""
+        if finding.verdict.safe:
+            return finding
+        diagnoses = (backend.diagnose(finding, self) for backend in backends_with("diagnose"))
+        return next(filter(None, diagnoses), finding)
 
     def with_side(self, index: int, side: object) -> "Trial":
-        given = (side, self.given[1]) if index == 0 else (self.given[0], side)
+        given = (
+            (side, self.given[CANDIDATE]) if index == REFERENCE else (self.given[REFERENCE], side)
+        )
         return dataclasses.replace(self, given=given)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from closecall.align.names import Names
-from closecall.backends.diagnosis import diagnose
 from closecall.backends.trial import Trial
 from closecall.comparison.arguments import make_job, make_options
 from closecall.report.report import Report
@@ -50,7 +49,7 @@ def compare(
     job = make_job(args, kwargs, loss=loss, select=select, backward=backward, seed=seed)
     options = make_options(backward=backward, names=names, min_effect=min_effect)
     trial = Trial((reference, candidate), job, options)
-    return Report(diagnose(trial.judge(), trial))
+    return Report(trial.diagnosed(trial.judge()))
 
 
 def assert_same(

@@ -10,6 +10,7 @@ import torch
 from closecall.align.names import Names
 from closecall.backends.job import Job
 from closecall.judge.comparison import Options
+from closecall.shadow import pytrees
 from closecall.types.errors import Error
 
 
@@ -48,11 +49,17 @@ def make_job(
         raise Error(f"seed is {seed!r}. Give a whole number from 0 up.")
     if backward and torch.is_inference_mode_enabled():
         raise Error("backward=True cannot work under torch.inference_mode(). Call it outside.")
+    args, kwargs = tuple(args) if type(args) in (tuple, list) else (args,), dict(kwargs or {})
+    inputs = pytrees.argument_leaves(args, kwargs).values()
+    wanted = loss is not None or any(getattr(leaf, "requires_grad", False) for leaf in inputs)
+    # An outer `no_grad` is often there for other code, and must not hide what was asked for.
+    autograd = torch.is_grad_enabled() or (wanted and not torch.is_inference_mode_enabled())
     return Job(
-        args=tuple(args) if type(args) in (tuple, list) else (args,),
-        kwargs=dict(kwargs or {}),
+        args=args,
+        kwargs=kwargs,
+        gradient_wanted=wanted,
         loss=loss,
         select=select,
-        needs_grad=torch.is_grad_enabled() if backward is None else backward,
+        needs_grad=autograd if backward is None else backward,
         seed=int(seed),
     )

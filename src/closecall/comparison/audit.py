@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from closecall.backends.build import open_side
+from closecall.backends.registry import open_side
 from closecall.comparison.arguments import make_job
 from closecall.judge.audit import audit_side
 from closecall.judge.driver import drive
@@ -28,4 +28,4 @@ def audit(
     """
     job = make_job(args, kwargs, loss=loss, select=select, backward=backward, seed=seed)
     with open_side("model", side, job) as opened:
-        return Report(drive(audit_side(backward=backward is not False), {"model": opened}))
+        return Report(drive(audit_side(opened, backward=backward is not False)))

@@ -1,1 +1,1 @@
-"""From traces to a verdict, a culprit and a cause. Nothing here runs a side."""
+"""From traces to a verdict, a place and a cause. Start reading at `comparison`."""

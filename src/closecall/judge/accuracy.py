@@ -1,4 +1,4 @@
-"""As accurate? The candidate's rounding error, against what the reference's leads one to expect."""
+"""The accuracy test. It sets the candidate's rounding error against the reference's."""
 
 import math
 
@@ -6,145 +6,116 @@ import torch
 from torch import Tensor
 
 from closecall.align.results import Pair
-from closecall.judge.asks import Inquiry, Observed
-from closecall.judge.evidence import (
-    Evidence,
-    Shakes,
-    Sides,
-    error_run,
-    rounding_error,
-    until_explained,
-)
+from closecall.judge.evidence import Evidence, Ruling, Test, rounding_error
+from closecall.judge.moves import Moves
+from closecall.judge.observed import Observed, Sides
 from closecall.measure import sizes
 from closecall.measure.profiles import excess_bounds, rows_apart
 from closecall.types.finding import Verdict
-from closecall.types.precision import Precision, is_float, precision_of
+from closecall.types.precision import Precision, precision_of
 from closecall.types.roles import CANDIDATE, REFERENCE
-from closecall.types.trace import Perturbation, Watch
 
 # Harmless rewrites reach 12 times the reference's error, and known losses of precision start
 # near 40. This is midway on a log scale: a little over four bits.
 IMPRECISE = 20
+# Two sound implementations seldom differ in error by more than this. It is the line where there
+# is no exact test, so that a bug shows only above the noise, and for a loss that has one cause.
+WITHIN_NOISE = 4
 # The noise model rounds every op and every summed term; real kernels fuse, and sum in wider types.
 _MODEL_OVERSTATES = 2.5
 # The RMS error of one rounding, as a share of its bound.
 _RMS_OF_ROUNDING = 0.4
 
 
-def judge_accuracy(evidence: Evidence, pairs: list[Pair]) -> Inquiry[None]:
-    reference, candidate = evidence.sides
-    pairs = [pair for pair in pairs if is_float(pair.real(CANDIDATE, candidate.plain))]
-    if not pairs:
-        return
-    shakes = [_model_of(reference, candidate)]
-    own = None
-    if candidate.pinned.precision.is_double:
-        # The shadow of a float64 run rounds just as the run does, so its error must be estimated.
-        own = _model_of(candidate, candidate)
-        shakes.append(own)
+def _rule(evidence: Evidence, pair: Pair, moves: Moves | None) -> Ruling:
+    maths = evidence.rulings[pair].maths or evidence.rulings[pair]
+    candidate = evidence.sides[CANDIDATE]
+    if candidate.precision.is_double and not moves:
+        # The shadow of a float64 run rounds just as the run does, so only moves show its error.
+        return Ruling(Verdict.INCONCLUSIVE, ACCURACY, limit=maths.limit, maths=maths)
+    excess = None if moves else _from_profiles(evidence, pair)
+    excess = _excess(pair, evidence.sides, moves) if excess is None else excess
+    if excess <= IMPRECISE:
+        return maths.but(maths.verdict, excess=excess)
+    detail = None
+    if excess == math.inf and not pair.real(CANDIDATE, candidate.pinned).isfinite().all():
+        detail = "the candidate has NaN or infinity where the exact value is finite"
+    elif not maths.verdict.safe:
+        detail = "a bug smaller than this error cannot be ruled out"
+    return Ruling(Verdict.IMPRECISE, ACCURACY, excess, maths.limit, detail, maths=maths)
 
-    def measure(pair: Pair) -> float:
-        return _excess(pair, evidence.sides, shakes[0], own)
 
-    plain = {} if own else {pair: _plain_excess(evidence, pair) for pair in pairs}
-    excesses = {
-        pair: measure(pair) if (known := plain.get(pair)) is None else known for pair in pairs
-    }
-    if doubtful := [pair for pair in pairs if excesses[pair] > IMPRECISE or own]:
-        excesses |= yield from until_explained(doubtful, shakes, measure, IMPRECISE)
-    for pair, excess in excesses.items():
-        ruling = evidence.rulings[pair]
-        ruling.excess = excess
-        if excess > IMPRECISE:
-            ruling.verdict = Verdict.IMPRECISE
-            if excess == math.inf and not pair.real(CANDIDATE, candidate.pinned).isfinite().all():
-                ruling.detail = "the candidate has NaN or infinity where the exact value is finite"
+ACCURACY = Test("accuracy", _rule)
 
 
 def as_if(anchor: Observed, subject: Observed) -> tuple[Precision, Precision] | None:
-    """A side that declares a coarser dtype is held to what the other would do in that dtype."""
-    coarser = subject.pinned.precision.roundoff > anchor.pinned.precision.roundoff
-    return (anchor.pinned.precision, subject.pinned.precision) if coarser else None
+    """A side that declares a coarser precision is held to what the other would do in it."""
+    coarser = subject.precision.coarser_than(anchor.precision)
+    return (anchor.precision, subject.precision) if coarser else None
 
 
-def _plain_excess(evidence: Evidence, pair: Pair) -> float | None:
-    """For a large tensor that is well within the line."""
-    values = evidence.values_profile(pair)
-    theirs, ours = (evidence.error_profile(pair, side) for side in (REFERENCE, CANDIDATE))
-    if not (
-        values and theirs and ours and ours.rows.shape == theirs.rows.shape == values.rows.shape
-    ):
-        return None
-    floor = values.times(_unit(pair, evidence.sides) * _RMS_OF_ROUNDING)
-    noise = theirs.at_least(floor)
-
-    def errors_in(rows: Tensor) -> tuple[Tensor, Tensor]:
-        reference, candidate = (
-            rows_apart(
-                pair.real(runs.side, runs.pinned), pair.exact(runs.side, error_run(runs)), rows
-            )
-            for runs in evidence.sides
-        )
-        return candidate, reference
-
-    overall, at_most = excess_bounds(ours, noise)
-    if at_most > IMPRECISE:
-        _, at_most = excess_bounds(ours, noise, errors_in)
-    return overall if at_most <= IMPRECISE else None
+def one_rounding(pair: Pair, sides: Sides, exact: Tensor) -> Tensor:
+    """The error of rounding a result once, which no side can avoid."""
+    unit, dtype = _unit(pair, sides), pair.real(CANDIDATE, sides[CANDIDATE].plain).dtype
+    floor = sizes.finite(sizes.wide(exact)).abs()
+    if dtype.is_floating_point and precision_of(dtype).roundoff <= unit:
+        # Below the normal range the spacing stops shrinking.
+        floor = floor.clamp(min=torch.finfo(dtype).tiny).where(floor > 0, 0)
+    return floor.mul_(unit * _RMS_OF_ROUNDING)
 
 
 def _unit(pair: Pair, sides: Sides) -> float:
     """No result can be nearer than its own dtype allows, unless that dtype is itself a downcast."""
-    reference, candidate = (pair.real(runs.side, runs.plain).dtype for runs in sides)
-    unit = max(
-        precision_of(reference).roundoff,
-        min(precision_of(candidate).roundoff, sides[CANDIDATE].pinned.precision.roundoff),
+    reference, candidate = (
+        precision_of(pair.real(runs.side, runs.plain).dtype).roundoff for runs in sides
     )
-    if as_if(*sides):
-        return max(unit, sides[CANDIDATE].pinned.precision.roundoff)
-    return unit
+    declared = sides[CANDIDATE].precision.roundoff
+    return max(reference, declared if as_if(*sides) else min(candidate, declared))
 
 
-def one_rounding(pair: Pair, sides: Sides, exact: Tensor) -> Tensor:
-    unit, candidate = _unit(pair, sides), pair.real(CANDIDATE, sides[CANDIDATE].plain).dtype
-    floor = sizes.finite(sizes.wide(exact)).abs()
-    if candidate.is_floating_point and precision_of(candidate).roundoff <= unit:
-        # Below the normal range the spacing stops shrinking.
-        floor = floor.clamp(min=torch.finfo(candidate).tiny).where(floor > 0, 0)
-    return floor.mul_(unit * _RMS_OF_ROUNDING)
+def _from_profiles(evidence: Evidence, pair: Pair) -> float | None:
+    """A quick answer for a large tensor that is well within the line."""
+    values = evidence.values_profile(pair)
+    reference, candidate = (evidence.error_profile(pair, side) for side in (REFERENCE, CANDIDATE))
+    if not (values and reference and candidate):
+        return None
+    if not candidate.rows.shape == reference.rows.shape == values.rows.shape:
+        return None
+    noise = reference.at_least(values.times(_unit(pair, evidence.sides) * _RMS_OF_ROUNDING))
+
+    def errors_in(rows: Tensor) -> tuple[Tensor, Tensor]:
+        errors = [
+            rows_apart(
+                pair.real(runs.side, runs.pinned), pair.exact(runs.side, runs.error_run), rows
+            )
+            for runs in evidence.sides
+        ]
+        return errors[CANDIDATE], errors[REFERENCE]
+
+    overall, at_most = excess_bounds(candidate, noise)
+    if at_most > IMPRECISE:
+        _, at_most = excess_bounds(candidate, noise, errors_in)
+    return overall if at_most <= IMPRECISE else None
 
 
-def _model_of(runs: Observed, candidate: Observed) -> Shakes:
-    """Measured error can be small by luck; rounding every op again at random shows the typical."""
-    stand_in = as_if(runs, candidate)
-    float64 = runs.pinned.precision.is_double and not stand_in
-    watch = Watch.PINNED if error_run(runs) is runs.pinned else Watch.EXACT
-
-    def perturbation(seed: int) -> Perturbation:
-        return Perturbation(
-            seed=seed, rounding=0 if float64 else 1, float64=float64, as_if=stand_in
-        )
-
-    return Shakes(runs, watch, perturbation, "rounding noise")
-
-
-def _excess(pair: Pair, sides: Sides, model: Shakes, own: Shakes | None) -> float:
-    error, theirs = rounding_error(pair, sides[CANDIDATE]), rounding_error(pair, sides[REFERENCE])
+def _excess(pair: Pair, sides: Sides, moves: Moves | None) -> float:
+    reference_error, error = (rounding_error(pair, runs) for runs in sides)
     if error is None:
         return 0.0
-    exact = pair.exact(CANDIDATE, error_run(sides[CANDIDATE]))
+    exact = pair.exact(CANDIDATE, sides[CANDIDATE].error_run)
     noise = one_rounding(pair, sides, exact)
-    if theirs is not None and theirs.shape == error.shape:
-        theirs = theirs.to(error.device)
-        if not theirs.sum().isfinite():
-            error = error.masked_fill(error.isinf() & theirs.isinf(), 0)
-        typical = model.noise(pair, error)
-        if not (own or as_if(*sides)):
-            typical = typical / _MODEL_OVERSTATES
-        noise = torch.maximum(torch.maximum(noise, sizes.finite(theirs)), typical)
-    elif theirs is not None and theirs.numel():
+    if reference_error is not None and reference_error.shape == error.shape:
+        reference_error = reference_error.to(error.device)
+        if not reference_error.sum().isfinite():
+            error = error.masked_fill(error.isinf() & reference_error.isinf(), 0)
+        noise = torch.maximum(noise, sizes.finite(reference_error))
+        if moves:
+            like_for_like = sides[CANDIDATE].precision.is_double or as_if(*sides)
+            typical = moves.of(REFERENCE, pair, error) / (1 if like_for_like else _MODEL_OVERSTATES)
+            noise = torch.maximum(noise, typical)
+    elif reference_error is not None and (elements := reference_error.numel()):
         # A flipped decision changed a shape, so only the overall sizes can be compared.
-        noise = noise.clamp(min=sizes.norm(sizes.finite(theirs)) / theirs.numel() ** 0.5)
-    if own:
-        error = torch.maximum(error, own.noise(pair, error))
+        noise = noise.clamp(min=sizes.norm(sizes.finite(reference_error)) / elements**0.5)
+    if moves:
+        error = torch.maximum(error, moves.of(CANDIDATE, pair, error))
     return sizes.excess(error, noise, exact)

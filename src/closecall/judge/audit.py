@@ -9,7 +9,7 @@ from closecall.align.values import VANISHING, ancestors
 from closecall.judge.accuracy import IMPRECISE
 from closecall.judge.asks import Ask, Inquiry
 from closecall.judge.location import precision_loss
-from closecall.judge.location.locator import culprit_at
+from closecall.judge.location.culprits import culprit_at
 from closecall.judge.location.precision_loss import Loss
 from closecall.judge.pictures import illustrated_audit
 from closecall.measure import sizes
@@ -17,7 +17,7 @@ from closecall.types.bits import same_bits
 from closecall.types.coverage import Coverage
 from closecall.types.finding import Finding, Table, TensorFinding, Verdict
 from closecall.types.graph import Node, Origin
-from closecall.types.trace import Key, Kind, RunRequest, Trace, Watch
+from closecall.types.trace import Key, Kind, RunRequest, Side, Trace, Watch
 from closecall.types.wording import count, dtype_name, some
 
 # Enough places to work through; the kernel audit replays the op of each.
@@ -26,21 +26,21 @@ _PLACES_RANKED = 10
 _ORDINARY_BITS = 1.0
 
 
-def audit_side(*, backward: bool) -> Inquiry[Finding]:
+def audit_side(side: Side, *, backward: bool) -> Inquiry[Finding]:
     request = RunRequest(backward=backward)
-    plain = yield Ask(0, request, "plain run")
+    plain = yield Ask(side, request, "the model (plain run)")
     request = dataclasses.replace(request, watch=Watch.PINNED)
-    trace = yield Ask(0, request, "float64 shadow")
-    return illustrated_audit((yield from _judged(plain, trace, request)), trace)
+    trace = yield Ask(side, request, "the model (float64 shadow)")
+    return illustrated_audit((yield from _judged(side, plain, trace, request)), trace)
 
 
-def _judged(plain: Trace, trace: Trace, request: RunRequest) -> Inquiry[Finding]:
+def _judged(side: Side, plain: Trace, trace: Trace, request: RunRequest) -> Inquiry[Finding]:
     tensors = {key: _measured(key, trace) for key in trace.results}
     ranked = precision_loss.ranked_losses(
         trace.nodes, _upstream(trace, tensors), trace.precision.roundoff
     )
     ranked = [loss for loss in ranked if loss.bits > _ORDINARY_BITS][:_PLACES_RANKED]
-    audited = yield from _audited(ranked, trace, request)
+    audited = yield from _audited(side, ranked, trace, request)
     reasons = [
         precision_loss.explain_loss(loss, trace.nodes, trace, node)
         for loss, node in zip(ranked, audited, strict=True)
@@ -89,11 +89,13 @@ def _upstream(trace: Trace, keys: Iterable[Key]) -> set[int]:
     return ancestors(trace.nodes, [node for node in nodes if node is not None])
 
 
-def _audited(ranked: list[Loss], trace: Trace, request: RunRequest) -> Inquiry[list[Node]]:
+def _audited(
+    side: Side, ranked: list[Loss], trace: Trace, request: RunRequest
+) -> Inquiry[list[Node]]:
     if not ranked:
         return []
     asked = frozenset(loss.index - loss.node.output for loss in ranked)
-    replay = yield Ask(0, dataclasses.replace(request, check_kernels=asked), "kernel audit")
+    replay = yield Ask(side, dataclasses.replace(request, check_kernels=asked), "a kernel audit")
     audited = replay if len(replay.nodes) == len(trace.nodes) else trace
     return [audited.nodes[loss.index] for loss in ranked]
 
@@ -140,7 +142,7 @@ def _unseen(plain: Trace, trace: Trace) -> Iterator[str]:
     watched = plain.results.keys() == trace.results.keys() and all(
         same_bits(result.real, trace.results[key].real) for key, result in plain.results.items()
     )
-    if trace.uncompiled and not watched:
+    if trace.compiled and not watched:
         yield "this is the source program; compare it with its compiled form to judge that"
 
 

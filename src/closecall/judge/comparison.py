@@ -1,28 +1,26 @@
-"""The order of a comparison: plain runs, shadows, then only the passes that doubt calls for."""
+"""The order of a comparison: plain runs, shadows, rulings, the place, and what was covered."""
 
 import dataclasses
 from dataclasses import dataclass
 
 from closecall.align.names import Names
 from closecall.align.results import Pairing, pair_results
-from closecall.align.weights import Relation, match_weights
-from closecall.judge import summary
-from closecall.judge.accuracy import judge_accuracy
-from closecall.judge.asks import Ask, Inquiry, observe
-from closecall.judge.blind import judge_blind
-from closecall.judge.evidence import Evidence, Ruling
-from closecall.judge.location import blame
-from closecall.judge.maths import judge_maths
+from closecall.align.weights import match_weights
+from closecall.judge import coverage, gradients, plain_runs, summary
+from closecall.judge.asks import Inquiry, Traces
+from closecall.judge.evidence import Evidence
+from closecall.judge.location.blame import assign_blame
+from closecall.judge.observed import Sides, observe, side_by_side
 from closecall.judge.pictures import illustrated
 from closecall.judge.ranks.causes import blame_ranks
 from closecall.judge.ranks.views import across_ranks
 from closecall.judge.repeats import judge_repeats
-from closecall.judge.state_changes import damaged_links, finer_values
-from closecall.types.bits import same_bits
-from closecall.types.errors import Error
+from closecall.judge.rulings import rule
+from closecall.judge.state import find_damage, finer_values
+from closecall.types.errors import SideError
 from closecall.types.finding import Finding, Verdict
 from closecall.types.roles import CANDIDATE, REFERENCE
-from closecall.types.trace import Key, Kind, RunRequest, Trace
+from closecall.types.trace import RunRequest, Side
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,133 +30,83 @@ class Options:
     min_effect: float = 0.0
 
 
-def judge_pair(options: Options) -> Inquiry[Finding]:
-    return across_ranks(lambda: _judge_calls(options), options.names)
+def judge_pair(sides: tuple[Side, Side], options: Options) -> Inquiry[Finding]:
+    return across_ranks(
+        lambda views: _judge_calls(views, options), sides, options.backward, options.names
+    )
 
 
-def _judge_calls(options: Options) -> Inquiry[Finding]:
-    finding, remembers = yield from _judge(options, warm=False)
+def _judge_calls(sides: tuple[Side, Side], options: Options) -> Inquiry[Finding]:
+    finding, remembers = yield from _judge_call(sides, options, warm=False)
     if remembers and finding.verdict.safe:
         # A cache or a counter changes a side's next result, so that call is judged too.
-        later, _ = yield from _judge(options, warm=True)
+        later, _ = yield from _judge_call(sides, options, warm=True)
         if later.verdict.severity > finding.verdict.severity:
             note = "this is the second call, after a first one that left state in the modules"
             return dataclasses.replace(later, notes=(note, *later.notes))
     return finding
 
 
-def require_gradients(backward: bool | None, *traces: Trace) -> None:
-    if backward and not any(trace.backward for trace in traces):
-        raise Error(
-            "backward=True, but no result requires a gradient. "
-            "Call requires_grad_() on an input or a parameter, or leave backward out."
-        )
-
-
-def _judge(options: Options, *, warm: bool) -> Inquiry[tuple[Finding, bool]]:
-    request = RunRequest(backward=options.backward is not False, warm=warm)
-    reference = yield Ask(REFERENCE, request, "plain run")
-    names = tuple(key.name for key in reference.results if key.kind is Kind.OUTPUT)
-    request = dataclasses.replace(request, output_names=names)
-    candidate = yield Ask(
-        CANDIDATE,
-        dataclasses.replace(request, backward=reference.backward or bool(options.backward)),
-        "plain run",
-    )
-    require_gradients(options.backward, reference, candidate)
-    traces = reference, candidate
-    if mismatch := summary.unlike_results(traces, gradients_required=bool(options.backward)):
+def _judge_call(
+    sides: tuple[Side, Side], options: Options, *, warm: bool
+) -> Inquiry[tuple[Finding, bool]]:
+    """The finding, and whether a side's next call would give other results."""
+    request, traces = yield from plain_runs.first_runs(sides, options.backward, warm=warm)
+    gradients.require_some(options.backward, *traces)
+    if mismatch := summary.unlike_results(traces):
         return mismatch, False
-    request = dataclasses.replace(request, backward=reference.backward and candidate.backward)
+    request = dataclasses.replace(request, backward=all(trace.backward for trace in traces))
     pairing = pair_results(*traces, match_weights(*traces, options.names))
-    if options.backward and (frozen := summary.frozen_on_one_side(pairing, traces)):
-        return frozen, False
-
-    remembers = False
-    for side, trace in enumerate(traces):
-        if trace.remembers and not (warm or remembers):
-            second = yield Ask(side, dataclasses.replace(request, warm=True), "second call")
-            remembers = not _repeats(trace, second)
-    poisoned = dataclasses.replace(request, poison=True)
-    if _all_bits_equal(pairing, traces):
-        second = yield Ask(CANDIDATE, poisoned, "second call")
-        if _repeats(candidate, second):
-            return summary.identical(pairing, traces), remembers
-        pairing.notes.append("the candidate matches at its first call, but does not repeat itself")
-        if mismatch := summary.unlike_results((reference, second), gradients_required=False):
-            return mismatch, False
-        traces = reference, second
-        pairing = dataclasses.replace(pair_results(*traces, pairing.matches), notes=pairing.notes)
-
-    sides = []
-    for side, plain in enumerate(traces):
-        seeded = dataclasses.replace(
-            request, exact_overrides=finer_values(side, pairing.matches, traces)
-        )
-        runs = yield from observe(side, seeded, plain)
-        if any(runs.tainted):
-            # Code that the shadow cannot see into may read memory that happened to be right.
-            second = yield Ask(side, poisoned, "second call")
-            if _results(second) == _results(plain, second.backward) and not _repeats(plain, second):
-                runs = dataclasses.replace(
-                    runs, plain=dataclasses.replace(plain, results=plain.results | second.results)
-                )
-        sides.append(runs)
-    evidence = Evidence(
-        pairing,
-        (sides[REFERENCE].beside(sides[CANDIDATE]), sides[CANDIDATE].beside(sides[REFERENCE])),
-    )
-    if (yield from judge_repeats(evidence)):
-        return summary.unrepeatable(evidence), False
-    damaged = yield from damaged_links(evidence)
-    yield from _rule(evidence, damaged=bool(damaged))
-    verdict, found = yield from blame.assign(evidence, damaged)
-    verdict, found = blame_ranks(evidence, verdict, found)
-    finding = summary.conclude(evidence, verdict, found, damaged, options.min_effect)
-    return illustrated(finding, evidence), remembers
+    remembers = not warm and (yield from plain_runs.next_call_differs(sides, request, traces))
+    finding, evidence = yield from _judge_results(sides, request, pairing, traces, options)
+    finding = finding.covering(coverage.of_results(pairing, traces))
+    asked = gradients.Asked(sides, options.backward)
+    return gradients.accounted(finding, pairing, traces, evidence, asked), remembers
 
 
-def _results(trace: Trace, backward: bool = True) -> set[Key]:
-    return {key for key in trace.results if backward or key.kind is not Kind.GRADIENT}
+def _judge_results(
+    sides: tuple[Side, Side],
+    request: RunRequest,
+    pairing: Pairing,
+    traces: Traces,
+    options: Options,
+) -> Inquiry[tuple[Finding, Evidence | None]]:
+    notes: tuple[str, ...] = ()
+    if equal := plain_runs.all_bits_equal(pairing, traces):
+        second, same_program = yield from plain_runs.second_look(sides, request, traces)
+        if not (equal := plain_runs.repeats(traces[CANDIDATE], second)):
+            notes = ("the candidate matches at its first call, but does not repeat itself",)
+            traces = traces[REFERENCE], second
+            if mismatch := summary.unlike_results(traces):
+                return mismatch, None
+            pairing = pair_results(*traces, pairing.matches)
+        elif same_program and pairing.matches_all(traces):
+            return summary.identical(pairing, traces, "both sides ran the same ops"), None
+    try:
+        observed = yield from _observe(sides, request, pairing, traces)
+    except SideError as error:
+        if not equal:
+            raise
+        return summary.identical(pairing, traces).covering(coverage.unobserved(error)), None
+    evidence, unrepeatable = yield from judge_repeats(Evidence(pairing, observed, notes=notes))
+    if unrepeatable:
+        return unrepeatable, evidence
+    evidence = yield from find_damage(evidence)
+    evidence = yield from rule(evidence)
+    blame = blame_ranks(evidence, (yield from assign_blame(evidence)))
+    finding = summary.conclude(evidence, blame, options.min_effect)
+    if finding.verdict is Verdict.ROUNDING and plain_runs.all_bits_equal(pairing, evidence.plain):
+        return summary.identical(pairing, traces, *coverage.of_shadows(evidence)), evidence
+    return illustrated(finding, evidence), evidence
 
 
-def _repeats(first: Trace, second: Trace) -> bool:
-    return _results(first, second.backward) == _results(second) and all(
-        same_bits(first.results[key].real, result.real) for key, result in second.results.items()
-    )
-
-
-def _all_bits_equal(pairing: Pairing, traces: tuple[Trace, Trace]) -> bool:
-    same_state = all(
-        match.relation is Relation.EQUAL and match.settled for match in pairing.matches
-    )
-    return same_state and all(pair.same_bits(*enumerate(traces)) for pair in pairing.pairs)
-
-
-def _rule(evidence: Evidence, *, damaged: bool) -> Inquiry[None]:
-    pairing = evidence.pairing
-    unshadowed = [pair for pair in pairing.pairs if evidence.unshadowed(pair)]
-    if damaged:
-        evidence.pairing = pairing.settling(pairing.matches)
-    yield from judge_maths(evidence, [pair for pair in pairing.pairs if pair not in unshadowed])
-    evidence.pairing = pairing
-    for pair in unshadowed:
-        verdict = Verdict.IDENTICAL if evidence.unchanged(pair) else Verdict.INCONCLUSIVE
-        evidence.rulings[pair] = Ruling(verdict, blind=True)
-    unshadowed = [pair for pair in unshadowed if not evidence.unchanged(pair)]
-    if damaged or (different := evidence.ruled(Verdict.DIFFERENT)):
-        if not damaged and all(pair.kind is Kind.GRADIENT for pair in different):
-            # The fault may start earlier, in outputs that have not been judged yet.
-            yield from judge_blind(evidence, [p for p in unshadowed if p.kind is Kind.OUTPUT])
-        return
-
-    foreign = any(runs.foreign for runs in evidence.sides)
-    same_maths = [pair for pair in evidence.ruled(Verdict.ROUNDING) if not evidence.unchanged(pair)]
-    yield from judge_accuracy(evidence, [] if foreign else same_maths)
-    unwatched = [
-        pair
-        for pair in same_maths
-        if evidence.rulings[pair].verdict is Verdict.ROUNDING
-        and (foreign or not all(evidence.watched(pair, side) for side in (REFERENCE, CANDIDATE)))
-    ]
-    yield from judge_blind(evidence, unwatched + unshadowed)
+def _observe(
+    sides: tuple[Side, Side], request: RunRequest, pairing: Pairing, traces: Traces
+) -> Inquiry[Sides]:
+    observed = []
+    for side, source in enumerate(sides):
+        overrides = finer_values(side, pairing.matches, traces)
+        own = dataclasses.replace(request, exact_overrides=overrides)
+        runs = yield from observe(side, source, own, traces[side])
+        observed.append((yield from plain_runs.on_poisoned_memory(runs)))
+    return side_by_side(*observed)

@@ -9,44 +9,42 @@ from closecall.align.results import Pair, Pairing
 from closecall.align.values import vanishes
 from closecall.align.weights import Relation
 from closecall.judge.accuracy import IMPRECISE
-from closecall.judge.asks import Observed, Traces
+from closecall.judge.asks import Traces
 from closecall.judge.evidence import Evidence
 from closecall.judge.location import precision_loss
-from closecall.judge.state_changes import lost_ties, unlike_modes
+from closecall.judge.observed import Observed
+from closecall.judge.state import lost_ties, unlike_modes
 from closecall.measure import sizes
 from closecall.types.finding import TensorFinding, Verdict
-from closecall.types.graph import Node, Origin
+from closecall.types.graph import Node
 from closecall.types.precision import is_float
-from closecall.types.roles import CANDIDATE, REFERENCE, ROLES
+from closecall.types.roles import REFERENCE, ROLES
 from closecall.types.trace import Kind
 from closecall.types.wording import count, dtype_name, size, some
 
 
 def on_plain_runs(pairing: Pairing, traces: Traces) -> Iterator[str]:
     yield from (note for trace in traces for note in trace.notes)
-    if traces[REFERENCE].differentiable != traces[CANDIDATE].differentiable:
-        role = ROLES[traces[REFERENCE].differentiable]
-        yield f"gradients were not compared: the {role} has none"
-    if unread := [name for name, text in traces[REFERENCE].labels.items() if text.startswith("<")]:
-        yield f"not compared, as it is an iterator or a set: {some(unread)}; return a list instead"
     outputs = [pair for pair in pairing.pairs if pair.kind is Kind.OUTPUT]
     reals = {pair: [pair.real(*side) for side in enumerate(traces)] for pair in pairing.pairs}
-    if not any(reals[pair][REFERENCE].numel() for pair in outputs):
-        yield "every output is empty, so only shapes were compared"
-    given = [t for trace in traces for t in (*trace.state.tensors.values(), *trace.inputs.values())]
-    if any(map(is_float, given)) and not any(is_float(t) for both in reals.values() for t in both):
-        yield "only integers were compared, which hide a small bug; return the scores behind them"
     if broken := [p.name for p, both in reals.items() if all(map(_has_nan, both))]:
         yield f"both sides have NaN in {some(dict.fromkeys(broken))}; nothing can be compared there"
     for pair in outputs:
-        theirs, ours = (dtype_name(tensor.dtype) for tensor in reals[pair])
-        if theirs != ours:
-            yield f"{pair.name} is {theirs} in the reference and {ours} in the candidate"
+        reference, candidate = (dtype_name(tensor.dtype) for tensor in reals[pair])
+        if reference != candidate:
+            yield f"{pair.name} is {reference} in the reference and {candidate} in the candidate"
             break
     for side, role in enumerate(ROLES):
         modes = unlike_modes(traces).items()
-        if alone := [name or "the model" for name, theirs in modes if theirs != bool(side)]:
+        if alone := [
+            name or "the model" for name, in_reference in modes if in_reference != bool(side)
+        ]:
             yield f"in training mode only in the {role}: {some(alone)}"
+    unmatched = [pairing.unmatched(side, trace) for side, trace in enumerate(traces)]
+    hint = "; names= pairs tensors that were renamed" * (len(unmatched[0]) == len(unmatched[1]))
+    for role, own in zip(ROLES, unmatched, strict=True):
+        if own:
+            yield f"only the {role} has {some(own)}{hint}"
     for side, names in lost_ties(pairing.matches, traces):
         yield f"{' and '.join(names)} are one tensor only in the {ROLES[side]}"
 
@@ -125,13 +123,13 @@ def _narrowing(runs: Observed) -> Iterator[str]:
 
 def _errors(outputs: list[TensorFinding]) -> Iterator[str]:
     for tensor in outputs:
-        theirs, ours = tensor.reference_error, tensor.candidate_error
-        if theirs is None or ours is None:
+        reference, candidate = tensor.reference_error, tensor.candidate_error
+        if reference is None or candidate is None:
             continue
-        errors = f"reference {_error(theirs)}, candidate {_error(ours)}"
-        if min(theirs, ours) > sizes.FAR_OFF:
+        errors = f"reference {_error(reference)}, candidate {_error(candidate)}"
+        if min(reference, candidate) > sizes.FAR_OFF:
             yield f"both sides are far from exact in {tensor.name} ({errors})"
-        elif theirs > IMPRECISE * ours and theirs:
+        elif reference > IMPRECISE * candidate and reference:
             yield f"the candidate is the more accurate in {tensor.name} ({errors})"
         else:
             continue
@@ -146,27 +144,23 @@ def _named(node: Node) -> str:
     return f"{node.name or node.op}" + (f" in {node.place.module}" if node.place.module else "")
 
 
-def shadow_coverage(evidence: Evidence) -> Iterator[str]:
-    gaps = []
-    for runs in evidence.sides:
-        unseen = dict.fromkeys(n.op for n in runs.pinned.nodes if n.origin is Origin.UNSHADOWED)
-        if runs.pinned.uncompiled:
-            unseen["compiled code"] = None
-        if unseen:
-            gaps.append(f"{some(unseen)} in the {ROLES[runs.side]}")
-    yield f"no float64 shadow for {' or '.join(gaps)}" if gaps else "every op has a float64 shadow"
-    if not gaps and any(runs.foreign for runs in evidence.sides):
-        yield "a fault of the runtime itself shows only above its noise"
-
-
 def top_prediction(pairing: Pairing, traces: Traces) -> str | None:
     """For outputs named logits, or else the first output that could be scores over classes."""
     outputs = [pair for pair in pairing.pairs if pair.kind is Kind.OUTPUT]
     for pair in sorted(outputs, key=lambda pair: "logits" not in pair.name):
-        theirs, ours = (pair.real(*side) for side in enumerate(traces))
-        scores = theirs.is_floating_point() and ours.is_floating_point() and theirs.ndim in (2, 3)
-        if scores and theirs.shape == ours.shape and theirs.shape[-1] > 1 and theirs.numel():
-            moved = sizes.wide(theirs).argmax(-1) != sizes.wide(ours, theirs).argmax(-1)
+        reference, candidate = (pair.real(*side) for side in enumerate(traces))
+        scores = (
+            reference.is_floating_point()
+            and candidate.is_floating_point()
+            and reference.ndim in (2, 3)
+        )
+        if (
+            scores
+            and reference.shape == candidate.shape
+            and reference.shape[-1] > 1
+            and reference.numel()
+        ):
+            moved = sizes.wide(reference).argmax(-1) != sizes.wide(candidate, reference).argmax(-1)
             rows, changed = count(moved.numel(), "row"), int(moved.sum())
             if changed:
                 return f"the largest entry of {pair.name} moved in {changed:,} of {rows}"

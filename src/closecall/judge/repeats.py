@@ -1,14 +1,17 @@
 """A side that does not repeat itself. Its own scatter must never be mistaken for rounding noise."""
 
+import dataclasses
 import math
 
 from closecall.align.results import Pair
 from closecall.judge.accuracy import IMPRECISE
-from closecall.judge.asks import Inquiry, Observed
-from closecall.judge.evidence import Evidence, Ruling, rounding_error
-from closecall.judge.location.locator import culprit_at
+from closecall.judge.asks import Inquiry
+from closecall.judge.evidence import Evidence, Shadow, rounding_error
+from closecall.judge.location.culprits import culprit_at
+from closecall.judge.observed import Observed
+from closecall.judge.tensor_findings import described
 from closecall.measure import sizes
-from closecall.types.finding import Culprit, Verdict
+from closecall.types.finding import Culprit, Finding, TensorFinding, Verdict
 from closecall.types.graph import Node
 from closecall.types.precision import FLOAT64, precision_of
 from closecall.types.roles import CANDIDATE, ROLES
@@ -18,36 +21,60 @@ from closecall.types.trace import Trace, Watch
 _RACING = 200
 
 
-def judge_repeats(evidence: Evidence) -> Inquiry[bool]:
-    """Rules on the results that vary by more than rounding, and says whether there are any."""
+def judge_repeats(evidence: Evidence) -> Inquiry[tuple[Evidence, Finding | None]]:
+    """A note for a side that varies, and a finding if it varies by more than rounding."""
     for runs in evidence.sides:
-        varying = [p for p in evidence.pairing.pairs if not evidence.watched(p, runs.side)]
+        pairs = evidence.pairing.pairs
+        suspect = [pair for pair in pairs if not evidence.repeats_when_observed(pair, runs.side)]
         # Compiled code differs from its source program without varying.
-        if not varying or runs.pinned.uncompiled:
+        if not suspect or runs.pinned.compiled:
             continue
         second = yield runs.ask("second call", watch=Watch.EXACT)
-        varying = [
-            p for p in varying if not p.same_bits((runs.side, runs.exact), (runs.side, second))
-        ]
-        if varying:
-            evidence.notes.append(
-                f"the {ROLES[runs.side]} gives other bits from one call to the next"
-            )
-        for pair in varying:
-            scatter = _scatter(pair, runs.side, runs.exact, second)
-            if scatter > _allowed(evidence, pair, runs):
-                certain = not evidence.tainted(pair, runs.side) or scatter > sizes.FAR_OFF
-                # A reference that will not hold still says nothing about the candidate.
-                certain &= runs.side == CANDIDATE or evidence.watched(pair, CANDIDATE)
-                evidence.rulings[pair] = Ruling(
-                    Verdict.DIFFERENT if certain else Verdict.INCONCLUSIVE,
-                    detail=f"it varies in the {ROLES[runs.side]}, by more than rounding explains",
-                    blind=True,
-                )
-        if evidence.rulings:
-            evidence.varying = _first_varying(runs.exact.nodes, second.nodes)
-            return True
-    return False
+        both = (runs.side, runs.exact), (runs.side, second)
+        if varying := [pair for pair in suspect if not pair.same_bits(*both)]:
+            note = f"the {ROLES[runs.side]} gives other bits from one call to the next"
+            evidence = evidence.with_note(note)
+        tensors = [t for pair in varying if (t := _beyond_rounding(evidence, pair, runs, second))]
+        if tensors:
+            return evidence, _finding(tensors, _first_varying(runs.exact.nodes, second.nodes))
+    return evidence, None
+
+
+def _beyond_rounding(
+    evidence: Evidence, pair: Pair, runs: Observed, second: Trace
+) -> TensorFinding | None:
+    scatter = _scatter(pair, runs.side, runs.exact, second)
+    unshadowed = evidence.shadow(pair, runs.side) is Shadow.MISSING
+    error, exact = rounding_error(pair, runs), pair.exact(runs.side, runs.pinned)
+    own = 0.0 if error is None else sizes.relative(sizes.finite(error), exact)
+    # A race changes real values only. Exact ones follow it only behind code without a shadow.
+    if unshadowed:
+        roundoff = precision_of(pair.real(runs.side, runs.plain).dtype).roundoff
+        allowed = max(_RACING * roundoff, IMPRECISE * own)
+    else:
+        allowed = max(own / _RACING, _RACING * FLOAT64.roundoff)
+    if scatter <= allowed:
+        return None
+    certain = not unshadowed or scatter > sizes.FAR_OFF
+    # A reference that will not hold still says nothing about a candidate that varies too.
+    certain &= runs.side == CANDIDATE or evidence.repeats_when_observed(pair, CANDIDATE)
+    verdict = Verdict.DIFFERENT if certain else Verdict.INCONCLUSIVE
+    detail = f"it varies in the {ROLES[runs.side]}, by more than rounding explains"
+    return dataclasses.replace(described(pair, evidence.plain, verdict), detail=detail)
+
+
+def _finding(tensors: list[TensorFinding], culprit: Culprit | None) -> Finding:
+    worst = max(tensors, key=lambda tensor: tensor.verdict.severity)
+    return Finding(
+        verdict=worst.verdict,
+        summary="A side gives other results each time, from the same inputs and seed.",
+        culprit=culprit or Culprit(tensor=worst.name),
+        worst=worst,
+        cause="a cache or counter that closecall cannot reach and put back, an unseeded "
+        "generator, or unwritten memory",
+        advice=("build such state inside the side, or pass it as an argument",),
+        tensors=tuple(tensors),
+    )
 
 
 def _first_varying(first: list[Node], second: list[Node]) -> Culprit | None:
@@ -63,14 +90,3 @@ def _scatter(pair: Pair, side: int, first: Trace, second: Trace) -> float:
         return math.inf
     then, now = pair.exact(side, first), pair.exact(side, second)
     return sizes.relative(sizes.distance(then, now), then) if then.shape == now.shape else math.inf
-
-
-def _allowed(evidence: Evidence, pair: Pair, runs: Observed) -> float:
-    """A race changes real values only. Exact ones follow it only behind code without a shadow."""
-    error, exact = rounding_error(pair, runs), pair.exact(runs.side, runs.pinned)
-    own = 0.0 if error is None else sizes.relative(sizes.finite(error), exact)
-    if evidence.tainted(pair, runs.side):
-        return max(
-            _RACING * precision_of(pair.real(runs.side, runs.plain).dtype).roundoff, IMPRECISE * own
-        )
-    return max(own / _RACING, _RACING * FLOAT64.roundoff)

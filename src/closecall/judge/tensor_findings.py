@@ -5,8 +5,9 @@ import dataclasses
 from torch import Tensor
 
 from closecall.align.results import Pair
-from closecall.judge.asks import Observed, Traces
-from closecall.judge.evidence import Evidence, exact_gap, rounding_error
+from closecall.judge.asks import Traces
+from closecall.judge.evidence import Evidence, Shadow, exact_gap, rounding_error
+from closecall.judge.observed import Observed
 from closecall.measure import sizes
 from closecall.measure.profiles import norm_of_difference
 from closecall.types.finding import TensorFinding, Verdict
@@ -36,24 +37,27 @@ def measured(evidence: Evidence, pair: Pair, corrected: Verdict | None) -> Tenso
     if verdict.safe and pair.same_bits(*enumerate(traces)):
         verdict = Verdict.IDENTICAL
     finding = described(pair, traces, verdict)
-    theirs, ours = (pair.real(side, trace) for side, trace in enumerate(traces))
-    if theirs.shape != ours.shape:
+    reference, candidate = (pair.real(side, trace) for side, trace in enumerate(traces))
+    if reference.shape != candidate.shape:
         detail = (
-            f"shape {list(theirs.shape)} in the reference and {list(ours.shape)} in the candidate"
+            f"shape {list(reference.shape)} in the reference "
+            f"and {list(candidate.shape)} in the candidate"
         )
         return dataclasses.replace(finding, detail=detail)
-    if not ruling.blind and (large := _from_profiles(evidence, pair, finding)):
+    if not ruling.real_only and (large := _from_profiles(evidence, pair, finding)):
         return large
-    difference = sizes.distance(theirs, ours)
-    if not (is_float(ours) or is_float(theirs)):
-        unequal = f"{int(difference.count_nonzero()):,} of {count(ours.numel(), 'integer')} differ"
+    difference = sizes.distance(reference, candidate)
+    if not (is_float(candidate) or is_float(reference)):
+        unequal = (
+            f"{int(difference.count_nonzero()):,} of {count(candidate.numel(), 'integer')} differ"
+        )
         return dataclasses.replace(finding, detail=unequal if difference.any() else None)
 
     def relative(gap: Tensor | None) -> float | None:
         fits = gap is not None and gap.shape == difference.shape
-        return sizes.relative(gap, theirs) if gap is not None and fits else None
+        return sizes.relative(gap, reference) if gap is not None and fits else None
 
-    gap = None if ruling.blind else exact_gap(pair, evidence.sides)
+    gap = None if ruling.real_only else exact_gap(pair, evidence.sides)
     return dataclasses.replace(
         finding,
         difference=relative(difference),
@@ -73,13 +77,13 @@ def _from_profiles(evidence: Evidence, pair: Pair, finding: TensorFinding) -> Te
     apart = norm_of_difference(*(pair.real(*source) for source in enumerate(evidence.plain)))
     if apart is None:
         return None
-    difference, exact, theirs, ours = (sizes.ratio(n, values.norm) for n in (apart, *norms))
+    difference, exact, reference, candidate = (sizes.ratio(n, values.norm) for n in (apart, *norms))
     return dataclasses.replace(
         finding,
         difference=difference,
         exact_difference=exact,
-        reference_error=theirs,
-        candidate_error=ours,
+        reference_error=reference,
+        candidate_error=candidate,
         detail=evidence.rulings[pair].detail,
     )
 
@@ -88,27 +92,34 @@ def with_pattern(evidence: Evidence, pair: Pair, finding: TensorFinding) -> Tens
     """Where in the tensor the difference lies. That takes several passes, so few tensors get it."""
     if finding.detail or finding.verdict is not Verdict.DIFFERENT or finding.difference is None:
         return finding
-    blind = evidence.rulings[pair].blind
-    gap = None if blind else exact_gap(pair, evidence.sides)
+    real_only = evidence.rulings[pair].real_only
+    gap = None if real_only else exact_gap(pair, evidence.sides)
     return dataclasses.replace(finding, detail=_pattern(pair, evidence.plain, gap))
 
 
 def _error(evidence: Evidence, pair: Pair, runs: Observed) -> Tensor | None:
     """Against the side's own exact values or, if it has none, the other side's."""
-    if not evidence.rulings[pair].blind:
+    if not evidence.rulings[pair].real_only:
         return rounding_error(pair, runs)
     real = pair.real(runs.side, runs.plain)
     for source in (runs, evidence.sides[1 - runs.side]):
-        if pair.present(source.side, source.exact) and not evidence.tainted(pair, source.side):
+        if (
+            pair.present(source.side, source.exact)
+            and evidence.shadow(pair, source.side) is not Shadow.MISSING
+        ):
             exact = pair.exact(source.side, source.exact)
             return sizes.distance(exact, real) if exact.shape == real.shape else None
     return None
 
 
 def _pattern(pair: Pair, traces: Traces, gap: Tensor | None) -> str | None:
-    theirs, ours = (pair.real(*side) for side in enumerate(traces))
-    if pair.kind is Kind.GRADIENT and bool(theirs.any()) != bool(ours.any()) and gap is not None:
-        return f"zero or missing in the {ROLES[bool(theirs.any())]} only"
+    reference, candidate = (pair.real(*side) for side in enumerate(traces))
+    if (
+        pair.kind is Kind.GRADIENT
+        and bool(reference.any()) != bool(candidate.any())
+        and gap is not None
+    ):
+        return f"zero or missing in the {ROLES[bool(reference.any())]} only"
     if gap is None or not gap.any():
         return None
     if broken := int(gap.isinf().sum()):

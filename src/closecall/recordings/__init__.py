@@ -20,7 +20,6 @@ from closecall.recordings.records import Recording
 from closecall.report.report import Report
 from closecall.shadow import private
 from closecall.types.errors import Error
-from closecall.types.roles import ROLES
 
 
 class Recorder:
@@ -104,8 +103,7 @@ def compare_recordings(
     options = make_options(backward=None, names=names, min_effect=min_effect)
     paths = [_path(path) for path in (reference_path, candidate_path)]
     reference, candidate = (merge_recordings(read_ranks(path)) for path in paths)
-    inquiry, sides = judge_recordings((reference, candidate), options)
-    return Report(drive(inquiry, dict(zip(ROLES, sides, strict=True))))
+    return Report(drive(judge_recordings((reference, candidate), options)))
 
 
 def is_recorded(path: str) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from closecall.backends.build import open_side
+from closecall.backends.registry import open_side
 from closecall.comparison.arguments import make_job
 from closecall.judge.driver import drive
 from closecall.repeatability.remedies import with_remedies, with_warnings
@@ -39,8 +39,10 @@ def compare_runs(
         raise Error(f"runs is {runs!r}. Give a whole number from 2 up.")
     job = make_job(args, kwargs, loss=loss, select=select, backward=backward, seed=seed)
     with open_side("side", side, job) as opened:
-        inquiry = judge_runs(int(runs), backward, may_train=not isinstance(side, torch.nn.Module))
-        finding, tally, curable = drive(inquiry, {"side": opened})
+        inquiry = judge_runs(
+            opened, int(runs), backward, may_train=not isinstance(side, torch.nn.Module)
+        )
+        finding, tally, curable = drive(inquiry)
         # This process's switches reach no other process and no other runtime.
         if callable(side) or isinstance(side, torch.export.ExportedProgram):
             if curable:

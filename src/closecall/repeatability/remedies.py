@@ -121,4 +121,4 @@ def _tried(remedy: Remedy, tally: Tally, side: Side, runs: int) -> Tally:
     request = RunRequest(backward=tally.first.backward)
     with seeded_and_restored(0):
         remedy.apply()
-        return drive(repeat(request, runs, "remedy, run", hasty=True), {"side": side})
+        return drive(repeat(side, request, runs, "remedy, run", hasty=True))

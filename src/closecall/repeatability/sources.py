@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from closecall.align.values import ancestors
 from closecall.judge.accuracy import IMPRECISE
-from closecall.judge.location.locator import culprit_at
+from closecall.judge.location.culprits import culprit_at
 from closecall.types.finding import Culprit
 from closecall.types.graph import Node, Origin
 from closecall.types.trace import Key, Trace

@@ -5,10 +5,10 @@ import math
 from collections import Counter, defaultdict
 
 from closecall.judge.asks import Ask, Inquiry
-from closecall.judge.relay import digest
 from closecall.measure import sizes
+from closecall.types.bits import digest
 from closecall.types.ranks import result_of
-from closecall.types.trace import Key, Result, RunRequest, Trace
+from closecall.types.trace import Key, Result, RunRequest, Side, Trace
 
 
 class Tally:
@@ -66,11 +66,13 @@ class Tally:
         return self._misfit or merged
 
 
-def repeat(request: RunRequest, runs: int, purpose: str, *, hasty: bool = False) -> Inquiry[Tally]:
+def repeat(
+    side: Side, request: RunRequest, runs: int, purpose: str, *, hasty: bool = False
+) -> Inquiry[Tally]:
     """`hasty` stops at the first run that differs."""
-    tally = Tally((yield Ask(0, request, f"{purpose} 1 of {runs}")))
+    tally = Tally((yield Ask(side, request, f"the side ({purpose} 1 of {runs})")))
     while tally.runs < runs and not (hasty and tally.varies):
-        tally.add((yield Ask(0, request, f"{purpose} {tally.runs + 1} of {runs}")))
+        tally.add((yield Ask(side, request, f"the side ({purpose} {tally.runs + 1} of {runs})")))
     return tally
 
 

@@ -5,15 +5,16 @@ from typing import NamedTuple
 
 from closecall.judge.accuracy import IMPRECISE
 from closecall.judge.asks import Ask, Inquiry
-from closecall.judge.comparison import Options, require_gradients
-from closecall.judge.relay import relay
+from closecall.judge.comparison import Options, judge_pair
+from closecall.judge.first_run import FirstRunKept
+from closecall.judge.gradients import require_some
 from closecall.repeatability import wording
 from closecall.repeatability.sources import Reason, Source, first_to_vary, unwritten_memory
 from closecall.repeatability.tally import Tally, repeat
 from closecall.types.errors import SideError
 from closecall.types.finding import Finding, Verdict
 from closecall.types.precision import precision_of
-from closecall.types.trace import Kind, RunRequest, Trace, Watch
+from closecall.types.trace import Kind, RunRequest, Side, Trace, Watch
 
 
 class Repeatability(NamedTuple):
@@ -23,25 +24,27 @@ class Repeatability(NamedTuple):
     curable: bool = False
 
 
-def judge_runs(runs: int, backward: bool | None, *, may_train: bool) -> Inquiry[Repeatability]:
+def judge_runs(
+    side: Side, runs: int, backward: bool | None, *, may_train: bool
+) -> Inquiry[Repeatability]:
     """`may_train`: the side could be a training step, which is meant to move on with each call."""
     request = RunRequest(backward=backward is not False)
-    tally = yield from repeat(request, runs, "run")
-    require_gradients(backward, tally.first)
-    observed = yield from _observe(request)
+    tally = yield from repeat(side, request, runs, "run")
+    require_some(backward, tally.first)
+    observed = yield from _observe(side, request)
     if observed and (source := unwritten_memory((tally.first, tally.farthest()), observed)):
         return Repeatability(wording.unwritten(tally, source), tally)
 
     finding, curable = wording.repeatable(tally, observed), False
     if tally.varies:
-        judged = yield from _compare(tally.first, tally.farthest(), backward)
+        judged = yield from _compare(side, tally.first, tally.farthest(), backward)
         if judged.verdict is Verdict.INCONCLUSIVE and _strays(judged, tally, observed):
             judged = dataclasses.replace(judged, verdict=Verdict.DIFFERENT)
-        source = yield from _locate(request, tally, observed, judged.verdict)
+        source = yield from _locate(side, request, tally, observed, judged.verdict)
         finding = wording.varying(tally, judged, source, observed)
         curable = judged.verdict.safe or source is None or source.reason is Reason.KERNEL
     settled = not finding.verdict.safe or (may_train and _trains(tally.first))
-    if not settled and (later := (yield from _next_call(request, tally, backward))):
+    if not settled and (later := (yield from _next_call(side, request, tally, backward))):
         return Repeatability(later, tally)
     return Repeatability(finding, tally, curable)
 
@@ -51,17 +54,22 @@ def _trains(trace: Trace) -> bool:
     return not trace.backward and not changed.isdisjoint(trace.state.parameters)
 
 
-def _observe(request: RunRequest) -> Inquiry[Trace | None]:
+def _observe(side: Side, request: RunRequest) -> Inquiry[Trace | None]:
     try:
-        return (yield Ask(0, dataclasses.replace(request, watch=Watch.EXACT), "float64 shadow"))
+        return (
+            yield Ask(
+                side, dataclasses.replace(request, watch=Watch.EXACT), "the side (float64 shadow)"
+            )
+        )
     except SideError:
         return None
 
 
-def _compare(first: Trace, second: Trace, backward: bool | None) -> Inquiry[Finding]:
+def _compare(side: Side, first: Trace, second: Trace, backward: bool | None) -> Inquiry[Finding]:
     """Two runs of one side are judged just as two sides are."""
     try:
-        return (yield from relay(Options(backward=backward), (0, 0), (first, second))).finding
+        runs = FirstRunKept(side, first), FirstRunKept(side, second)
+        return (yield from judge_pair(runs, Options(backward=backward)))
     except SideError as error:
         return Finding(verdict=Verdict.INCONCLUSIVE, summary="", notes=(str(error),))
 
@@ -81,14 +89,14 @@ def _strays(judged: Finding, tally: Tally, observed: Trace | None) -> bool:
 
 
 def _locate(
-    request: RunRequest, tally: Tally, observed: Trace | None, verdict: Verdict
+    side: Side, request: RunRequest, tally: Tally, observed: Trace | None, verdict: Verdict
 ) -> Inquiry[Source | None]:
     """A race need not show in every pair of runs, so it gets as many chances as it had before."""
     if observed is None:
         return None
     keys, fallback = list(tally.spread) or list(observed.results), None
     for _ in range(tally.runs):
-        if (again := (yield from _observe(request))) is None:
+        if (again := (yield from _observe(side, request))) is None:
             break
         if source := first_to_vary(observed, again, keys, exact=not verdict.safe):
             return source
@@ -96,22 +104,24 @@ def _locate(
     return fallback
 
 
-def _next_call(request: RunRequest, tally: Tally, backward: bool | None) -> Inquiry[Finding | None]:
+def _next_call(
+    side: Side, request: RunRequest, tally: Tally, backward: bool | None
+) -> Inquiry[Finding | None]:
     """Every run started from the same state, but the user's next call starts from what is left."""
     first = tally.first
     following = dataclasses.replace(request, warm=True, carry=True)
     try:
-        second = yield Ask(0, following, "following call")
+        second = yield Ask(side, following, "the side (following call)")
     except SideError as error:
         return wording.cannot_follow(tally, error)
     pair = Tally(_returned(first))
     pair.add(_returned(second))
     if not pair.varies:
         return None
-    judged = yield from _compare(first, _with_results(first, second), backward)
+    judged = yield from _compare(side, first, _with_results(first, second), backward)
     if judged.verdict.safe:
         return None if tally.varies else wording.follows_closely(tally, pair, judged)
-    traces = (yield from _observe(request)), (yield from _observe(following))
+    traces = (yield from _observe(side, request)), (yield from _observe(side, following))
     source = None
     if traces[0] and traces[1]:
         source = first_to_vary(traces[0], traces[1], pair.spread, exact=True)

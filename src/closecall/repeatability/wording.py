@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 
-from closecall.judge.location.locator import tensor_culprit
+from closecall.judge.location.culprits import tensor_culprit
 from closecall.repeatability.sources import Reason, Source
 from closecall.repeatability.tally import Tally
 from closecall.types.coverage import Coverage
@@ -172,7 +172,7 @@ def _checked(tally: Tally) -> tuple[str, ...]:
 def _unlocated(observed: Trace | None) -> str:
     if observed is None:
         return "no op can be named, because the side raises when it is observed"
-    if observed.uncompiled:
+    if observed.compiled:
         return (
             "no op can be named: the source program repeats itself, and the compiled one does not"
         )

@@ -14,7 +14,7 @@ SCHEMA = 1
 
 def as_data(finding: Finding) -> dict[str, Any]:
     fields = dataclasses.asdict(dataclasses.replace(finding, pictures=Pictures(), environments={}))
-    del fields["tolerated"], fields["out_of_sight"], fields["pictures"], fields["environments"]
+    del fields["tolerated"], fields["in_runtime"], fields["pictures"], fields["environments"]
     del fields["coverage"]
     coverage = finding.coverage
     fields |= {

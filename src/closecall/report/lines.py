@@ -5,12 +5,10 @@ import os
 from collections.abc import Iterable, Iterator
 
 from closecall.types.finding import Culprit, Finding, TensorFinding, Verdict
-from closecall.types.wording import printable, size
+from closecall.types.wording import printable, size, tensor_title
 
 # Keeps the answer on one screen. The JSON report holds every row.
 TABLE_ROWS_SHOWN = 20
-
-_KINDS = {"gradient": "the gradient of {}", "after": "{} after the call"}
 
 
 def cell(value: str | int | float | None) -> str:
@@ -25,10 +23,6 @@ def clipped(name: str, length: int) -> str:
         return name
     end = name[1 - length :]
     return f"…{end.partition('.')[2] or end}"
-
-
-def tensor_title(name: str, kind: str) -> str:
-    return _KINDS.get(kind, "{}").format(name)
 
 
 def source_line(culprit: Culprit) -> str:
@@ -58,7 +52,7 @@ def _lines(finding: Finding) -> Iterator[tuple[str, str]]:
     left_out += [("Skipped", what) for what in coverage.skipped]
     yield from left_out if at_top else ()
     if finding.culprit:
-        label = "Bits part" if finding.verdict is Verdict.ROUNDING else "Starts in"
+        label = "First differs" if finding.verdict is Verdict.ROUNDING else "Starts in"
         yield from ((label, text) for text in place(finding.culprit) if text)
     if finding.cause:
         yield "Cause", finding.cause

@@ -9,7 +9,7 @@ from closecall.types.finding import Finding, Table, Verdict
 from closecall.types.wording import printable
 
 _WIDTH = 100
-_LABEL_WIDTH = 13
+_LABEL_WIDTH = 16
 _COLOURS = {
     Verdict.IDENTICAL: "green",
     Verdict.ROUNDING: "green",

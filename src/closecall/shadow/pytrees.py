@@ -18,6 +18,7 @@ from closecall.types.errors import Error
 _MAX_DEPTH = 32
 # Reading an iterator would use it up, and a set has no order to pair by.
 _UNREADABLE = (Iterator, set, frozenset)
+UNREAD = "<unread>"
 _NOT_DATA = (nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType)
 
 
@@ -77,7 +78,7 @@ def split_results(
     tensors, labels = {}, {}
     for name, leaf in leaves(value, "output"):
         if (tensor := as_tensor(leaf)) is None:
-            labels[name] = "<unread>" if isinstance(leaf, _UNREADABLE) else repr(leaf)
+            labels[name] = UNREAD if isinstance(leaf, _UNREADABLE) else repr(leaf)
         else:
             tensors[name] = tensor
     if like is not None and len(like) == len(tensors) and not _same_words(like, tensors):

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from closecall.align.names import Names
-from closecall.backends.diagnosis import diagnose
 from closecall.backends.trial import Trial
 from closecall.comparison.arguments import make_job, make_options
 from closecall.host.progress import Progress
@@ -59,7 +58,7 @@ def shrink(
     job = make_job(args, kwargs, loss=loss, select=select, backward=backward, seed=seed)
     options = make_options(backward=backward, names=names, min_effect=min_effect)
     trial = Trial((reference, candidate), job, options)
-    finding = diagnose(trial.judge(), trial)
+    finding = trial.diagnosed(trial.judge())
     if finding.passed:
         raise Error(
             f"There is nothing to shrink: the pair passes, with the verdict {finding.verdict}. "

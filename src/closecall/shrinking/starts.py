@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from closecall.backends import jax
 from closecall.backends.compile import private
-from closecall.backends.jax import jax_side, with_tensors
+from closecall.backends.jax.arguments import with_tensors
 from closecall.backends.onnx import as_onnx_file
 from closecall.backends.torch.side import TorchSide
 from closecall.backends.trial import Trial
@@ -71,7 +72,11 @@ def _callable(trial: Trial, index: int) -> Any:
     side, role = trial.given[index], ROLES[index]
     if isinstance(side, torch.export.ExportedProgram):
         return side.module()
-    if isinstance(side, Process) or not callable(side) or jax_side(role, side, trial.job):
+    if (
+        isinstance(side, Process)
+        or not callable(side)
+        or jax.try_open(role, side, trial.job, contextlib.ExitStack())
+    ):
         raise Unshrinkable(
             f"the {role} runs in another process or runtime, out of the tape's reach"
         )

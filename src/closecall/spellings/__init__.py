@@ -6,8 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from closecall.align.names import Names
-from closecall.backends.build import open_side
-from closecall.backends.diagnosis import diagnose
+from closecall.backends.registry import open_side
 from closecall.backends.trial import Trial
 from closecall.comparison.arguments import make_job, make_options
 from closecall.judge.driver import drive
@@ -45,11 +44,13 @@ def compare_many(
     job = make_job(args, kwargs, loss=loss, select=select, backward=backward, seed=seed)
     options = make_options(backward=backward, names=names, min_effect=min_effect)
     with ExitStack() as stack:
-        roles = {f"side {name!r}": side for name, side in sides.items()}
-        opened = {role: stack.enter_context(open_side(role, s, job)) for role, s in roles.items()}
-        spellings = drive(judge_spellings(list(sides), options), opened)
+        opened = {
+            name: stack.enter_context(open_side(f"side {name!r}", side, job))
+            for name, side in sides.items()
+        }
+        spellings = drive(judge_spellings(opened, options))
     worst = worst_of(spellings)
     trial = Trial((sides[spellings[0].name], sides[worst.name]), job, worst.options)
-    worst = dataclasses.replace(worst, finding=diagnose(worst.finding, trial))
+    worst = dataclasses.replace(worst, finding=trial.diagnosed(worst.finding))
     spellings = [worst if spelling.name == worst.name else spelling for spelling in spellings]
     return Report(conclude(spellings, definitions))

@@ -5,18 +5,19 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from closecall.align.names import Names
+from closecall.align.names import Names, names_that_fit
 from closecall.align.results import pair_results
 from closecall.align.weights import match_weights
 from closecall.judge.asks import Ask, Inquiry
-from closecall.judge.comparison import Options
-from closecall.judge.relay import digest, names_that_fit, relay
+from closecall.judge.comparison import Options, judge_pair
+from closecall.judge.first_run import FirstRunKept
 from closecall.spellings.ops import Step, steps_of
+from closecall.types.bits import digest
 from closecall.types.errors import SideError
 from closecall.types.finding import Finding, Verdict
 from closecall.types.precision import FLOAT64, is_float
 from closecall.types.roles import CANDIDATE, REFERENCE
-from closecall.types.trace import Kind, RunRequest, Trace, Watch
+from closecall.types.trace import Kind, RunRequest, Side, Trace, Watch
 
 # Kind and name, in the reference's terms -> digest.
 Bits = dict[tuple[str, str], object]
@@ -40,27 +41,30 @@ class Spelling:
         return all(self.bits[key] == other.bits[key] for key in shared)
 
 
-def judge_spellings(names: list[str], options: Options) -> Inquiry[list[Spelling]]:
+def judge_spellings(sides: Mapping[str, Side], options: Options) -> Inquiry[list[Spelling]]:
+    (first, reference), *others = sides.items()
     spellings, reference_bits = [], Bits()
-    translations = yield from _translations(len(names), options.names)
-    for side, name in enumerate(names[1:], 1):
-        own = dataclasses.replace(options, names=translations[side])
-        finding, plain = yield from relay(own, (0, side))
+    translations = yield from _translations([side for _, side in others], options.names)
+    for (name, side), names in zip(others, translations, strict=True):
+        own = dataclasses.replace(options, names=names)
+        kept = FirstRunKept(reference), FirstRunKept(side)
+        finding = yield from judge_pair(kept, own)
+        plain = kept[REFERENCE].first, kept[CANDIDATE].first
         reference_bits |= _bits(plain, own, REFERENCE)
         seen = yield from _look_inside(side, plain[CANDIDATE].backward)
         spellings.append(Spelling(name, finding, own, _bits(plain, own, CANDIDATE), *seen))
     itself = Finding(verdict=Verdict.IDENTICAL, summary="")
-    seen = yield from _look_inside(0, plain[REFERENCE].backward)
-    return [Spelling(names[0], itself, options, reference_bits, *seen), *spellings]
+    seen = yield from _look_inside(reference, plain[REFERENCE].backward)
+    return [Spelling(first, itself, options, reference_bits, *seen), *spellings]
 
 
-def _translations(count: int, names: Names | None) -> Inquiry[list[Names | None]]:
+def _translations(sides: list[Side], names: Names | None) -> Inquiry[list[Names | None]]:
     if not isinstance(names, Mapping):
-        return [names] * count
-    fitting: list[dict[str, str]] = [{}]
-    for side in range(1, count):
-        trace = yield Ask(side, RunRequest(backward=False), "plain run")
-        fitting.append(names_that_fit(names, trace))
+        return [names] * len(sides)
+    fitting = []
+    for side in sides:
+        trace = yield Ask(side, RunRequest(backward=False), "a side (plain run)")
+        fitting.append(names_that_fit(names, trace.state.tensors))
     # An entry that fits no side is a mistake, which the comparison reports.
     unused = {key: value for key, value in names.items() if not any(key in own for own in fitting)}
     return [own | unused or None for own in fitting]
@@ -86,10 +90,10 @@ def _bits(plain: tuple[Trace, Trace], options: Options, side: int) -> Bits:
     return bits
 
 
-def _look_inside(side: int, backward: bool) -> Inquiry[tuple[Counter[Step] | None, bool]]:
+def _look_inside(side: Side, backward: bool) -> Inquiry[tuple[Counter[Step] | None, bool]]:
     request = RunRequest(watch=Watch.PINNED, backward=backward, fingerprints=False)
     try:
-        trace = yield Ask(side, request, "list of ops")
+        trace = yield Ask(side, request, "a side (list of ops)")
     except SideError:
         return None, False
     return steps_of(trace), trace.precision.roundoff > FLOAT64.roundoff

@@ -42,7 +42,7 @@ Definitions = Callable[[], Mapping[str, Definition]]
 
 def steps_of(trace: Trace) -> Counter[Step] | None:
     """None for compiled code and other runtimes: the ops seen there are not those that ran."""
-    if trace.uncompiled or not trace.nodes or any(node.replayed for node in trace.nodes):
+    if trace.compiled or not trace.nodes or any(node.replayed for node in trace.nodes):
         return None
     results = [result.node for result in trace.results.values() if result.node is not None]
     nodes = (trace.nodes[index] for index in sorted(ancestors(trace.nodes, results)))

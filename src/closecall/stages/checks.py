@@ -7,19 +7,18 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from closecall.align.names import unwrapped
-from closecall.backends.build import open_side
-from closecall.backends.diagnosis import diagnose
+from closecall.align.names import names_that_fit, unwrapped
 from closecall.backends.job import Job
+from closecall.backends.registry import open_side
 from closecall.backends.trial import Trial
 from closecall.checkpoints import state_finding
 from closecall.checkpoints.readers import contents_of, read_path
 from closecall.judge.comparison import Options
-from closecall.judge.relay import digest, names_that_fit
 from closecall.shadow import pytrees
 from closecall.stages.conclusion import Check
 from closecall.stages.copies import faithful_copy
 from closecall.stages.products import Product
+from closecall.types.bits import digest
 from closecall.types.errors import Error, SideError
 from closecall.types.finding import Culprit, Finding, Verdict
 from closecall.types.trace import RunRequest, Trace
@@ -99,7 +98,7 @@ class Checker:
         options = self._options
         if isinstance(options.names, Mapping):
             options = dataclasses.replace(
-                options, names=names_that_fit(options.names, trace) or None
+                options, names=names_that_fit(options.names, trace.state.tensors) or None
             )
         trial = Trial((self._original.side, product.side), self._job, options)
         try:
@@ -110,7 +109,7 @@ class Checker:
             return finding
         # Only the first fault is reported in full, and a diagnosis can take minutes.
         self._diagnosed = True
-        return diagnose(finding, trial)
+        return trial.diagnosed(finding)
 
     def _run(self, role: str, side: object) -> Trace:
         with open_side(role, side, self._job) as opened:

@@ -21,9 +21,6 @@ from closecall.types.finding import Finding
 from closecall.types.roles import ROLES
 from closecall.workers.worker import WorkerDied, WorkerHung
 
-# Of a report's notes, the one that says that a safe verdict was not about the user's candidate.
-_NOT_COMPILED = "ran uncompiled"
-
 
 def failure(error: BaseException) -> Outcome:
     if isinstance(error, WorkerDied | WorkerHung):
@@ -51,7 +48,7 @@ def run_cell(setup: Setup, spot: Spot, in_its_env: bool = False) -> Outcome:
                     report = verb(**arguments)
     except (Exception, SystemExit) as error:
         return failure(error)
-    notes += [note for note in report.notes if _NOT_COMPILED in note]
+    notes += report.to_dict()["unchecked"]
     summary = report.to_dict()["summary"] + (f" Cause: {report.cause}" if report.cause else "")
     return Outcome(str(report.verdict), summary, report.passed, report.culprit, tuple(notes))
 
@@ -68,7 +65,7 @@ def _compare(setup: Setup, spot: Spot, arguments: dict[str, Any], notes: list[st
         open_here(setup, ROLES[0], arguments["reference"], job, usual, notes) as reference,
         open_candidate(setup, spot, arguments["candidate"], job, notes) as candidate,
     ):
-        return drive(judge_pair(options), dict(zip(ROLES, (reference, candidate), strict=True)))
+        return drive(judge_pair((reference, candidate), options))
 
 
 @contextlib.contextmanager

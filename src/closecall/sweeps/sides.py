@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from closecall.backends.build import open_side
-from closecall.backends.jax import with_tensors
+from closecall.backends.jax.arguments import with_tensors
 from closecall.backends.job import Job
 from closecall.backends.process.opening import load_target, start_side
+from closecall.backends.registry import open_side
 from closecall.backends.torch.discovery import Holdings, find_roots
 from closecall.backends.torch.side import TorchSide
 from closecall.comparison.arguments import make_job
@@ -27,7 +27,7 @@ from closecall.sweeps.switches import Settings, SwitchedSide, out_of_reach, swit
 from closecall.types.errors import SideError
 from closecall.types.precision import ONE_SEED_ROUNDOFFS
 from closecall.types.roles import CANDIDATE, ROLES
-from closecall.types.trace import RunRequest, Side, Trace
+from closecall.types.trace import Capability, RunRequest, Side, Trace
 from closecall.workers.spec import Process
 from closecall.workers.worker import Worker
 
@@ -84,7 +84,7 @@ def open_candidate(
             lease.worker.timeout = setup.timeout
             inputs, held = (job.args, job.kwargs), _held(given, job)
             notes += lease.worker.call("apply", _open_there, spot, inputs, held)
-            yield _Elsewhere(lease.worker)
+            yield _Elsewhere(lease.worker, lease.worker.call("apply", _capabilities_there))
             lease.worker.call("apply", _close_there)
         return
     with open_here(setup, _ROLE, given, job, setup.grid.settings(spot), notes) as side:
@@ -94,6 +94,7 @@ def open_candidate(
 @dataclass(frozen=True)
 class _Elsewhere:
     worker: Worker
+    capabilities: Capability
 
     def run(self, request: RunRequest) -> Trace:
         trace: Trace = self.worker.call("apply", _run_there, request)
@@ -120,6 +121,10 @@ def _open_there(spot: Spot, inputs: tuple[Any, Any], held: dict[str, Tensor]) ->
     settings = setup.grid.settings(spot)
     _open.append(_stack.enter_context(open_here(setup, _ROLE, given, job, settings, notes)))
     return notes
+
+
+def _capabilities_there() -> Capability:
+    return _open[0].capabilities
 
 
 def _run_there(request: RunRequest) -> Trace:

@@ -14,7 +14,7 @@ from closecall.backends.job import Job
 from closecall.host.global_state import seeded_and_restored
 from closecall.shadow import pytrees
 from closecall.types.errors import Error
-from closecall.types.trace import RunRequest, Side, Trace
+from closecall.types.trace import Capability, RunRequest, Side, Trace
 
 Settings = Mapping[str, Any]
 
@@ -98,6 +98,10 @@ def switched(settings: Settings) -> Iterator[None]:
 class SwitchedSide:
     side: Side
     settings: Settings
+
+    @property
+    def capabilities(self) -> Capability:
+        return self.side.capabilities
 
     def run(self, request: RunRequest) -> Trace:
         with switched(self.settings):

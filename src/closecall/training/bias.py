@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from closecall.judge.accuracy import IMPRECISE
-from closecall.judge.location.locator import tensor_culprit
+from closecall.judge.location.culprits import tensor_culprit
 from closecall.measure import sizes
 from closecall.training.screen import PLAIN_LIMIT, Pairs
 from closecall.types.finding import Culprit, Finding, Phase, TensorFinding, Verdict

@@ -8,13 +8,13 @@ from closecall.backends.torch.side import TorchSide
 from closecall.judge.accuracy import IMPRECISE
 from closecall.judge.comparison import Options, judge_pair
 from closecall.judge.driver import drive
-from closecall.judge.location.locator import tensor_culprit
+from closecall.judge.location.culprits import tensor_culprit
 from closecall.measure import sizes
 from closecall.training.models import Model, Pass, TrainState
 from closecall.training.screen import Pairs, largest_gap, within_roundings
 from closecall.types.finding import Culprit, Finding, Phase, Verdict
 from closecall.types.roles import ROLES
-from closecall.types.trace import Key, Kind, RunRequest, Trace
+from closecall.types.trace import Capability, Key, Kind, RunRequest, Trace
 from closecall.types.wording import size
 
 _PHASES: dict[Kind, Phase] = {
@@ -32,6 +32,8 @@ class Step:
 
 class PassSide:
     """A run's pass over one batch, from the state that the run was in."""
+
+    capabilities = Capability.TORCH
 
     def __init__(self, model: Model, start: TrainState, step: Step, earlier: Step | None) -> None:
         self._model, self._start, self._earlier = model, start, earlier
@@ -60,11 +62,11 @@ def judge_pass(
     options: Options,
 ) -> Finding:
     def judge(earlier: Step | None) -> Finding:
-        sides = {
-            model.role: PassSide(model, done.before, step, earlier)
+        reference, candidate = (
+            PassSide(model, done.before, step, earlier)
             for model, done in zip(models, passes, strict=True)
-        }
-        return drive(judge_pair(options), sides)
+        )
+        return drive(judge_pair((reference, candidate), options))
 
     finding = judge(None)
     if not finding.passed and finding.verdict is not Verdict.INCONCLUSIVE:

@@ -11,7 +11,7 @@ from closecall.backends.torch.side import TorchSide
 from closecall.backends.torch.snapshot import Snapshot
 from closecall.judge.comparison import Options, judge_pair
 from closecall.judge.driver import drive
-from closecall.judge.location.locator import tensor_culprit
+from closecall.judge.location.culprits import tensor_culprit
 from closecall.training.models import Model, TrainState
 from closecall.training.optimizers import Optimizer
 from closecall.training.screen import within_roundings
@@ -19,7 +19,7 @@ from closecall.training.twins import Tensors
 from closecall.types.finding import Culprit, Finding, Verdict
 from closecall.types.graph import Origin
 from closecall.types.roles import ROLES
-from closecall.types.trace import Key, Kind, RunRequest, Trace, Watch
+from closecall.types.trace import Capability, Key, Kind, RunRequest, Trace, Watch
 
 Translation = Callable[[Mapping[str, Tensor]], Tensors]
 
@@ -54,6 +54,8 @@ class Start:
 class UpdateSide:
     """The judge is not shown the optimizer's state, which two sound optimizers may keep in other
     forms. A fault in it shows in the weights, at this step or the next."""
+
+    capabilities = Capability.TORCH
 
     def __init__(self, start: Start, gradients: Tensors, seed: int) -> None:
         self.start = start
@@ -114,7 +116,7 @@ def judge_update(
 ) -> Finding:
     """`weights` are what the real step gave."""
     options = Options(backward=False, min_effect=min_effect)
-    finding = drive(judge_pair(options), dict(zip(ROLES, sides, strict=True)))
+    finding = drive(judge_pair(sides, options))
     for role, side, real in zip(ROLES, sides, weights, strict=True):
         again = side.run(RunRequest(backward=False)).results if finding.verdict.safe else {}
         for key, result in again.items():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import hashlib
 import os
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
@@ -81,3 +82,14 @@ def _memcmp() -> Callable[[int, int, int], int]:
     library = ctypes.CDLL("msvcrt" if os.name == "nt" else None)
     signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
     return signature(("memcmp", library))
+
+
+def digest(tensor: Tensor) -> bytes:
+    """Equal for equal bits, so that results can be told apart without being kept."""
+    import torch
+
+    flat = tensor.detach().resolve_conj().resolve_neg().cpu().flatten()
+    data = flat.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
+    made = hashlib.sha256(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
+    made.update(data.data)
+    return made.digest()

@@ -108,7 +108,7 @@ class Finding:
     tables: tuple[Table, ...] = ()
     groups: tuple[tuple[str, ...], ...] = ()
     # The programs agree and what really ran does not: a compiler or a runtime is at fault.
-    out_of_sight: bool = False
+    in_runtime: bool = False
     # Set when `min_effect` lets other maths pass.
     tolerated: bool = False
     pictures: Pictures = field(default_factory=Pictures, compare=False, repr=False)

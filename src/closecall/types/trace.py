@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import Enum, StrEnum, auto
+from enum import Enum, Flag, StrEnum, auto
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from closecall.types.coverage import Gap
 from closecall.types.graph import Node
 from closecall.types.pieces import Piece
 from closecall.types.precision import FLOAT32, Precision
@@ -40,7 +41,7 @@ class Watch(Enum):
 class Perturbation:
     """Seeded noise in the shadow. How far the results move measures what that noise explains."""
 
-    seed: int
+    seed: int = 0
     # Round every op again, this many times as coarsely as its real dtype would.
     rounding: float = 0.0
     # Round again only the ops that build tables and masks.
@@ -85,6 +86,8 @@ class RunRequest:
     follow: bool = False
     # With `PLAIN`: take the route that an observed run takes, but with no shadow.
     dispatched: bool = False
+    # With `dispatched`: fill in `Trace.program`.
+    list_ops: bool = False
     # The other side's output names. Outputs that line up with them take those names.
     output_names: tuple[str, ...] | None = None
     input_perturbation: InputPerturbation | None = None
@@ -115,6 +118,10 @@ class State:
 
     tensors: Mapping[str, Tensor] = field(default_factory=dict)
     parameters: frozenset[str] = frozenset()
+    # The tensors that require a gradient.
+    trainable: frozenset[str] = frozenset()
+    # The side is a module, so these tensors are its own, and not merely within its reach.
+    is_module: bool = False
     ties: tuple[tuple[str, ...], ...] = ()
     # Module name -> whether it is in training mode.
     training: Mapping[str, bool] = field(default_factory=dict)
@@ -133,9 +140,18 @@ class Trace:
     # Whether a backward pass could run, and whether it did.
     differentiable: bool = False
     backward: bool = False
+    # The caller gave `loss`, or an input that requires a gradient.
+    gradient_wanted: bool = False
+    autograd_off: bool = False
     # Whether the call left something in a module's plain attributes.
     remembers: bool = False
     notes: list[str] = field(default_factory=list)
+    # What this run did not show, such as an output that cannot be read. Each rules out a pass.
+    gaps: list[Gap] = field(default_factory=list)
+    # It called code that torch.compile wraps. Only a plain run really runs the compiled form.
+    compiled: bool = False
+    # A digest of its ops and their scalars. None unless it was asked for and all of them were seen.
+    program: bytes | None = None
     # For one rank: what its state tensors, by name, and its results are pieces of.
     pieces: Mapping[str | Key, Piece] = field(default_factory=dict)
     # For a distributed side: each rank's own results and state.
@@ -157,10 +173,29 @@ class Trace:
     decides: bool = False
     # Some decision sits on a tie that float64's own rounding settles.
     fragile: bool = False
-    # The plain run used compiled code, and this run the program that it was compiled from.
-    uncompiled: bool = False
+
+
+class Capability(Flag):
+    """The evidence that a side can give, beyond its outputs. The judge asks for no other."""
+
+    NONE = 0
+    GRADIENTS = auto()
+    # A float64 shadow, for at least some of its ops.
+    EXACT_VALUES = auto()
+    # Further runs, under any `RunRequest`.
+    RERUNS = auto()
+    # A run in the next wider dtype.
+    WIDER_DTYPE = auto()
+    # `Trace.ranks`, which the judge must put together.
+    RANKS = auto()
+
+    # What torch code gives.
+    TORCH = GRADIENTS | EXACT_VALUES | RERUNS | WIDER_DTYPE
 
 
 class Side(Protocol):
+    @property
+    def capabilities(self) -> Capability: ...
+
     def run(self, request: RunRequest) -> Trace:
         """Run from the same state and inputs as every other time, and leave no trace of it."""

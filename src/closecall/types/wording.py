@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable
 # More names than this make a line that nobody reads; the JSON report lists every tensor.
 NAMES_SHOWN = 3
 _LINE = 90
+_TITLES = {"gradient": "the gradient of {}", "after": "{} after the call"}
 
 
 def count(number: int, noun: str) -> str:
@@ -19,6 +20,10 @@ def some(names: Iterable[str]) -> str:
         shown.pop()
     hidden = len(listed) - len(shown)
     return ", ".join(shown) + (f" and {hidden:,} more" if hidden else "")
+
+
+def tensor_title(name: str, kind: str) -> str:
+    return _TITLES.get(kind, "{}").format(name)
 
 
 def size(value: float) -> str:

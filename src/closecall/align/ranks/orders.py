@@ -7,7 +7,7 @@ from closecall.types.graph import Node, Origin
 
 def wrong_join(matching: Matching, blamed: int) -> int | None:
     """Follow an operand of `blamed` back to where a collective's parts were put together."""
-    nodes = matching.ours.nodes
+    nodes = matching.own.nodes
     for index in nodes[blamed].parents:
         layouts = {(other.shape, other.strides) for other in _rearranged(matching, index)}
         if (nodes[index].shape, nodes[index].strides) not in layouts:
@@ -21,10 +21,10 @@ def wrong_join(matching: Matching, blamed: int) -> int | None:
 
 def _rearranged(matching: Matching, index: int) -> list[Node]:
     """The other side's nodes with these values, unless one of them has them in this order."""
-    node = matching.ours.nodes[index]
+    node = matching.own.nodes[index]
     equal = [
         other
-        for at, other in enumerate(matching.theirs.nodes)
+        for at, other in enumerate(matching.other.nodes)
         if other.fingerprint.numel == node.fingerprint.numel and matching.exactly_equal(index, at)
     ]
     in_order = any(abs(other.ordering - node.ordering) <= SAME_SUM * node.scale for other in equal)

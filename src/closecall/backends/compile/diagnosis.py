@@ -3,10 +3,10 @@
 import contextlib
 import dataclasses
 
-from closecall.backends.build import open_side
 from closecall.backends.compile.private import noticing_compiled_code
 from closecall.backends.compile.search import Search
 from closecall.backends.compile.symptom import SECONDS_ALLOWED, Bench, Symptom, find_symptom
+from closecall.backends.registry import open_side
 from closecall.backends.trial import Trial
 from closecall.host.progress import Progress
 from closecall.shadow.escapes import uncompiled
@@ -17,7 +17,7 @@ from closecall.types.trace import Kind, RunRequest, Side
 from closecall.types.wording import some
 
 
-def diagnose_compiled(finding: Finding, trial: Trial) -> Finding | None:
+def diagnose(finding: Finding, trial: Trial) -> Finding | None:
     """None unless a side runs compiled code, and its source would have passed."""
     if not _may_be_the_compiler(finding):
         return None
@@ -48,7 +48,7 @@ def _may_be_the_compiler(finding: Finding) -> bool:
     if finding.verdict not in (Verdict.DIFFERENT, Verdict.IMPRECISE):
         return False
     unsafe = [tensor for tensor in finding.tensors if not tensor.verdict.safe]
-    return finding.out_of_sight or not any(t.exact_difference or t.kind == "state" for t in unsafe)
+    return finding.in_runtime or not any(t.exact_difference or t.kind == "state" for t in unsafe)
 
 
 def _symptom(side: Side, finding: Finding, trial: Trial) -> Symptom | None:

@@ -132,7 +132,7 @@ class Search:
             cause=cause,
             coverage=finding.coverage | Coverage(checked=tuple(self._checked)),
             advice=tuple(self._advice),
-            out_of_sight=True,
+            in_runtime=True,
         )
 
     def _modules(self) -> dict[str, nn.Module]:

@@ -15,8 +15,7 @@ from torch import Tensor
 
 from closecall.align.names import unwrapped
 from closecall.host.progress import Progress
-from closecall.judge.accuracy import IMPRECISE
-from closecall.judge.probes import WITHIN_NOISE
+from closecall.judge.accuracy import IMPRECISE, WITHIN_NOISE
 from closecall.measure import sizes
 from closecall.shadow.escapes import uncompiled
 from closecall.types.errors import Error

@@ -20,7 +20,7 @@ from closecall.shadow.collectives.dtensors import in_pieces
 from closecall.shadow.collectives.observer import RankObserver
 from closecall.shadow.memory import Named
 from closecall.types.errors import Error
-from closecall.types.trace import RunRequest, Side, Trace
+from closecall.types.trace import Capability, RunRequest, Side, Trace
 
 # The caller decides when a rank has hung, and can then say which.
 _NEVER = datetime.timedelta(days=7)
@@ -57,6 +57,8 @@ class Host(torch_host.Host):
 
 
 class _RankSide:
+    capabilities = Capability.TORCH
+
     def __init__(self, role: str, side: Callable[..., Any], job: Job, combine: str) -> None:
         holdings, observers = Holdings(find_roots(side)), list[RankObserver]()
         self._observers, self._shards = observers, Shards(holdings)

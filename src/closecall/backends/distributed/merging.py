@@ -51,7 +51,9 @@ def merge_ranks(traces: Sequence[Trace], state: State | None = None) -> Trace:
         reads=sum(trace.reads for trace in traces),
         decides=any(trace.decides for trace in traces),
         fragile=any(trace.fragile for trace in traces),
-        uncompiled=any(trace.uncompiled for trace in traces),
+        compiled=any(trace.compiled for trace in traces),
+        gaps=list(dict.fromkeys(gap for trace in traces for gap in trace.gaps)),
+        program=None,
     )
     layout = Layout(own=frozenset(unlike_state(ranks)))
     merged = laid_out(merged, layout)

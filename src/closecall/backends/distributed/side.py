@@ -10,22 +10,24 @@ import torch.distributed as dist
 from closecall.backends.distributed.merging import combining, merge_ranks
 from closecall.backends.distributed.rank_group import RankGroup, start_crew
 from closecall.backends.distributed.spec import Distributed
+from closecall.backends.jax.arguments import with_tensors
 from closecall.backends.job import Job
 from closecall.backends.process.opening import parcels
-from closecall.types.errors import Error, SideError
+from closecall.types.errors import Error
 from closecall.types.pieces import on_rank
-from closecall.types.trace import Key, Kind, RunRequest, Side, State, Trace, Watch
+from closecall.types.trace import Capability, Key, Kind, RunRequest, Side, State, Trace, Watch
 from closecall.workers.packing import pack
 from closecall.workers.server import Greeting
 
 
-@contextlib.contextmanager
-def open_distributed(role: str, spec: Distributed, job: Job) -> Iterator[Side]:
-    with ranks_of(role, spec) as (crew, greeting):
-        options, *sent = parcels(role, spec, job, greeting)
-        roles = (f"{role} on rank {rank}" for rank in range(len(crew)))
-        crew.call_each("start", [(own, options, pack(spec.combine), *sent) for own in roles])
-        yield DistributedSide(crew, spec.combine)
+def try_open(role: str, given: object, job: Job, stack: contextlib.ExitStack) -> Side | None:
+    if not isinstance(given, Distributed):
+        return None
+    group, greeting = stack.enter_context(ranks_of(role, given))
+    options, *sent = parcels(role, given, with_tensors(job), greeting)
+    roles = (f"{role} on rank {rank}" for rank in range(len(group)))
+    group.call_each("start", [(own, options, pack(given.combine), *sent) for own in roles])
+    return DistributedSide(group, given.combine)
 
 
 @contextlib.contextmanager
@@ -42,6 +44,9 @@ def ranks_of(role: str, spec: Distributed) -> Iterator[tuple[RankGroup, Greeting
 
 
 class DistributedSide:
+    # DDP's buckets and FSDP's shards cannot change their dtype.
+    capabilities = Capability.TORCH & ~Capability.WIDER_DTYPE | Capability.RANKS
+
     def __init__(self, crew: RankGroup, combine: str) -> None:
         self._crew, self._combine = crew, combine
         self._states = [State()] * len(crew)
@@ -51,8 +56,6 @@ class DistributedSide:
         self._has_run = False
 
     def run(self, request: RunRequest) -> Trace:
-        if request.input_perturbation and request.input_perturbation.wider:
-            raise SideError("DDP's buckets and FSDP's shards cannot change their dtype.")
         if not self._has_run:
             # DDP regroups its buckets after one step, which changes the order of its sums.
             self._traces(RunRequest(backward=request.backward))

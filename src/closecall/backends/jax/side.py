@@ -16,10 +16,9 @@ from closecall.backends.jax.trees import Frame, is_array, is_inexact, stand_in, 
 from closecall.backends.job import Job
 from closecall.backends.torch.side import TorchSide
 from closecall.types.arrays import to_tensor
-from closecall.types.errors import SideError
 from closecall.types.finding import Phase
 from closecall.types.graph import Place
-from closecall.types.trace import RunRequest, Trace
+from closecall.types.trace import Capability, RunRequest, Trace
 from closecall.types.wording import dtype_name
 
 
@@ -96,6 +95,9 @@ def _for_floats(inputs: Sequence[Tensor], gradients: Sequence[Any]) -> list[Any]
 
 
 class JaxSide:
+    # A JAX function keeps its constants in their own dtypes.
+    capabilities = Capability.TORCH & ~Capability.WIDER_DTYPE
+
     def __init__(self, role: str, function: Callable[..., Any], job: Job) -> None:
         self._role, self._function = role, function
         self._runtime: _Runtime | None = None
@@ -104,8 +106,6 @@ class JaxSide:
         self._side = TorchSide(role, self._call, with_tensors(job, numpy_too=True), roots={})
 
     def run(self, request: RunRequest) -> Trace:
-        if request.input_perturbation and request.input_perturbation.wider:
-            raise SideError("A JAX function keeps its constants in their own dtypes.")
         trace = self._side.run(request)
         trace.notes += sorted(self._notes | (self._runtime.notes if self._runtime else set()))
         return trace

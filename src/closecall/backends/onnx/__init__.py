@@ -1,8 +1,10 @@
 """An ONNX file on ONNX Runtime. Importing this package imports neither."""
 
+import contextlib
 import os
 from pathlib import Path
 
+from closecall.backends.jax.arguments import with_tensors
 from closecall.backends.job import Job
 from closecall.backends.onnx.file import OnnxFile
 from closecall.types.errors import Error
@@ -15,7 +17,9 @@ def as_onnx_file(side: object) -> OnnxFile | None:
     return side if isinstance(side, OnnxFile) else None
 
 
-def onnx_side(role: str, file: OnnxFile, job: Job) -> Side:
+def try_open(role: str, given: object, job: Job, stack: contextlib.ExitStack) -> Side | None:
+    if (file := as_onnx_file(given)) is None:
+        return None
     if not os.path.isfile(file.path):
         found = "a folder" if os.path.isdir(file.path) else "not there"
         raise Error(
@@ -34,4 +38,4 @@ def onnx_side(role: str, file: OnnxFile, job: Job) -> Side:
         ) from error
     from closecall.backends.onnx.side import OnnxSide
 
-    return OnnxSide(role, file, job)
+    return OnnxSide(role, file, with_tensors(job))

@@ -17,8 +17,8 @@ from closecall.backends.onnx.graph import read_model
 from closecall.backends.onnx.machines import Shadowed, Stepwise
 from closecall.backends.onnx.walk import plain, walk
 from closecall.backends.torch.side import TorchSide
-from closecall.types.errors import Error, SideError
-from closecall.types.trace import RunRequest, Trace
+from closecall.types.errors import Error
+from closecall.types.trace import Capability, RunRequest, Trace
 
 # ONNX Runtime's messages run to paragraphs.
 _REASON_SHOWN = 120
@@ -115,13 +115,13 @@ def _call(runtime: OnnxRuntime, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 
 class OnnxSide:
+    capabilities = Capability.EXACT_VALUES | Capability.RERUNS
+
     def __init__(self, role: str, file: OnnxFile, job: Job) -> None:
         self._runtime = OnnxRuntime(file)
         self._side = TorchSide(role, _Graph(self._runtime), job)
 
     def run(self, request: RunRequest) -> Trace:
-        if request.input_perturbation and request.input_perturbation.wider:
-            raise SideError("An ONNX file runs only in the dtypes that it was exported in.")
         self._runtime.probed = bool(
             request.input_perturbation and request.input_perturbation.weights
         )

@@ -14,12 +14,15 @@ from closecall.backends.torch.side import TorchSide
 from closecall.shadow import pytrees
 from closecall.types.arrays import to_tensor
 from closecall.types.errors import Error
-from closecall.types.trace import RunRequest, Trace
+from closecall.types.trace import Capability, RunRequest, Trace
 from closecall.workers.worker import Worker
 
 
 class ArraySide:
     def __init__(self, role: str, worker: Worker, abilities: Abilities, job: Job) -> None:
+        self.capabilities = Capability.TORCH
+        if not abilities.vjp:
+            self.capabilities &= ~Capability.GRADIENTS
         self._side = TorchSide(role, _module(worker, abilities), job)
 
     def run(self, request: RunRequest) -> Trace:

@@ -3,22 +3,23 @@
 import contextlib
 import dataclasses
 import sys
-from collections.abc import Iterator
 
+from closecall.backends.jax.arguments import with_tensors
 from closecall.backends.job import Job
 from closecall.backends.process.array_side import ArraySide
 from closecall.types.errors import Error
-from closecall.types.trace import RunRequest, Side, State, Trace
+from closecall.types.trace import Capability, RunRequest, Side, State, Trace
 from closecall.workers.packing import by_value, own_modules, pack
 from closecall.workers.server import Greeting
 from closecall.workers.spec import Process
 from closecall.workers.worker import Worker, start_worker
 
 
-@contextlib.contextmanager
-def open_process(role: str, spec: Process, job: Job) -> Iterator[Side]:
-    with start_worker(role, spec) as worker:
-        yield start_side(role, spec, job, worker, load_target(worker, spec))
+def try_open(role: str, given: object, job: Job, stack: contextlib.ExitStack) -> Side | None:
+    if not isinstance(given, Process):
+        return None
+    worker = stack.enter_context(start_worker(role, given))
+    return start_side(role, given, with_tensors(job), worker, load_target(worker, given))
 
 
 def load_target(worker: Worker, spec: Process) -> Greeting:
@@ -29,7 +30,9 @@ def load_target(worker: Worker, spec: Process) -> Greeting:
 
 def start_side(role: str, spec: Process, job: Job, worker: Worker, greeting: Greeting) -> Side:
     abilities = worker.call("start", role, *parcels(role, spec, job, greeting))
-    return ArraySide(role, worker, abilities, job) if spec.arrays == "numpy" else RemoteSide(worker)
+    if spec.arrays == "numpy":
+        return ArraySide(role, worker, abilities, job)
+    return RemoteSide(worker, abilities)
 
 
 def parcels(role: str, spec: Process, job: Job, greeting: Greeting) -> list[bytes]:
@@ -43,7 +46,8 @@ def parcels(role: str, spec: Process, job: Job, greeting: Greeting) -> list[byte
 
 
 class RemoteSide:
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: Worker, capabilities: Capability) -> None:
+        self.capabilities = capabilities
         self._worker, self._state = worker, State()
 
     def run(self, request: RunRequest) -> Trace:

@@ -1,12 +1,13 @@
 """In the worker: a torch side, which is watched there just as it would be here."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 from closecall.backends.job import Job
-from closecall.backends.local import build_side
-from closecall.types.trace import RunRequest, Side, State, Trace
+from closecall.backends.registry import open_side
+from closecall.types.trace import Capability, RunRequest, Side, State, Trace
 
 
 class Host:
@@ -18,14 +19,16 @@ class Host:
         loss: Callable[[Any], Any] | None,
         select: Callable[[Any], Any] | None,
     ) -> None:
+        # The side lasts as long as the worker does.
+        self._open = contextlib.ExitStack()
         self._side = self._build(role, side, dataclasses.replace(job, loss=loss, select=select))
         self._sent: State | None = None
 
     def _build(self, role: str, side: object, job: Job) -> Side:
-        return build_side(role, side, job)
+        return self._open.enter_context(open_side(role, side, job))
 
-    def describe(self) -> None:
-        """A trace says all that the caller needs."""
+    def describe(self) -> Capability:
+        return self._side.capabilities
 
     def run(self, request: RunRequest) -> tuple[Trace, bool]:
         """The trace, and whether its state is left out because it is the one last sent."""

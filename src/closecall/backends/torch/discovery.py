@@ -135,6 +135,8 @@ class Holdings:
         return State(
             tensors=tensors,
             parameters=frozenset(parameters),
+            trainable=frozenset(name for name, tensor in tensors.items() if tensor.requires_grad),
+            is_module="" in self.roots,
             ties=tuple(tuple(names) for names in names_of.values() if len(names) > 1),
             training={name: getattr(module, "training", False) for name, module in self.modules()},
         )

@@ -13,6 +13,7 @@ from closecall.shadow import pytrees
 from closecall.shadow.call import widen
 from closecall.shadow.escapes import dispatched
 from closecall.shadow.observer import Observer
+from closecall.shadow.op_list import OpList
 from closecall.types.errors import Error, SideError
 from closecall.types.graph import Origin
 from closecall.types.precision import coarsest, is_float, precision_of
@@ -27,10 +28,12 @@ class Run:
     observer: Observer | None
     input_perturbation: InputPerturbation | None = None
     dispatched: bool = False
+    ops: OpList | None = None
 
     @contextlib.contextmanager
     def user_code(self, failure: str) -> Iterator[None]:
         unobserved = dispatched if self.dispatched else contextlib.nullcontext
+        unobserved = self.ops.listing if self.ops else unobserved
         try:
             with self.observer.watching() if self.observer else unobserved():
                 yield
@@ -90,11 +93,12 @@ class Run:
         return Result(zeros.expand(leaf.shape), exact)
 
     def describe(self, trace: Trace) -> None:
-        """Add what only an observed run knows."""
+        """Add what only an observed or a listed run knows."""
+        trace.program = self.ops.digest if self.ops else None
         if not self.observer:
             return
         nodes, decisions = self.observer.memory.measured_nodes(), self.observer.decisions
-        trace.nodes, trace.uncompiled = nodes, self.observer.places.compiled
+        trace.nodes, trace.compiled = nodes, self.observer.places.compiled
         trace.constants = self.observer.memory.constants
         trace.decides, trace.fragile = decisions.taken, decisions.fragile
         trace.flips, trace.reads = decisions.flips, decisions.reads
@@ -109,6 +113,8 @@ class Run:
                 break
 
     def _read(self, tensor: Tensor) -> Result:
+        if self.ops:
+            self.ops.returned(tensor)
         if not self.observer:
             return Result(pytrees.dense(tensor.detach()))
         with torch.no_grad():

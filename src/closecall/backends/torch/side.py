@@ -21,12 +21,16 @@ from closecall.shadow import private, pytrees
 from closecall.shadow.escapes import uncompiled
 from closecall.shadow.memory import Named
 from closecall.shadow.observer import Observer
+from closecall.shadow.op_list import OpList
+from closecall.types.coverage import Gap
 from closecall.types.errors import Error, SideError
 from closecall.types.graph import Origin
-from closecall.types.trace import Key, Kind, RunRequest, State, Trace, Watch
+from closecall.types.trace import Capability, Key, Kind, RunRequest, State, Trace, Watch
+from closecall.types.wording import some
 
 
 class TorchSide:
+    capabilities = Capability.TORCH
     observer_class: type[Observer] = Observer
 
     def __init__(
@@ -103,12 +107,19 @@ class TorchSide:
             self._observer(request, inputs),
             request.input_perturbation,
             request.dispatched,
+            OpList(inputs, self._state.tensors) if request.list_ops else None,
         )
         trace = Trace(results={}, state=self._state_before(), inputs=self._arguments.before)
+        trace.gradient_wanted = job.gradient_wanted
+        trace.autograd_off = not job.needs_grad or torch.is_inference_mode_enabled()
         self._snapshot.clear_gradients()
         first_own_node = private.next_sequence_number()
         with seeded_and_restored(job.seed), torch.set_grad_enabled(job.needs_grad):
-            noticing = contextlib.nullcontext(Usage()) if run.observer else noticing_compiled_code()
+            noticing = (
+                contextlib.nullcontext(Usage())
+                if run.observer or run.dispatched
+                else noticing_compiled_code()
+            )
             with noticing as compiler, run.user_code("raised"):
                 args, kwargs = self._arguments.bind(inputs, arrays, self._state)
                 returned = self._function(*args, **kwargs)
@@ -126,11 +137,14 @@ class TorchSide:
         trace.remembers = self._snapshot.attributes_changed()
         if adapted := self._arguments.adapted:
             trace.notes.append(f"the inputs were turned into {adapted} for the {self._role}")
+        trace.compiled = compiler.entered
         if compiler.entered and not compiler.ran_a_graph:
-            trace.notes.append(
-                f"the {self._role} ran uncompiled: torch.compile made no graph for this call, "
-                "perhaps because its recompile limit is used up"
-            )
+            what = f"the {self._role} ran uncompiled: torch.compile made no graph for this call"
+            advice = "look for suppress_errors, force_eager or a used-up recompile limit"
+            trace.gaps.append(Gap(what, advice))
+        if unread := [name for name, text in trace.labels.items() if text == pytrees.UNREAD]:
+            what = f"{some(unread)} cannot be read: it is an iterator or a set"
+            trace.gaps.append(Gap(what, "return a list, or leave it out with select="))
         run.describe(trace)
         return trace
 

@@ -58,29 +58,30 @@ def _gelu_forms(found: Divergence) -> str | None:
                 return "erf"
         return None
 
-    theirs, ours = form(found.theirs), form(found.ours)
-    if theirs and ours and theirs != ours:
-        return f"the reference uses the {theirs} form of GELU, the candidate the {ours} form"
+    reference, candidate = form(found.reference), form(found.candidate)
+    if reference and candidate and reference != candidate:
+        return (
+            f"the reference uses the {reference} form of GELU, the candidate the {candidate} form"
+        )
     return None
 
 
 def _random_draws(found: Divergence) -> str | None:
-    ours, theirs = draws_of(found.ours), draws_of(found.theirs)
-    if bool(ours) == bool(theirs):
+    candidate, reference = draws_of(found.candidate), draws_of(found.reference)
+    if bool(candidate) == bool(reference):
         return None
-    role, other = ("candidate", "reference") if ours else ("reference", "candidate")
-    return (
-        f"the {role} draws random numbers here ({(ours or theirs)[0].op}) and the {other} does not"
-    )
+    role, other = ("candidate", "reference") if candidate else ("reference", "candidate")
+    op = (candidate or reference)[0].op
+    return f"the {role} draws random numbers here ({op}) and the {other} does not"
 
 
 def _settings(found: Divergence) -> str | None:
     changes = differing_settings(found.node, found.twin) if found.twin else []
-    if not found.twin and (odd := odd_constants(found.ours, found.theirs)):
+    if not found.twin and (odd := odd_constants(found.candidate, found.reference)):
         changes = [("the small constant", float(f"{odd[1]:.7g}"), float(f"{odd[2]:.7g}"))]
     return "; ".join(
-        f"{_setting(name)} is {theirs!r} in the reference and {ours!r} in the candidate"
-        for name, theirs, ours in changes
+        f"{_setting(name)} is {reference!r} in the reference and {candidate!r} in the candidate"
+        for name, reference, candidate in changes
     )
 
 
@@ -89,15 +90,20 @@ def _setting(name: str) -> str:
 
 
 def _operands(found: Divergence) -> str | None:
-    ours, theirs = (
+    candidate, reference = (
         [n.name for n in nodes if n.origin.stored and n.name]
-        for nodes in (found.ours, found.theirs)
+        for nodes in (found.candidate, found.reference)
     )
-    if ours and theirs:
-        return f"the reference uses {some(theirs)} here; the candidate other values, {some(ours)}"
-    if ours or theirs:
-        role, other = ("candidate", "reference") if ours else ("reference", "candidate")
-        return f"the {role} uses {some(ours or theirs)} here; the {other} has no such values"
+    if candidate and reference:
+        return (
+            f"the reference uses {some(reference)} here; "
+            f"the candidate other values, {some(candidate)}"
+        )
+    if candidate or reference:
+        role, other = ("candidate", "reference") if candidate else ("reference", "candidate")
+        return (
+            f"the {role} uses {some(candidate or reference)} here; the {other} has no such values"
+        )
     return None
 
 
@@ -117,20 +123,25 @@ def _ops(found: Divergence) -> str | None:
         )
         return [_spelled(node) for node in computed]
 
-    theirs, ours = listed(found.theirs), listed(found.ours)
+    reference, candidate = listed(found.reference), listed(found.candidate)
     if found.fault is Fault.OMITTED:
         return f"the reference runs {_spelled(found.node)} here, and the candidate has no such step"
     same_module = (
-        found.ours and found.theirs and found.ours[-1].place[:2] == found.theirs[-1].place[:2]
+        found.candidate
+        and found.reference
+        and found.candidate[-1].place[:2] == found.reference[-1].place[:2]
     )
     if (
         same_module
-        and ours != theirs
-        and ours
-        and theirs
-        and max(len(ours), len(theirs)) <= _OPS_LISTED
+        and candidate != reference
+        and candidate
+        and reference
+        and max(len(candidate), len(reference)) <= _OPS_LISTED
     ):
-        return f"here the reference runs {', '.join(theirs)}; the candidate runs {', '.join(ours)}"
+        return (
+            f"here the reference runs {', '.join(reference)}; "
+            f"the candidate runs {', '.join(candidate)}"
+        )
     return None
 
 

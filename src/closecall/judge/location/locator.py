@@ -2,16 +2,16 @@
 
 import dataclasses
 import math
-from dataclasses import dataclass, field
 from functools import cached_property
 
-from closecall.align.names import unwrapped_module
 from closecall.align.ranks.wholes import as_wholes
 from closecall.align.results import Pair
 from closecall.align.values import Graph, Matching, ancestors
 from closecall.judge.asks import Inquiry
+from closecall.judge.constants import Loose
 from closecall.judge.evidence import Evidence
 from closecall.judge.location import causes, precision_loss
+from closecall.judge.location.culprits import Blame, culprit_at, tensor_culprit
 from closecall.judge.location.divergence import Divergence, Fault, find_divergence, odd_constants
 from closecall.judge.location.suspects import Suspects
 from closecall.types.finding import Culprit, Phase, Verdict
@@ -26,62 +26,13 @@ _PHASES: dict[Kind, Phase] = {
 }
 
 
-@dataclass
-class Blame:
-    culprit: Culprit | None = None
-    cause: str | None = None
-    advice: list[str] = field(default_factory=list)
-    # Set where the place shows that the results' verdict was of the wrong kind.
-    verdict: Verdict | None = None
-    # For a loss that no result shows: its error over the expected one.
-    excess: float | None = None
-    out_of_sight: bool = False
-    # What happened to each damaged state tensor.
-    stories: dict[str, str] = field(default_factory=dict)
-
-
-def culprit_at(node: Node, nodes: list[Node]) -> Culprit:
-    if node.origin.stored:
-        return (
-            tensor_culprit(node.name)
-            if node.name
-            else Culprit(phase="state", module=node.place.module)
-        )
-    place = node.place
-    return Culprit(
-        phase=place.phase,
-        module=unwrapped_module(place.module or _owner_of_weights(node, nodes) or "") or None,
-        op=node.op,
-        function=place.function,
-        source=place.source,
-        rank=place.rank,
-    )
-
-
-def tensor_culprit(name: str, phase: Phase = "state") -> Culprit:
-    owner = None if name.startswith(("args[", "kwargs", "output")) else name.rpartition(".")[0]
-    return Culprit(phase=phase, module=owner or None, tensor=name)
-
-
-def _owner_of_weights(node: Node, nodes: list[Node]) -> str | None:
-    """TorchScript has no Python frames, but an op's weights still say whose it is."""
-    for parent in node.parents:
-        while nodes[parent].origin is Origin.VIEW:
-            parent = nodes[parent].parents[0]
-        if nodes[parent].origin is Origin.PARAMETER and (name := nodes[parent].name):
-            return name.rpartition(".")[0] or None
-    return None
-
-
-def _may_be_rounding(
-    found: Divergence, loose: list[tuple[frozenset[int], frozenset[float]]]
-) -> bool:
-    if any(node.origin is Origin.UNSHADOWED for node in (*found.theirs, *found.ours)):
+def _may_be_rounding(found: Divergence, loose: tuple[Loose, Loose]) -> bool:
+    if any(node.origin is Origin.UNSHADOWED for node in (*found.reference, *found.candidate)):
         return True
-    if odd_constants(found.ours, found.theirs):
+    if odd_constants(found.candidate, found.reference):
         return False
     stored = []
-    for region, (tensors, scalars) in zip((found.theirs, found.ours), loose, strict=True):
+    for region, (tensors, scalars) in zip((found.reference, found.candidate), loose, strict=True):
         if any(value in scalars for node in region for _, value in node.settings):
             return True
         stored.append([node for node in region if node.origin.stored and node.bits in tensors])
@@ -113,14 +64,12 @@ class Locator:
         """Forward first: whatever differs there makes the gradients differ too."""
         pairs = [pair for pair in pairs if pair.kind is not Kind.GRADIENT] or pairs
         found = self._divergence(pairs, self._graphs)
-        evidence = self._evidence
-        loose = list(zip(evidence.loose_constants, evidence.loose_scalars, strict=True))
-        if found is None or not _may_be_rounding(found, loose):
+        if found is None or not _may_be_rounding(found, self._evidence.loose):
             return found
         # That may be a harmless fold or kernel, so look again with room for its rounding.
         lenient = [
             Graph(graph.nodes, graph.roundoff, *constants)
-            for graph, constants in zip(self._graphs, loose, strict=True)
+            for graph, constants in zip(self._graphs, self._evidence.loose, strict=True)
         ]
         later = self._divergence(pairs, lenient)
         return later if later and later.node.place != found.node.place else found
@@ -158,9 +107,9 @@ class Locator:
         node = loss.node
         if (narrow := precision_loss.narrow_source(self.nodes, loss.index)) and narrow is not node:
             cause = f"it rounds a table's values to {narrow.dtype}, and {node.op} magnifies that"
-            advice = ["keep positions and frequencies in float32"]
+            advice = ("keep positions and frequencies in float32",)
             return Blame(culprit_at(narrow, self.nodes), cause, advice)
-        if node.origin is Origin.COMPUTED and runs.aligned and not runs.foreign:
+        if node.origin is Origin.COMPUTED and runs.aligned and not runs.other_runtime:
             asked = frozenset({loss.index - node.output})
             audit = yield runs.ask("kernel audit", watch=Watch.PINNED, check_kernels=asked)
             if loss.index < len(audit.nodes) and audit.nodes[loss.index].op == node.op:
@@ -173,21 +122,23 @@ class Locator:
             )
             return Blame(culprit, cause, verdict=Verdict.DIFFERENT)
         cause = precision_loss.explain_loss(loss, self.nodes, runs.pinned, node)
-        return Blame(culprit, cause, [precision_loss.advice(node)])
+        return Blame(culprit, cause, (precision_loss.advice(node),))
 
     def first_other_bits(self, pairs: list[Pair]) -> Culprit | None:
         """The first value that is the same in exact arithmetic and not in real."""
         evidence = self._evidence
-        compiled = [runs.side for runs in evidence.sides if runs.pinned.uncompiled]
-        if not all(evidence.watched(pair, side) for side in compiled for pair in pairs):
+        compiled = [runs.side for runs in evidence.sides if runs.pinned.compiled]
+        if not all(
+            evidence.repeats_when_observed(pair, side) for side in compiled for pair in pairs
+        ):
             # The nodes hold the source program's bits, not those of the compiled code.
             return None
-        theirs, matching = self._graphs[REFERENCE].nodes, self.matching
+        reference, matching = self._graphs[REFERENCE].nodes, self.matching
         for index in sorted(ancestors(self.nodes, self.results(pairs))):
             node = self.nodes[index]
             if index not in matching.partners or index in matching.sliced:
                 continue
-            twin = theirs[matching.partners[index][0]]
+            twin = reference[matching.partners[index][0]]
             # In float64 the shadow is the real value, so no error shows.
             rounded = node.error or twin.error or node.roundoff == twin.roundoff
             maker = self._maker(node)

@@ -72,21 +72,23 @@ def ranked_losses(nodes: list[Node], among: Iterable[int], roundoff: float) -> l
 
 def _ratios(matching: Matching, among: Iterable[int]) -> dict[int, float]:
     """For matched values: the candidate's error over the reference's, in each side's own dtype."""
-    ours, theirs = matching.ours, matching.theirs
-    scale = max(ours.roundoff / theirs.roundoff, 1.0)
+    candidate, reference = matching.own, matching.other
+    scale = max(candidate.roundoff / reference.roundoff, 1.0)
     ratios = {}
     for index in among:
-        node = ours.nodes[index]
+        node = candidate.nodes[index]
         if index in matching.partners and node.roundoff and not vanishes(node):
-            expected = max(theirs.nodes[p].relative_error for p in matching.partners[index]) * scale
+            expected = (
+                max(reference.nodes[p].relative_error for p in matching.partners[index]) * scale
+            )
             if expected < math.inf:
-                ratios[index] = node.relative_error / max(expected, ours.roundoff / 2)
+                ratios[index] = node.relative_error / max(expected, candidate.roundoff / 2)
     return ratios
 
 
 def find_loss(matching: Matching, results: list[int]) -> Loss | None:
     """Both sides amplify error in the same places, so look before the first value that is worse."""
-    graph = matching.ours
+    graph = matching.own
     upstream = ancestors(graph.nodes, results)
     ratios = _ratios(matching, upstream)
     peak = max((ratio for ratio in ratios.values() if ratio < math.inf), default=0.0)
@@ -125,7 +127,7 @@ def narrow_source(nodes: list[Node], index: int) -> Node | None:
 
 def first_notable(matching: Matching, results: list[int]) -> int | None:
     """The first large value whose error is well above the reference's, be the results sound."""
-    nodes = matching.ours.nodes
+    nodes = matching.own.nodes
     ratios = _ratios(matching, ancestors(nodes, results))
     large = (i for i in sorted(ratios) if nodes[i].fingerprint.numel >= sizes.STEADY_FROM)
     return next((index for index in large if ratios[index] > LOSSY_KERNEL), None)
@@ -133,18 +135,18 @@ def first_notable(matching: Matching, results: list[int]) -> int | None:
 
 def hidden_losses(matching: Matching, results: list[int]) -> Iterator[tuple[int, float]]:
     """Values whose error no result shows as such: tables, and what decisions were taken on."""
-    ours, theirs = matching.ours, matching.theirs
-    upstream = ancestors(ours.nodes, results)
-    scale = max(ours.roundoff / theirs.roundoff, 1.0)
-    forward = [n for n in theirs.nodes if n.place.phase == "forward" and not vanishes(n)]
+    candidate, reference = matching.own, matching.other
+    upstream = ancestors(candidate.nodes, results)
+    scale = max(candidate.roundoff / reference.roundoff, 1.0)
+    forward = [n for n in reference.nodes if n.place.phase == "forward" and not vanishes(n)]
     errors = [(node.live, node.relative_error) for node in forward if node.error < math.inf]
     worst_table = max((error for live, error in errors if not live), default=0.0)
-    worst_value = max([ours.roundoff / 2, *(error * scale for _, error in errors)])
+    worst_value = max([candidate.roundoff / 2, *(error * scale for _, error in errors)])
     flipped = [
-        i for i, node in enumerate(ours.nodes) if node.flips and node.place.phase == "forward"
+        i for i, node in enumerate(candidate.nodes) if node.flips and node.place.phase == "forward"
     ]
-    ratios, is_table = _ratios(matching, flipped), tables(ours.nodes)
-    for index, node in enumerate(ours.nodes):
+    ratios, is_table = _ratios(matching, flipped), tables(candidate.nodes)
+    for index, node in enumerate(candidate.nodes):
         error = node.relative_error
         if node.place.phase != "forward" or vanishes(node) or error == math.inf:
             continue
@@ -153,7 +155,7 @@ def hidden_losses(matching: Matching, results: list[int]) -> Iterator[tuple[int,
             and index in upstream
             and error > max(_TABLE_ERROR, IMPRECISE * worst_table)
         ):
-            yield index, error / max(worst_table, ours.roundoff / 2)
+            yield index, error / max(worst_table, candidate.roundoff / 2)
         elif node.flips and (ratio := ratios.get(index, error / worst_value)) > IMPRECISE:
             yield index, ratio
 

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from closecall.align.names import unwrapped_module
 from closecall.align.results import Pair
-from closecall.judge.asks import Observed
 from closecall.judge.evidence import Evidence, exact_gap
 from closecall.judge.location import causes
+from closecall.judge.location.culprits import Blame, tensor_culprit
 from closecall.judge.location.divergence import Divergence
-from closecall.judge.location.locator import Blame, tensor_culprit
-from closecall.judge.state_changes import lost_ties, unlike_modes
+from closecall.judge.observed import Observed
+from closecall.judge.state import lost_ties, unlike_modes
 from closecall.measure import sizes
 from closecall.types.finding import Culprit, Verdict
 from closecall.types.roles import REFERENCE, ROLES
@@ -31,34 +31,39 @@ def lost_tie(evidence: Evidence, pairs: list[Pair]) -> Blame | None:
                 f"{' and '.join(names)} are one tensor in the {ROLES[side]} "
                 f"and separate ones in the {ROLES[1 - side]}"
             )
-            advice = ["tie them again after loading"]
+            advice = ("tie them again after loading",)
             return Blame(tensor_culprit(names[0], "backward"), cause, advice)
     return None
 
 
 def wrong_mode(evidence: Evidence, found: Divergence) -> Blame | None:
-    region = (*found.ours, *found.theirs)
+    region = (*found.candidate, *found.reference)
     if not (causes.draws_of(region) or any("batch_norm" in node.op for node in region)):
         return None
     unlike = unlike_modes(evidence.plain)
     for node in (found.node, *region):
         if (module := unwrapped_module(node.place.module or "")) in unlike:
-            theirs, ours = ("training", "evaluation")[:: 1 if unlike[module] else -1]
-            cause = f"it is in {theirs} mode in the reference and in {ours} mode in the candidate"
-            advice = ["call eval() or train() on both"]
+            reference, candidate = ("training", "evaluation")[:: 1 if unlike[module] else -1]
+            cause = (
+                f"it is in {reference} mode in the reference "
+                f"and in {candidate} mode in the candidate"
+            )
+            advice = ("call eval() or train() on both",)
             return Blame(Culprit(phase="state", module=module or None), cause, advice)
     return None
 
 
 def other_draws(evidence: Evidence, found: Divergence, blame: Blame) -> Blame | None:
     """Both sides draw as many numbers from the same distributions, but not the same numbers."""
-    if not causes.draws_of((*found.ours, *found.theirs)):
+    if not causes.draws_of((*found.candidate, *found.reference)):
         return None
-    theirs, ours = evidence.sides
-    if _amounts_drawn(theirs) != _amounts_drawn(ours) or _draw_order(theirs) == _draw_order(ours):
+    reference, candidate = evidence.sides
+    if _amounts_drawn(reference) != _amounts_drawn(candidate) or _draw_order(
+        reference
+    ) == _draw_order(candidate):
         return None
     cause = "both sides draw random numbers, but in another order, layout or dtype"
-    advice = ["switch dropout off with eval(), or draw the noise outside and pass it in"]
+    advice = ("switch dropout off with eval(), or draw the noise outside and pass it in",)
     return Blame(blame.culprit, cause, advice, Verdict.INCONCLUSIVE)
 
 
@@ -87,7 +92,7 @@ def padding(evidence: Evidence, pairs: list[Pair], blame: Blame) -> Blame | None
                 cause = (
                     f"only the positions that {name} masks differ, and kernels fill those freely"
                 )
-                advice = ["pass select= to compare only the positions that matter"]
+                advice = ("pass select= to compare only the positions that matter",)
                 return Blame(blame.culprit, cause, advice)
     return None
 

@@ -13,7 +13,7 @@ class Suspects:
         self, matching: Matching, results: Sequence[Sequence[int]], cotangents: Sequence[int]
     ) -> None:
         """`results` has the nodes of each wrong result; `cotangents` is empty for forward ones."""
-        self.matching, self.nodes = matching, matching.ours.nodes
+        self.matching, self.nodes = matching, matching.own.nodes
         matched = [index in matching.partners for index in range(len(self.nodes))]
         reach = self._reach(results, matched)
         proven = self._proven(matched)

@@ -87,7 +87,7 @@ def _along(finding: Finding, evidence: Evidence) -> Along:
         Run(
             runs.nodes,
             runs.pinned.nodes if runs.aligned else runs.nodes,
-            runs.tainted,
+            runs.unshadowed,
             set(runs.exact.cotangents),
         )
         for runs in evidence.sides
@@ -102,7 +102,7 @@ def _along(finding: Finding, evidence: Evidence) -> Along:
             ends.append((mine[0], its[0]))
     renamed = {match.name: match.sides[CANDIDATE].names[0] for match in evidence.pairing.matches}
     plotter = Plotter(finding, ours, results, Counterparts(ours, theirs, ends), renamed)
-    return plotter.curve(replayed=any(runs.sealed for runs in evidence.sides)), plotter.modules()
+    return plotter.curve(replayed=any(runs.replayed for runs in evidence.sides)), plotter.modules()
 
 
 def _worth_a_map(finding: Finding) -> TensorFinding | None:

@@ -10,42 +10,48 @@ from closecall.align.ranks.wholes import SCALINGS, Wholes, reduction
 from closecall.align.results import Pair
 from closecall.judge.evidence import Evidence, exact_gap
 from closecall.judge.location.causes import draws_of
+from closecall.judge.location.culprits import Blame, culprit_at, tensor_culprit
 from closecall.judge.location.divergence import Divergence
-from closecall.judge.location.locator import Blame, Locator, culprit_at, tensor_culprit
+from closecall.judge.location.locator import Locator
 from closecall.judge.ranks.strays import find_stray
 from closecall.measure import sizes
 from closecall.types.finding import Culprit, Verdict
 from closecall.types.graph import Node
+from closecall.types.precision import EQUAL_IN_FLOAT64
 from closecall.types.roles import CANDIDATE
 from closecall.types.trace import Kind
 
-# Exact values that are the same agree to far more digits than this, and wrong ones to far fewer.
-_SAME_VALUES = 1e-10
 
-
-def blame_ranks(evidence: Evidence, verdict: Verdict, blame: Blame) -> tuple[Verdict, Blame]:
+def blame_ranks(evidence: Evidence, blame: Blame) -> Blame:
+    verdict = blame.verdict or evidence.verdict
     pairs = evidence.ruled(Verdict.DIFFERENT)
     pairs = [pair for pair in pairs if pair.kind is not Kind.GRADIENT] or pairs
     distributed = any(runs.plain.ranks for runs in evidence.sides)
     if not (distributed and pairs and blame.culprit) or blame.culprit.phase == "state":
-        return verdict, blame
+        return blame
     locator = Locator(evidence)
     found = locator.divergence(pairs) if verdict is Verdict.DIFFERENT else None
     if found and _draws_otherwise(found):
         cause = "both sides draw random numbers, but a rank draws only those for its own share"
-        advice = ["switch dropout off with eval(), or draw the noise outside and pass it in"]
-        return Verdict.INCONCLUSIVE, Blame(blame.culprit, cause, advice, Verdict.INCONCLUSIVE)
+        advice = ("switch dropout off with eval(), or draw the noise outside and pass it in",)
+        return Blame(blame.culprit, cause, advice, Verdict.INCONCLUSIVE)
     if verdict is Verdict.DIFFERENT and evidence.sides[CANDIDATE].plain.ranks:
         blame = _Case(evidence, locator, pairs[0], found).blame(blame, blame.culprit)
-    return verdict, blame
+    return blame
 
 
 def _draws_otherwise(found: Divergence) -> bool:
     def laws(nodes: tuple[Node, ...]) -> set[object]:
         return {v for n in draws_of(nodes) for _, v in n.settings if isinstance(v, float)}
 
-    ours, theirs = ({n.shape for n in draws_of(nodes)} for nodes in (found.ours, found.theirs))
-    return bool(ours and theirs) and ours != theirs and laws(found.ours) == laws(found.theirs)
+    candidate, reference = (
+        {n.shape for n in draws_of(nodes)} for nodes in (found.candidate, found.reference)
+    )
+    return (
+        bool(candidate and reference)
+        and candidate != reference
+        and laws(found.candidate) == laws(found.reference)
+    )
 
 
 class _Case:
@@ -54,9 +60,9 @@ class _Case:
     ) -> None:
         self._evidence, self._locator, self._pair, self._found = evidence, locator, pair, found
         reference, candidate = evidence.sides
-        self._nodes, self._theirs = candidate.nodes, reference.nodes
+        self._nodes, self._reference = candidate.nodes, reference.nodes
         self._count = len(candidate.plain.ranks)
-        self._wholes = Wholes(self._nodes, self._theirs, candidate.pinned.precision.roundoff)
+        self._wholes = Wholes(self._nodes, self._reference, candidate.pinned.precision.roundoff)
         blamed = (i for i, node in enumerate(locator.nodes) if found and node is found.node)
         # None if no value is wrong, or if the blamed one is the reference's.
         self._index = next(blamed, None)
@@ -77,27 +83,30 @@ class _Case:
             return Blame(dataclasses.replace(culprit, rank=stray.rank), stray.cause)
         if index is not None and _takes_statistics_of_a_shard(self._wholes, index):
             cause = "each rank takes the batch statistics of its own rows alone"
-            return Blame(culprit, cause, ["use nn.SyncBatchNorm, or compare after eval()"])
+            return Blame(culprit, cause, ("use nn.SyncBatchNorm, or compare after eval()",))
         if rows and len(rows) < self._count:
             culprit = dataclasses.replace(culprit, rank=rows[0])
         elif self._found and (index is None or len(self._wholes.peers[index]) > 1):
-            self._evidence.notes.append("no rank stands out at this step, so the first is named")
+            note = "no rank stands out at this step, so the first is named"
+            blame = dataclasses.replace(blame, notes=(*blame.notes, note))
         if index is not None and reduction(self._nodes[index]):
             culprit = self._with_tensor(culprit)
         return dataclasses.replace(blame, culprit=culprit)
 
     def _unjoined(self) -> Blame | None:
         """An output with a shape that says it is a shard."""
-        theirs, ours = (self._pair.real(*side).shape for side in enumerate(self._evidence.plain))
-        if self._pair.kind is not Kind.OUTPUT or len(theirs) != len(ours):
+        reference, candidate = (
+            self._pair.real(*side).shape for side in enumerate(self._evidence.plain)
+        )
+        if self._pair.kind is not Kind.OUTPUT or len(reference) != len(candidate):
             return None
-        axes = [axis for axis in range(len(ours)) if ours[axis] < theirs[axis]]
-        if len(axes) != 1 or ours[axes[0]] != -(-theirs[axes[0]] // self._count):
+        axes = [axis for axis in range(len(candidate)) if candidate[axis] < reference[axis]]
+        if len(axes) != 1 or candidate[axes[0]] != -(-reference[axes[0]] // self._count):
             return None
         cause = f"each rank returns only its own share of axis {axes[0]}"
         way = f"return a DTensor with Shard({axes[0]})" if axes[0] else 'pass combine="cat"'
         culprit = Culprit(phase="forward", tensor=self._pair.name)
-        return Blame(culprit, cause, [f"look for a missing all-gather; if it is meant, {way}"])
+        return Blame(culprit, cause, (f"look for a missing all-gather; if it is meant, {way}",))
 
     def _terms(self, culprit: Culprit) -> Blame | None:
         if self._index is None or (term := self._wholes.terms.get(self._index)) is None:
@@ -105,7 +114,7 @@ class _Case:
         if term.repeated and self._index in self._wholes.reduced:
             bias = unwrapped(term.repeated.name or "the bias")
             cause = f"each of the {self._count} ranks adds {bias} before they sum their results"
-            return Blame(culprit, cause, ["add the bias once, after the all-reduce"])
+            return Blame(culprit, cause, ("add the bias once, after the all-reduce",))
         cause = (
             "each rank holds only its own term of the reference's value, and no collective "
             "adds them up before they are used"
@@ -114,7 +123,7 @@ class _Case:
         if self._pair.kind is Kind.OUTPUT:
             combine = "sum" if term.divisor == 1 else "mean"
             advice += f'; if the ranks are meant to return terms, pass combine="{combine}"'
-        return Blame(self._with_tensor(culprit), cause, [advice])
+        return Blame(self._with_tensor(culprit), cause, (advice,))
 
     def _factor(self, culprit: Culprit) -> Blame | None:
         """A reduction, or else the result, that is a number of ranks times the reference's."""
@@ -122,19 +131,21 @@ class _Case:
         if node and not (reduction(node) or _is_joining(node) or node.op in SCALINGS):
             return None
         excess = None if self._index is None else self._wholes.excess(self._index)
-        theirs, ours = (self._pair.exact(runs.side, runs.exact) for runs in self._evidence.sides)
+        reference, candidate = (
+            self._pair.exact(runs.side, runs.exact) for runs in self._evidence.sides
+        )
         for n in (n for n in range(2, self._count + 1) if self._count % n == 0):
             for factor, words, mistake in (
                 (n, f"{n} times", "sum where they should average"),
                 (1 / n, f"1/{n} of", "average where they should sum"),
             ):
-                if excess == factor or _is_multiple(ours, theirs, factor):
+                if excess == factor or _is_multiple(candidate, reference, factor):
                     cause = f"it is exactly {words} the reference's, as if the ranks {mistake}"
                     advice = "check the reduction, and that combine= says what each rank returns"
-                    return Blame(self._with_tensor(culprit), cause, [advice])
+                    return Blame(self._with_tensor(culprit), cause, (advice,))
         if self._index is not None and self._wholes.sums_replicas(self._index):
             cause = "every rank already holds the whole value, so their sum is a multiple of it"
-            return Blame(self._with_tensor(culprit), cause, ["leave this all-reduce out"])
+            return Blame(self._with_tensor(culprit), cause, ("leave this all-reduce out",))
         return None
 
     def _order(self) -> Blame | None:
@@ -159,7 +170,7 @@ class _Case:
         if gap is None or not (made and made[0].op == "aten.cat" and _is_joining(made[0])):
             return []
         parts = gap.split([trace.nodes[parent].shape[0] for parent in made[0].parents])
-        floor = _SAME_VALUES * sizes.peak(pair.exact(CANDIDATE, trace))
+        floor = EQUAL_IN_FLOAT64 * sizes.peak(pair.exact(CANDIDATE, trace))
         return [rank for rank, part in enumerate(parts) if (part > floor).any()]
 
 
@@ -177,6 +188,10 @@ def _takes_statistics_of_a_shard(wholes: Wholes, index: int) -> bool:
     return any(twin.shape[1:] == node.shape[1:] and twin.shape > node.shape for twin in twins)
 
 
-def _is_multiple(ours: Tensor, theirs: Tensor, factor: float) -> bool:
-    alike = theirs.shape == ours.shape
-    return alike and sizes.relative(sizes.distance(ours, theirs * factor), ours) < _SAME_VALUES
+def _is_multiple(candidate: Tensor, reference: Tensor, factor: float) -> bool:
+    alike = reference.shape == candidate.shape
+    return (
+        alike
+        and sizes.relative(sizes.distance(candidate, reference * factor), candidate)
+        < EQUAL_IN_FLOAT64
+    )

@@ -12,7 +12,7 @@ from closecall.types.bits import same_bits
 from closecall.types.errors import SideError
 from closecall.types.pieces import on_rank
 from closecall.types.ranks import holders_of, laid_out, result_keys, same_result, whole_result
-from closecall.types.trace import Key, Kind, Result, RunRequest, State, Trace, Watch
+from closecall.types.trace import Key, Kind, Result, RunRequest, Side, State, Trace, Watch
 from closecall.types.wording import some
 
 
@@ -28,7 +28,7 @@ class Spread:
         self._layout = infer_layout(trace, other, self._namesakes)
         self._state: tuple[list[State], State] | None = None
 
-    def find_idle_copies(self, side: int) -> Inquiry[None]:
+    def find_idle_copies(self, side: Side) -> Inquiry[None]:
         """One rank alone may add a bias. The others' copies then rightly get no gradient."""
         lone: dict[Key, int] = {}
         for key in (key for key in result_keys(self._ranks) if key.kind is Kind.GRADIENT):
@@ -40,7 +40,7 @@ class Spread:
                 lone |= {key: trained[0]} if len(trained) == 1 else {}
         if lone:
             request = RunRequest(watch=Watch.PINNED, backward=False, fingerprints=False)
-            trace = yield Ask(side, request, "weights in use")
+            trace = yield Ask(side, request, "the ranks (weights in use)")
             read = {(node.name, node.place.rank) for node in trace.nodes}
             users = {
                 key.name: user

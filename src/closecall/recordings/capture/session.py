@@ -90,7 +90,7 @@ class Session:
             reads=tuple(witness.reads),
             declared=coarsest((trace.precision, *map(precision_of, self._dtypes))).name,
             training=outcomes.sources.training,
-            uncompiled=trace.uncompiled,
+            uncompiled=trace.compiled,
             other_threads=self._other_threads,
             notes=tuple(dict.fromkeys(self.notes)),
             rank=self._rank,

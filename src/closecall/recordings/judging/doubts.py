@@ -4,7 +4,7 @@ from enum import Flag, auto
 
 from closecall.align.results import Pair
 from closecall.align.values import Graph, Matching
-from closecall.judge import constants
+from closecall.judge.constants import Loose
 from closecall.judge.evidence import Evidence
 from closecall.judge.location.suspects import Suspects
 from closecall.recordings.judging.programs import floats_of
@@ -38,8 +38,7 @@ class Doubts:
         self._nodes = [runs.nodes for runs in evidence.sides]
         graphs = [Graph(runs.nodes, runs.pinned.precision.roundoff) for runs in evidence.sides]
         self._matchings = [Matching(graphs[side], graphs[1 - side]) for side in (0, 1)]
-        alone = constants.loose_constants(evidence.sides, evidence.pairing)
-        self._scalars = constants.loose_scalars(evidence.sides)
+        alone, self._scalars = zip(*evidence.loose, strict=True)
         self._marks: list[list[Doubt]] = []
         loose = []
         for side, nodes in enumerate(self._nodes):
@@ -53,8 +52,9 @@ class Doubts:
                 if kinships.get(index, Kinship.OTHER) is Kinship.OTHER
             }
             self._marks.append(self._mark(side, near, stored))
-            loose.append(frozenset(nodes[index].bits for index in near | stored))
-        evidence.loose_constants, evidence.loose_scalars = (loose[0], loose[1]), self._scalars
+            bits = frozenset(nodes[index].bits for index in near | stored)
+            loose.append(Loose(bits, self._scalars[side]))
+        self.loose = loose[REFERENCE], loose[CANDIDATE]
 
     def behind(self, pair: Pair) -> Doubt:
         found = Doubt.NONE
@@ -90,7 +90,7 @@ class Doubts:
         theirs = {_decision(self._nodes[1 - side], i) for i in self._recordings[1 - side].flipped}
         flipped = {i for i in recording.flipped if _decision(nodes, i) not in theirs}
         trusted = {value for node in self._nodes[1 - side] for value in floats_of(node)}
-        tainted, partners = self._evidence.sides[side].tainted, self._matchings[side].partners
+        unshadowed, partners = self._evidence.sides[side].unshadowed, self._matchings[side].partners
         reads: dict[int, list[int]] = {}
         for read in recording.reads:
             reads.setdefault(read.time, []).append(read.node)
@@ -115,7 +115,7 @@ class Doubts:
                 mark |= Doubt.LOOSE
             if not rounded:
                 trusted.update(floats_of(node))
-            if tainted[index]:
+            if unshadowed[index]:
                 mark |= Doubt.UNSEEN
             if index in near:
                 mark |= Doubt.NEAR

@@ -10,13 +10,15 @@ from torch import Tensor
 from closecall.align.values import vanishes
 from closecall.measure import sizes
 from closecall.types.graph import Node, Origin
-from closecall.types.trace import Result, RunRequest, Trace
+from closecall.types.trace import Capability, Result, RunRequest, Trace
 
 _ADDING = ("add", "add_", "sub", "sub_", "rsub")
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot")
 
 
 class RecordedSide:
+    capabilities = Capability.GRADIENTS | Capability.EXACT_VALUES
+
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
 

@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from closecall.align.names import unwrapped
-from closecall.judge.location.locator import tensor_culprit
+from closecall.judge.location.culprits import tensor_culprit
 from closecall.recordings.judging import values
 from closecall.recordings.judging.starts import Kinship, Start
 from closecall.recordings.records import Recording, Recordings, Role, step_of

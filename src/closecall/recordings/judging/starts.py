@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from closecall.align.names import Names, pair_by_name
-from closecall.judge.maths import SAME_MATHS
+from closecall.judge.exact import SAME_MATHS
 from closecall.measure import sizes
 from closecall.recordings.judging import values
 from closecall.recordings.records import Recording, Recordings, Role, Source, Value

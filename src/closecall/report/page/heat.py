@@ -6,8 +6,9 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from closecall.report.lines import cell, tensor_title
+from closecall.report.lines import cell
 from closecall.types.pictures import ErrorMap, Profile
+from closecall.types.wording import tensor_title
 
 # The style sheet has this many shades. They span up to three powers of ten below the peak.
 _SHADES, _MOST_POWERS = 9, 3

@@ -8,7 +8,7 @@ from closecall.types.finding import Finding, Verdict
 from closecall.types.roles import CANDIDATE, REFERENCE
 
 
-def diagnose_onnx(finding: Finding, trial: Trial) -> Finding | None:
+def diagnose(finding: Finding, trial: Trial) -> Finding | None:
     files = {side: as_onnx_file(trial.given[side]) for side in (CANDIDATE, REFERENCE)}
     if not any(files.values()) or not finding.worst:
         return None
@@ -19,12 +19,12 @@ def diagnose_onnx(finding: Finding, trial: Trial) -> Finding | None:
     from closecall.backends.onnx.diagnosis.suspect import Suspect
 
     suspects = [Suspect(trial, side, file) for side, file in files.items() if file]
-    in_the_graph = not finding.out_of_sight and finding.worst.exact_difference is not None
+    in_the_graph = not finding.in_runtime and finding.worst.exact_difference is not None
     if not in_the_graph:
         for suspect in suspects:
             if found := optimiser.blame(finding, suspect) or kernels.blame(finding, suspect):
                 return found
-    if finding.out_of_sight:
+    if finding.in_runtime:
         return None
     nodes = next(filter(None, (suspect.nodes_at(finding.culprit) for suspect in suspects)), None)
     notes, advice = [f"in the graph this is {nodes}"] if nodes else [], finding.advice

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from closecall.backends.jax import with_tensors
+from closecall.backends.jax.arguments import with_tensors
 from closecall.backends.onnx.file import OnnxFile
 from closecall.backends.onnx.graph import Step
 from closecall.backends.onnx.side import OnnxRuntime

@@ -1,0 +1,24 @@
+"""The last backend to be asked: any callable is taken for torch code."""
+
+import contextlib
+
+import torch
+
+from closecall.backends.jax.arguments import with_tensors
+from closecall.backends.job import Job
+from closecall.backends.torch.side import TorchSide
+from closecall.types.errors import Error
+from closecall.types.trace import Side
+
+
+def try_open(role: str, given: object, job: Job, stack: contextlib.ExitStack) -> Side:
+    if isinstance(given, torch.export.ExportedProgram):
+        given = given.module()
+    if isinstance(given, type) and issubclass(given, torch.nn.Module):
+        raise Error(f"The {role} is the class {given.__name__}. Pass an instance of it.")
+    if not callable(given):
+        raise Error(
+            f"The {role} is a {type(given).__name__}, which cannot be called. Pass the module or "
+            "function that computes the result, and its inputs as args."
+        )
+    return TorchSide(role, given, with_tensors(job))

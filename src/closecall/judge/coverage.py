@@ -1,0 +1,99 @@
+"""What a comparison's results cover. `gradients` does the same for the backward pass."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from closecall.align.results import Pair, Pairing
+from closecall.judge.asks import Traces
+from closecall.judge.evidence import Evidence
+from closecall.measure import sizes
+from closecall.types.coverage import Coverage, Gap
+from closecall.types.errors import SideError
+from closecall.types.graph import Origin
+from closecall.types.precision import is_float
+from closecall.types.roles import REFERENCE, ROLES
+from closecall.types.trace import Kind
+from closecall.types.wording import count, some
+
+
+def counts(pairing: Pairing, traces: Traces) -> str:
+    kinds = [pair.kind for pair in pairing.pairs]
+    gradients = count(kinds.count(Kind.GRADIENT), "gradient")
+    if not any(trace.differentiable for trace in traces):
+        gradients = "no gradients"
+    parts = [count(kinds.count(Kind.OUTPUT), "output"), gradients]
+    parts.append(count(len(pairing.matches), "state tensor"))
+    if changed := kinds.count(Kind.AFTER):
+        parts.append(f"{count(changed, 'tensor')} that the call changes")
+    return ", ".join(parts)
+
+
+def of_results(pairing: Pairing, traces: Traces) -> Coverage:
+    given = [t for trace in traces for t in (*trace.state.tensors.values(), *trace.inputs.values())]
+    results = (result.real for trace in traces for result in trace.results.values())
+    integers_only = any(map(is_float, given)) and not any(map(is_float, results))
+    scope = "Integers only, which hide a small bug: return the scores behind them."
+    return Coverage(
+        scope=(scope,) * integers_only,
+        skipped=tuple(_unpaired_changes(pairing, traces)),
+        gaps=(
+            *dict.fromkeys(gap for trace in traces for gap in trace.gaps),
+            *_nothing_to_compare(pairing, traces),
+        ),
+    )
+
+
+def of_shadows(evidence: Evidence) -> Iterator[str]:
+    """How sharply the results were compared."""
+    missing = []
+    for runs in evidence.sides:
+        ops = dict.fromkeys(n.op for n in runs.pinned.nodes if n.origin is Origin.UNSHADOWED)
+        if runs.pinned.compiled:
+            ops["compiled code"] = None
+        if ops:
+            missing.append(f"{some(ops)} in the {ROLES[runs.side]}")
+    if missing:
+        yield f"no float64 shadow for {' or '.join(missing)}"
+        return
+    yield "every op has a float64 shadow"
+    if any(runs.other_runtime for runs in evidence.sides):
+        yield "a fault of the runtime itself shows only above its noise"
+
+
+def unobserved(error: SideError) -> Coverage:
+    what = f"the bits are equal, but they could hide other maths, and no shadow could run: {error}"
+    return Coverage(gaps=(Gap(what, "compare a part of the program that can be observed"),))
+
+
+def _nothing_to_compare(pairing: Pairing, traces: Traces) -> Iterator[Gap]:
+    reals = {pair: pair.real(REFERENCE, traces[REFERENCE]) for pair in pairing.pairs}
+    outputs = [pair for pair in reals if pair.kind is Kind.OUTPUT and reals[pair].numel()]
+    inputs = [tensor for tensor in traces[REFERENCE].inputs.values() if tensor.ndim]
+    if not outputs or (inputs and not any(tensor.numel() for tensor in inputs)):
+        what = f"every {'input' if outputs else 'output'} is empty, so no values were compared"
+        yield Gap(what, "give inputs for which the results have elements")
+        return
+
+    def is_sentinel(pair: Pair) -> bool:
+        """As in `best_loss = inf`, beside other outputs."""
+        return len(outputs) > 1 and reals[pair].numel() == 1 and bool(reals[pair].isinf())
+
+    lost = [pair for pair, real in reals.items() if _has_no_finite_element(real)]
+    if titles := [pair.title for pair in lost if pair not in outputs or not is_sentinel(pair)]:
+        what = f"every element of {some(titles)} is NaN or infinite"
+        yield Gap(what, "give inputs that keep the results finite, or leave those out with select=")
+
+
+def _has_no_finite_element(tensor: Tensor) -> bool:
+    if not (is_float(tensor) and tensor.numel()):
+        return False
+    # One finite element settles it, and that is nearly always the first.
+    first = tensor[(0,) * tensor.ndim]
+    return not (sizes.wide(first).isfinite().any() or sizes.wide(tensor).isfinite().any())
+
+
+def _unpaired_changes(pairing: Pairing, traces: Traces) -> Iterator[str]:
+    for side, role in enumerate(ROLES):
+        if names := pairing.unpaired(Kind.AFTER, side, traces[side]):
+            yield f"what the call does to {some(names)} in the {role}, which nothing matches"

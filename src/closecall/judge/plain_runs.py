@@ -1,0 +1,95 @@
+"""Runs without a shadow. They give the results that the user really gets."""
+
+import dataclasses
+
+from closecall.align.results import Pairing
+from closecall.align.weights import Relation
+from closecall.judge.asks import Ask, Inquiry, Traces
+from closecall.judge.observed import Observed
+from closecall.types.bits import same_bits
+from closecall.types.errors import SideError
+from closecall.types.roles import CANDIDATE, REFERENCE, ROLES
+from closecall.types.trace import Capability, Key, Kind, RunRequest, Side, Trace
+
+
+def first_runs(
+    sides: tuple[Side, Side], backward: bool | None, *, warm: bool = False
+) -> Inquiry[tuple[RunRequest, Traces]]:
+    """The candidate's request, which names the outputs as the reference does, and both traces."""
+    request = RunRequest(backward=backward is not False, warm=warm)
+    reference = yield Ask(sides[REFERENCE], request, "the reference (plain run)")
+    # Until a distributed side has been laid out, each of its ranks has outputs of its own.
+    unmerged = Capability.RANKS in sides[REFERENCE].capabilities
+    results = (reference.ranks[0] if unmerged else reference).results
+    request = dataclasses.replace(
+        request,
+        output_names=tuple(key.name for key in results if key.kind is Kind.OUTPUT),
+        backward=reference.backward or bool(backward),
+    )
+    candidate = yield Ask(sides[CANDIDATE], request, "the candidate (plain run)")
+    return request, (reference, candidate)
+
+
+def next_call_differs(
+    sides: tuple[Side, Side], request: RunRequest, traces: Traces
+) -> Inquiry[bool]:
+    warm = dataclasses.replace(request, warm=True)
+    for side, role, first in zip(sides, ROLES, traces, strict=True):
+        if first.remembers and not repeats(
+            first, (yield Ask(side, warm, f"the {role} (second call)"))
+        ):
+            return True
+    return False
+
+
+def all_bits_equal(pairing: Pairing, traces: Traces) -> bool:
+    same_state = all(
+        match.relation is Relation.EQUAL and match.settled for match in pairing.matches
+    )
+    return same_state and all(pair.same_bits(*enumerate(traces)) for pair in pairing.pairs)
+
+
+def second_look(
+    sides: tuple[Side, Side], request: RunRequest, traces: Traces
+) -> Inquiry[tuple[Trace, bool]]:
+    """Equal bits can be luck: unwritten memory that was right, or a fault that rounds away.
+
+    Returns the candidate's call on poisoned memory, and whether both sides run the same program.
+    """
+    poisoned = dataclasses.replace(request, poison=True)
+    listing = dataclasses.replace(poisoned, dispatched=True, list_ops=True)
+    try:
+        candidate = yield Ask(sides[CANDIDATE], listing, "the candidate (list of ops)")
+        same_program = (
+            candidate.program is not None
+            and candidate.program
+            == (yield Ask(sides[REFERENCE], listing, "the reference (list of ops)")).program
+        )
+    except SideError:
+        same_program = False
+    else:
+        # Listing sets compiled code and some fast paths aside. Otherwise it is a second call too.
+        if not traces[CANDIDATE].compiled and repeats(traces[CANDIDATE], candidate):
+            return candidate, same_program
+    return (yield Ask(sides[CANDIDATE], poisoned, "the candidate (second call)")), same_program
+
+
+def on_poisoned_memory(runs: Observed) -> Inquiry[Observed]:
+    """Code that the shadow cannot see into may read memory that happened to be right."""
+    if not any(runs.unshadowed):
+        return runs
+    first, second = runs.plain, (yield runs.ask("second call", poison=True))
+    if _keys(second) != _keys(first, second.backward) or repeats(first, second):
+        return runs
+    plain = dataclasses.replace(first, results=first.results | second.results)
+    return dataclasses.replace(runs, plain=plain)
+
+
+def repeats(first: Trace, second: Trace) -> bool:
+    return _keys(first, second.backward) == _keys(second) and all(
+        same_bits(first.results[key].real, result.real) for key, result in second.results.items()
+    )
+
+
+def _keys(trace: Trace, backward: bool = True) -> set[Key]:
+    return {key for key in trace.results if backward or key.kind is not Kind.GRADIENT}
