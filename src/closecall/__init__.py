@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from closecall.training import compare_training
     from closecall.workers.spec import Process
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Culprit",
     "Distributed",

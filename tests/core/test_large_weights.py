@@ -1,8 +1,6 @@
 """What saves memory on large weights must change no answer."""
 
 import copy
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -11,7 +9,6 @@ from torch import nn
 import closecall
 from closecall.align.weights import Relation, relate
 from closecall.backends.torch.snapshot import Snapshot
-from closecall.host.heap import HeapRoom, glibc
 from closecall.shadow import vocabularies
 
 
@@ -75,42 +72,3 @@ def test_one_other_element_in_the_last_block_is_other_state(dtype):
     assert relate(weight, cast) is not Relation.DIFFERS
     cast[-1, -1] += 1
     assert relate(weight, cast) is Relation.DIFFERS
-
-
-ROOM = """
-import resource, torch
-from closecall.sides.heap import HeapRoom
-
-def faults():
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    torch.ones(2**25)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
-
-def resident():
-    return int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
-
-start = resident()
-with HeapRoom() as room:
-    room._faults_before = -10**9
-    room.make_if_needed()
-    counts = [faults() for _ in range(12)]
-    held = resident() - start
-print(min(counts), held, resident() - start)
-"""
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not glibc(), reason="only glibc's heap is given room")
-def test_the_heap_keeps_its_pages_for_a_study_and_then_gives_them_back():
-    run = subprocess.run([sys.executable, "-c", ROOM], check=True, capture_output=True)
-    faults, held, left = map(int, run.stdout.split())
-    assert faults < 32
-    assert left < 2**25 < held
-
-
-def test_no_room_is_taken_from_an_allocator_that_fills_every_block(monkeypatch):
-    monkeypatch.setenv("MALLOC_PERTURB_", "1")
-    with HeapRoom() as room:
-        room._faults_before = -(10**9)
-        room.make_if_needed()
-        assert not room._blocks

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from closecall.backends.local import build_side
 from torch import Tensor, nn
 
 from closecall.backends.job import Job
-from closecall.backends.local import build_side
 from closecall.shadow.call import wide_dtype
 from closecall.shadow.private import TorchDispatchMode, has_storage
 from closecall.shadow.storage import laid_over, whole

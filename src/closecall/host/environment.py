@@ -6,11 +6,11 @@ import importlib.metadata
 import os
 import platform
 import sys
-from collections.abc import Callable
 
 import torch
 
-_ALWAYS = ("closecall", "numpy")
+from closecall.host.flags import changed_flags, read_flags
+
 # Listed only if the program has imported them.
 _LIBRARIES = (
     "accelerate",
@@ -53,40 +53,39 @@ _VARIABLES = (
     "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
     "XLA_FLAGS",
 )
-_SETTINGS: dict[str, Callable[[], object]] = {
-    "CPU capability": torch.backends.cpu.get_cpu_capability,
-    "threads": torch.get_num_threads,
-    "default dtype": torch.get_default_dtype,
-    "deterministic algorithms": torch.are_deterministic_algorithms_enabled,
-    "float32 matmul precision": torch.get_float32_matmul_precision,
-    "mkldnn": lambda: torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled,
-}
-_CUDA_SETTINGS: dict[str, Callable[[], object]] = {
-    "CUDA": lambda: torch.version.cuda or torch.version.hip,
-    "cuDNN": torch.backends.cudnn.version,
-    "cudnn.allow_tf32": lambda: torch.backends.cudnn.allow_tf32,
-    "cudnn.benchmark": lambda: torch.backends.cudnn.benchmark,
-    "cudnn.deterministic": lambda: torch.backends.cudnn.deterministic,
-    "bfloat16 reduced precision reduction": lambda: (
-        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction
-    ),
-    "float16 reduced precision reduction": lambda: (
-        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction
-    ),
-}
+# Flags that are listed even at their defaults.
+_USUAL_FLAGS = (
+    "threads",
+    "default dtype",
+    "deterministic algorithms",
+    "float32 matmul precision",
+    "mkldnn",
+)
+_USUAL_CUDA_FLAGS = (
+    "cudnn.allow_tf32",
+    "cudnn.benchmark",
+    "cudnn.deterministic",
+    "bfloat16 reduced precision reduction",
+    "float16 reduced precision reduction",
+)
 
 
 def describe_environment() -> dict[str, str]:
     """Versions, hardware, flags and environment variables. It starts no accelerator."""
     found = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    for name in (*_ALWAYS, *(name for name in _LIBRARIES if name in sys.modules)):
+    for name in ("closecall", "numpy", *(name for name in _LIBRARIES if name in sys.modules)):
         found[name] = _version(name)
     found["platform"] = f"{platform.system()} {platform.machine()}"
     found["devices"] = ", ".join(_devices())
-    for name, read in (_SETTINGS | (_CUDA_SETTINGS if torch.cuda.is_initialized() else {})).items():
-        # The TF32 getters raise once a program has mixed the old and the new API.
-        with contextlib.suppress(RuntimeError):
-            found[name] = str(read()).removeprefix("torch.")
+    found["CPU capability"] = torch.backends.cpu.get_cpu_capability()
+    listed = {*_USUAL_FLAGS, *changed_flags()} - {"grad mode"}
+    if torch.cuda.is_initialized():
+        found["CUDA"] = str(torch.version.cuda or torch.version.hip)
+        found["cuDNN"] = str(torch.backends.cudnn.version())
+        listed.update(_USUAL_CUDA_FLAGS)
+    for name, value in read_flags().items():
+        if name in listed and value is not None:
+            found[name] = str(value).removeprefix("torch.")
     return found | {name: os.environ[name] for name in _VARIABLES if name in os.environ}
 
 

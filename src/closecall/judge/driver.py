@@ -2,7 +2,6 @@
 
 from typing import TypeVar
 
-from closecall.host.heap import HeapRoom
 from closecall.host.progress import Progress
 from closecall.judge.asks import Inquiry
 from closecall.types.errors import SideError
@@ -11,12 +10,11 @@ T = TypeVar("T")
 
 
 def drive(inquiry: Inquiry[T]) -> T:
-    with Progress() as progress, HeapRoom() as room:
+    with Progress() as progress:
         try:
             ask = next(inquiry)
             while True:
                 progress.say(f"running {ask.purpose}")
-                room.make_if_needed()
                 try:
                     trace = ask.side.run(ask.request)
                 except SideError as error:

@@ -70,7 +70,7 @@ class _Server:
     def apply(self, function: Callable[..., Any], *arguments: object) -> Any:
         return function(*arguments)
 
-    def load(self, target: str, arrays: str, path: list[str]) -> Greeting:
+    def load(self, target: str, arrays: str, path: list[str], flags: bytes | None) -> Greeting:
         sys.path += [entry for entry in path if entry not in sys.path]
         file, _, self._name = target.rpartition(":")
         try:
@@ -80,14 +80,17 @@ class _Server:
                 f'arrays="{arrays}" needs torch 2.8 or newer in {sys.executable}: {error}. '
                 'For a side that works on NumPy arrays, pass arrays="numpy".'
             ) from error
+        if flags:
+            # Before the target runs, so that its own settings win.
+            importlib.import_module("closecall.host.flags").apply_flags(pickle.loads(flags))
         self._factory: Any = getattr(_load_file(Path(file)), self._name, None)
         if not callable(self._factory):
             raise Error(f"{file} defines no function {self._name}. Name one that returns the side.")
         return Greeting(sys.version_info[:2], own_modules())
 
-    def start(self, role: str, options: bytes, *parcels: bytes) -> Any:
+    def start(self, role: str, options: bytes, *payloads: bytes) -> Any:
         with user_code(f"Unpacking what was sent to the {role}"):
-            keywords, *job = map(pickle.loads, (options, *parcels))
+            keywords, *job = map(pickle.loads, (options, *payloads))
         with user_code(f"The {role}'s factory {self._name}()"):
             side = self._factory(**keywords)
         if side is None:
@@ -112,6 +115,6 @@ def _load_file(file: Path) -> types.ModuleType:
 
 
 def _print_user_frames(error: BaseException) -> None:
-    ours = (str(Path(__file__).parents[1]), "<frozen", contextlib.__file__)
+    own = (str(Path(__file__).parents[1]), "<frozen", contextlib.__file__)
     frames = traceback.extract_tb(error.__traceback__)
-    traceback.print_list([frame for frame in frames if not frame.filename.startswith(ours)])
+    traceback.print_list([frame for frame in frames if not frame.filename.startswith(own)])

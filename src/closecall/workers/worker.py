@@ -53,10 +53,10 @@ def start_worker(role: str, spec: Process) -> Iterator["Worker"]:
     with contextlib.ExitStack() as stack:
         # A file, because a pipe that fills up would stall a talkative worker.
         log = stack.enter_context(tempfile.TemporaryFile())
-        with contextlib.ExitStack() as theirs:
-            their_requests, requests = _pipe(theirs, stack)
-            replies, their_replies = _pipe(stack, theirs)
-            keeper = _launch(spec, (their_requests.fileno(), their_replies.fileno()), log)
+        with contextlib.ExitStack() as workers_ends:
+            worker_reads, requests = _pipe(workers_ends, stack)
+            replies, worker_writes = _pipe(stack, workers_ends)
+            keeper = _launch(spec, (worker_reads.fileno(), worker_writes.fileno()), log)
             stack.callback(_stop, keeper, bootstrap.STOP)
         os.set_blocking(requests.fileno(), False)
         yield Worker(role, spec, keeper, (requests, replies), log)

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import os
-import select
+import selectors
 import sys
 import tempfile
 import time
@@ -26,7 +26,7 @@ _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 @contextlib.contextmanager
-def start_crew(role: str, spec: Distributed) -> Iterator["RankGroup"]:
+def start_ranks(role: str, spec: Distributed) -> Iterator["RankGroup"]:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="closecall-ranks-")))
         workers = []
@@ -71,7 +71,7 @@ class RankGroup:
         failures: dict[int, Error] = {}
         last_news = time.monotonic()
         while pending:
-            for worker in select.select(list(pending), [], [], _SECONDS_PER_POLL)[0]:
+            for worker in _with_answers(list(pending)):
                 rank = pending.pop(worker)
                 try:
                     answers[rank] = worker.collect(self._workers[0].deadline())
@@ -102,6 +102,14 @@ class RankGroup:
         if pending and deadline is not None and time.monotonic() > deadline:
             # The ranks that wait in a collective are only held up by the one that does not.
             raise self._workers[min(pending, key=lambda r: waits[r] is not None)].stop_hung()
+
+
+def _with_answers(workers: list[Worker]) -> list[Worker]:
+    """Not `select.select`, which refuses file descriptors from 1,024 up."""
+    with selectors.DefaultSelector() as selector:
+        for worker in workers:
+            selector.register(worker, selectors.EVENT_READ, worker)
+        return [key.data for key, _ in selector.select(_SECONDS_PER_POLL)]
 
 
 def _first_cause(failures: dict[int, Error], count: int) -> Error:

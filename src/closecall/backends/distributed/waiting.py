@@ -19,7 +19,7 @@ _SECONDS_PER_TICK = 0.5
 _SECONDS_TO_DEADLOCK = 4
 # The share of a core that gloo's polling and this watcher use is far below this.
 _IDLE = 0.03
-_OURS = str(Path(__file__).parents[2]) + os.sep
+_PACKAGE = str(Path(__file__).parents[2]) + os.sep
 _COLLECTIVES = (f"{TORCH_FOLDER}distributed{os.sep}", f"{TORCH_FOLDER}nn{os.sep}parallel{os.sep}")
 # Reading from a slow disk is idle too.
 _CHECKPOINTS = f"{TORCH_FOLDER}distributed{os.sep}checkpoint{os.sep}"
@@ -96,7 +96,7 @@ def _look(thread: int) -> tuple[object, str | None]:
         return spot, None
     for frame in frames:
         code = frame.f_code
-        if not code.co_filename.startswith((TORCH_FOLDER, _OURS, "<")):
+        if not code.co_filename.startswith((TORCH_FOLDER, _PACKAGE, "<")):
             return spot, f"{code.co_filename}:{frame.f_lineno}, in {code.co_qualname}"
     in_backward = any(frame.f_code.co_name == _BLOCKING[-1] for frame in frames)
     return spot, "a reduction of gradients" if in_backward else "the joining of the results"

@@ -7,6 +7,7 @@ import sys
 from closecall.backends.jax.arguments import with_tensors
 from closecall.backends.job import Job
 from closecall.backends.process.array_side import ArraySide
+from closecall.host.flags import PLACEMENT, changed_flags
 from closecall.types.errors import Error
 from closecall.types.trace import Capability, RunRequest, Side, State, Trace
 from closecall.workers.packing import by_value, own_modules, pack
@@ -24,25 +25,31 @@ def try_open(role: str, given: object, job: Job, stack: contextlib.ExitStack) ->
 
 def load_target(worker: Worker, spec: Process) -> Greeting:
     path = sys.path if spec.python == sys.executable else []
-    greeting: Greeting = worker.call("load", spec.target, spec.arrays, path)
+    flags = callers_flags() if spec.arrays == "torch" else None
+    greeting: Greeting = worker.call("load", spec.target, spec.arrays, path, flags)
     return greeting
 
 
+def callers_flags() -> bytes:
+    """A side in a worker runs under the same switches as one in this process."""
+    return pack({name: value for name, value in changed_flags().items() if name not in PLACEMENT})
+
+
 def start_side(role: str, spec: Process, job: Job, worker: Worker, greeting: Greeting) -> Side:
-    abilities = worker.call("start", role, *parcels(role, spec, job, greeting))
+    abilities = worker.call("start", role, *payloads(role, spec, job, greeting))
     if spec.arrays == "numpy":
         return ArraySide(role, worker, abilities, job)
     return RemoteSide(worker, abilities)
 
 
-def parcels(role: str, spec: Process, job: Job, greeting: Greeting) -> list[bytes]:
+def payloads(role: str, spec: Process, job: Job, greeting: Greeting) -> list[bytes]:
     """The factory's options, then what the worker's host is built from."""
-    post = _Post(role, greeting, as_arrays=spec.arrays == "numpy")
-    options = post.data("options", spec.options)
+    packer = _Packer(role, greeting, as_arrays=spec.arrays == "numpy")
+    options = packer.data("options", spec.options)
     if spec.arrays == "numpy":
         return [options, pack(job.seed)]
-    data = post.data("arguments", dataclasses.replace(job, loss=None, select=None))
-    return [options, data, post.code("loss", job.loss), post.code("select", job.select)]
+    data = packer.data("arguments", dataclasses.replace(job, loss=None, select=None))
+    return [options, data, packer.code("loss", job.loss), packer.code("select", job.select)]
 
 
 class RemoteSide:
@@ -57,7 +64,7 @@ class RemoteSide:
         return trace
 
 
-class _Post:
+class _Packer:
     """Packs the user's objects, whose modules the worker may be unable to import."""
 
     def __init__(self, role: str, greeting: Greeting, *, as_arrays: bool) -> None:

@@ -16,7 +16,8 @@ from closecall.backends.torch.discovery import Holdings, Root, find_roots, used_
 from closecall.backends.torch.perturbations import perturb_inputs
 from closecall.backends.torch.run import LOSS, Run
 from closecall.backends.torch.snapshot import Snapshot
-from closecall.host.global_state import poisoned_memory, seeded_and_restored
+from closecall.host.global_state import seeded_and_restored
+from closecall.host.poison import poisoned_memory
 from closecall.shadow import private, pytrees
 from closecall.shadow.escapes import uncompiled
 from closecall.shadow.memory import Named
