@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from closecall.types.trace import Watch
 from tests.gpu.models import GPU, convnet, randn
-from tests.shadow.twin import TOLERANCE, Program, gap, opaque_ops
+from tests.shadow.native import TOLERANCE, Program, gap, unshadowed_ops
 
 FLASH, EFFICIENT, CUDNN = (
     SDPBackend.FLASH_ATTENTION,
@@ -21,7 +21,7 @@ FLASH, EFFICIENT, CUDNN = (
 def assert_shadowed(program, kernel):
     exact = program.run(Watch.EXACT)
     assert any(kernel in node.op for node in exact.nodes), {node.op for node in exact.nodes}
-    assert opaque_ops(exact) == []
+    assert unshadowed_ops(exact) == []
     assert gap(exact, program.native()) < TOLERANCE
 
 

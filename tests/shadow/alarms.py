@@ -11,7 +11,7 @@ import closecall
 from closecall.shadow.call import map_tensors
 from closecall.shadow.private import has_storage
 from tests.shadow import databases
-from tests.shadow.twin import Program
+from tests.shadow.native import Program
 
 
 def _there_and_back(tensor: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch.testing._internal import common_methods_invocations as ops
 from torch.testing._internal.common_modules import module_db
 
-from tests.shadow.twin import Program
+from tests.shadow.native import Program
 
 # Samples come in runs of near twins, so those taken are spread over this many.
 _SAMPLES_SEEN = 60

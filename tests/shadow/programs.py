@@ -11,7 +11,7 @@ from torch._higher_order_ops.scan import scan
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
-from tests.shadow.twin import Program
+from tests.shadow.native import Program
 
 PROGRAMS: dict[str, Callable[[], Program]] = {}
 

@@ -15,7 +15,15 @@ from closecall.types.precision import FLOAT32
 from closecall.types.trace import Trace, Watch
 from tests.shadow import databases
 from tests.shadow.databases import Entry
-from tests.shadow.twin import SHAKES, TOLERANCE, EmptyMode, Program, gap, opaque_ops, same_real
+from tests.shadow.native import (
+    PERTURBATIONS,
+    TOLERANCE,
+    EmptyMode,
+    Program,
+    gap,
+    same_real,
+    unshadowed_ops,
+)
 
 # A gap this large is another sign or branch, and not the rounding of one op.
 _JUMP = 0.05
@@ -27,7 +35,7 @@ class Outcome(StrEnum):
     CRASHED = "crashed"
     DISTURBED = "disturbed"
     WRONG = "wrong"
-    OPAQUE = "opaque"
+    UNSHADOWED = "unshadowed"
     ADRIFT = "pinned shadow far from the real result"
     OTHER_DRAWS = "not comparable: float64 draws other random numbers"
     COVERED = "covered"
@@ -50,14 +58,14 @@ def check(program: Program, *, perturbation: bool) -> tuple[Outcome, str]:
         return Outcome.NO_RUN, str(error)
     try:
         exact, pinned = program.run(Watch.EXACT), program.run(Watch.PINNED, fingerprints=False)
-        for noise in SHAKES if perturbation else ():
+        for noise in PERTURBATIONS if perturbation else ():
             program.run(Watch.PINNED, perturbation=noise, off_ties=True, fingerprints=False)
     except Exception as error:
         return Outcome.CRASHED, str(error)
     if not _undisturbed(program, plain, pinned, exact):
         return Outcome.DISTURBED, ""
-    if unseen := opaque_ops(exact) or opaque_ops(pinned):
-        return Outcome.OPAQUE, ", ".join(unseen)
+    if unshadowed := unshadowed_ops(exact) or unshadowed_ops(pinned):
+        return Outcome.UNSHADOWED, ", ".join(unshadowed)
     distance, drift = gap(exact, native), gap(pinned, plain)
     if distance >= TOLERANCE and not _draws_variates(exact):
         return Outcome.WRONG, f"{distance:.1e}"

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from closecall.types.trace import Watch
-from tests.shadow.twin import TOLERANCE, Program, gap, opaque_ops
+from tests.shadow.native import TOLERANCE, Program, gap, unshadowed_ops
 
 
 def in_place(op):
@@ -51,7 +51,7 @@ JUMPS = {
 def test_a_jump_is_counted_and_pinned(name):
     program = Program(lambda x: JUMPS[name](x - 1e-9 - 1), (torch.ones(2),))
     plain, pinned, exact = program.run(), program.run(Watch.PINNED), program.run(Watch.EXACT)
-    assert opaque_ops(pinned) == opaque_ops(exact) == []
+    assert unshadowed_ops(pinned) == unshadowed_ops(exact) == []
     assert pinned.decides
     assert pinned.flips > 0
     assert gap(pinned, plain) < 1e-6

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from closecall.types.trace import Watch
-from tests.shadow.twin import TOLERANCE, Program, gap, opaque_ops, same_real
+from tests.shadow.native import TOLERANCE, Program, gap, same_real, unshadowed_ops
 
 # Two ways of writing one draw.
 PAIRS = {
@@ -34,7 +34,7 @@ def test_one_draw_has_one_shadow_and_leaves_the_stream_alone(name):
     traces = [program.run(Watch.EXACT) for program in programs]
     for program, trace in zip(programs, traces, strict=True):
         assert same_real(trace, program.run())
-        assert opaque_ops(trace) == []
+        assert unshadowed_ops(trace) == []
     first, second = (next(iter(trace.results.values())).exact for trace in traces)
     assert (first - second).abs().max() < TOLERANCE
 

@@ -6,7 +6,7 @@ import torch
 
 import closecall
 from closecall.types.trace import Watch
-from tests.shadow.twin import Program, assert_shadowed, opaque_ops, same_real
+from tests.shadow.native import Program, assert_shadowed, same_real, unshadowed_ops
 
 _NUMBERS = itertools.count()
 
@@ -28,7 +28,7 @@ def x():
 
 
 def test_an_op_without_a_rule_is_opaque(third, x):
-    assert opaque_ops(Program(lambda t: third(t), (x,)).run(Watch.EXACT))
+    assert unshadowed_ops(Program(lambda t: third(t), (x,)).run(Watch.EXACT))
 
 
 def test_a_rule_gives_it_a_shadow(third, x):
@@ -62,7 +62,7 @@ def test_an_op_that_writes_to_its_argument(x, ruled):
         assert_shadowed(program)
     else:
         observed = program.run(Watch.EXACT)
-        assert opaque_ops(observed)
+        assert unshadowed_ops(observed)
         assert same_real(observed, program.run())
 
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from tests.shadow.native import assert_shadowed
 from tests.shadow.programs import PROGRAMS
-from tests.shadow.twin import assert_shadowed
 
 # The plain run of these goes through the compiler's front end.
 _SLOW = ("branches", "branch_with_gradients", "loop", "scan_and_map", "flexible_attention")

@@ -11,7 +11,7 @@ from closecall.shadow import rules
 from closecall.shadow.call import Call, plan_for
 from closecall.shadow.rules import attention
 from closecall.types.trace import Watch
-from tests.shadow.twin import TOLERANCE, Program, gap, opaque_ops
+from tests.shadow.native import TOLERANCE, Program, gap, unshadowed_ops
 
 aten = torch.ops.aten
 
@@ -169,5 +169,5 @@ def test_the_shadow_keeps_the_real_meaning(name):
             pytest.skip(str(error))
         raise
     pinned = program.run(Watch.PINNED)
-    assert opaque_ops(pinned) == []
+    assert unshadowed_ops(pinned) == []
     assert gap(pinned, plain) < 1e-5

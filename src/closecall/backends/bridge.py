@@ -12,7 +12,7 @@ from torch import Tensor
 
 from closecall.shadow import private
 from closecall.shadow.call import widen
-from closecall.shadow.memory import Unseen
+from closecall.shadow.memory import UnshadowedOp
 from closecall.shadow.observer import Observer
 from closecall.shadow.op_list import OpList
 from closecall.types.graph import Origin, Place
@@ -48,9 +48,9 @@ class Recorder:
 
     def constant(self, real: Tensor, name: str | None = None, *, weight: bool = False) -> Value:
         """Use the exact value that this returns: the judge may have seeded or shaken it."""
-        outer, self._memory.unseen = self._memory.unseen, None
+        outer, self._memory.latest_unshadowed = self._memory.latest_unshadowed, None
         index = self._memory.node_of(real := real.detach(), self.place)
-        self._memory.unseen = outer
+        self._memory.latest_unshadowed = outer
         node = self._memory.nodes[index]
         node.name = name
         if weight and is_float(real):
@@ -89,7 +89,7 @@ class Recorder:
         """A result that has no float64 form. The shadow starts again from it."""
         real = real.clone(memory_format=torch.contiguous_format)
         cell = self._memory.start(real)
-        self._memory.restart(real, Unseen(op, place, _nodes(parents)))
+        self._memory.restart(real, UnshadowedOp(op, place, _nodes(parents)))
         return Value(real, self._memory.exact(real), cell.node)
 
     def step(

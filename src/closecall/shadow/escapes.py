@@ -55,22 +55,22 @@ class Listener(Protocol):
 
 
 @contextlib.contextmanager
-def noticing_escapes(mode: private.TorchDispatchMode, unseen: Listener) -> Iterator[None]:
+def noticing_escapes(mode: private.TorchDispatchMode, unshadowed: Listener) -> Iterator[None]:
     """NumPy, Python lists, Triton and CUDA graphs get at values without passing the dispatcher."""
 
     def leave(label: str, original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         if private.has_storage(tensor) and is_float(tensor):
             with private.unwatched():
-                unseen.escaped(tensor.detach(), label)
+                unshadowed.escaped(tensor.detach(), label)
         return original(tensor, *args, **kwargs)
 
     def launch(original: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         operands = list(filter(private.has_storage, tensors_in((*args, *kwargs.values()))))
         run = functools.partial(original, kernel, *args, **kwargs)
-        return unseen.launched(f"the Triton kernel {kernel.__name__}", operands, run)
+        return unshadowed.launched(f"the Triton kernel {kernel.__name__}", operands, run)
 
     def replay(original: Any, graph: object) -> Any:
-        unseen.replayed("the replay of a CUDA graph")
+        unshadowed.replayed("the replay of a CUDA graph")
         return original(graph)
 
     with contextlib.ExitStack() as stack:

@@ -39,7 +39,7 @@ class Named(NamedTuple):
     tensor: Tensor
 
 
-class Unseen(NamedTuple):
+class UnshadowedOp(NamedTuple):
     """Code that the dispatcher does not show, and the nodes that it was given."""
 
     label: str
@@ -55,12 +55,12 @@ class ShadowMemory:
         self.constants: dict[int, Tensor] = {}
         self.perturber = Perturber(request.perturbation) if request.perturbation else None
         # The latest code to take values out of sight. New values may have come from it.
-        self.unseen: Unseen | None = None
+        self.latest_unshadowed: UnshadowedOp | None = None
         self._request, self._backlog = request, Backlog()
-        self._cells: weakref.WeakKeyDictionary[UntypedStorage, ShadowStorage] = (
+        self._shadows: weakref.WeakKeyDictionary[UntypedStorage, ShadowStorage] = (
             weakref.WeakKeyDictionary()
         )
-        self._foreign = WeakIdKeyDictionary()
+        self._storageless = WeakIdKeyDictionary()
         self._named: dict[UntypedStorage, list[Named]] = {}
         self.name(named)
         # Raw kernels write into buffers and inputs, even before any op has read them.
@@ -83,73 +83,81 @@ class ShadowMemory:
         self._backlog.settle()
         return self.nodes
 
-    def cell(self, tensor: Tensor) -> ShadowStorage:
-        return self._cells[tensor.untyped_storage()]
+    def shadow_of(self, tensor: Tensor) -> ShadowStorage:
+        return self._shadows[tensor.untyped_storage()]
 
     def knows(self, tensor: Tensor) -> bool:
-        return tensor.untyped_storage() in self._cells
+        return tensor.untyped_storage() in self._shadows
 
     def exact(self, tensor: Tensor) -> Tensor:
-        cell = self._cells.get(tensor.untyped_storage())
+        shadow = self._shadows.get(tensor.untyped_storage())
         return (
-            cell.read(tensor) if cell and cell.dtype == component(tensor.dtype) else widen(tensor)
+            shadow.read(tensor)
+            if shadow and shadow.dtype == component(tensor.dtype)
+            else widen(tensor)
         )
 
     def node_of(self, tensor: Tensor, place: Place, *, verify: bool = True) -> int:
         """The node of a tensor that is being read. Its shadow is up to date afterwards."""
-        cell = self._cells.get(tensor.untyped_storage()) or self._first_sight(tensor, place)
-        if verify and cell.dtype != component(tensor.dtype):
-            return self._reinterpreted(tensor, cell, place)
-        if verify and cell.was_overwritten(tensor):
-            cell.restart(tensor)
-            made = self.nodes[cell.node]
-            earlier = (cell.node, len(self.nodes) - 1)
-            self.restart(tensor, self.unseen or Unseen(RAW_WRITE, made.place, earlier), cell.node)
-        if verify and self.nodes[cell.node].partial:
+        shadow = self._shadows.get(tensor.untyped_storage()) or self._first_sight(tensor, place)
+        if verify and shadow.dtype != component(tensor.dtype):
+            return self._reinterpreted(tensor, shadow, place)
+        if verify and shadow.was_overwritten(tensor):
+            shadow.restart(tensor)
+            made = self.nodes[shadow.node]
+            earlier = (shadow.node, len(self.nodes) - 1)
+            self.restart(
+                tensor,
+                self.latest_unshadowed or UnshadowedOp(RAW_WRITE, made.place, earlier),
+                shadow.node,
+            )
+        if verify and self.nodes[shadow.node].partial:
             # The last op stands for the slice that it wrote, not for what is read now.
-            self.viewed(tensor, self.nodes[cell.node].op, self.nodes[cell.node].place, cell.node)
-        return cell.views.get(geometry(tensor), cell.node) if cell.views else cell.node
+            self.viewed(
+                tensor, self.nodes[shadow.node].op, self.nodes[shadow.node].place, shadow.node
+            )
+        return shadow.views.get(geometry(tensor), shadow.node) if shadow.views else shadow.node
 
     def about_to_write(self, tensor: Tensor, place: Place) -> int:
         """Returns the node that will be overwritten."""
         self.node_of(tensor, place)
-        cell = self.cell(tensor)
-        cell.materialise(tensor)
-        return cell.node
+        shadow = self.shadow_of(tensor)
+        shadow.materialise(tensor)
+        return shadow.node
 
     def copied_bytes(self, target: Tensor, source: Tensor, place: Place) -> bool:
         """`deepcopy` copies a float storage as bytes. If that is what this is, copy the shadow."""
-        cell = self._cells.get(source.untyped_storage())
-        if not (cell and cell.dtype.is_floating_point and target.shape == source.shape):
+        shadow = self._shadows.get(source.untyped_storage())
+        if not (shadow and shadow.dtype.is_floating_point and target.shape == source.shape):
             return False
         if not all(t.ndim == 1 and covers_storage(t) for t in (target, source)):
             return False
-        self.node_of(whole(source.untyped_storage(), cell.dtype), place)
+        self.node_of(whole(source.untyped_storage(), shadow.dtype), place)
         if target.device != source.device:
             return False
-        self._cells[target.untyped_storage()] = cell.duplicate(target)
+        self._shadows[target.untyped_storage()] = shadow.duplicate(target)
         return True
 
     def start(self, tensor: Tensor) -> ShadowStorage:
-        cell = self._cells[tensor.untyped_storage()] = ShadowStorage(component(tensor.dtype))
-        return cell
+        shadow = self._shadows[tensor.untyped_storage()] = ShadowStorage(component(tensor.dtype))
+        return shadow
 
-    def restart(self, tensor: Tensor, maker: Unseen, overwrites: int | None = None) -> None:
+    def restart(self, tensor: Tensor, maker: UnshadowedOp, overwrites: int | None = None) -> None:
         """Record a value that has no shadow but its real one."""
-        cell = self.cell(tensor)
+        shadow = self.shadow_of(tensor)
         parents = maker.parents if overwrites is None else (*maker.parents, overwrites)
         if self.perturber and self.perturber.perturbation.unshadowed and is_float(tensor):
             carried = [self.measured_nodes()[parent].relative_error for parent in parents]
             error = min(max(precision_of(tensor.dtype).roundoff, FLOAT32.roundoff, *carried), 1.0)
-            cell.write(tensor, self.perturber.unseen(cell.read(tensor), error))
+            shadow.write(tensor, self.perturber.unshadowed(shadow.read(tensor), error))
         self.written(
             tensor, maker.label, Origin.UNSHADOWED, maker.place, parents, overwrites=overwrites
         )
 
-    def foreign(self, tensor: Tensor, maker: Unseen) -> None:
+    def add_storageless(self, tensor: Tensor, maker: UnshadowedOp) -> None:
         """Record a quantised or oneDNN tensor. It has no storage to shadow."""
         sources = [self.nodes[parent] for parent in maker.parents]
-        self._foreign[tensor] = len(self.nodes)
+        self._storageless[tensor] = len(self.nodes)
         self.nodes.append(
             Node(
                 *(maker.label, Origin.UNSHADOWED, maker.place, maker.parents, (), ()),
@@ -159,10 +167,12 @@ class ShadowMemory:
             )
         )
 
-    def foreign_node(self, tensor: Tensor) -> int:
-        if tensor not in self._foreign:
-            self.foreign(tensor, Unseen(f"a {tensor.layout} tensor", Place("forward"), ()))
-        return int(self._foreign[tensor])
+    def storageless_node(self, tensor: Tensor) -> int:
+        if tensor not in self._storageless:
+            self.add_storageless(
+                tensor, UnshadowedOp(f"a {tensor.layout} tensor", Place("forward"), ())
+            )
+        return int(self._storageless[tensor])
 
     def written(
         self,
@@ -173,36 +183,38 @@ class ShadowMemory:
         parents: tuple[int, ...],
         **details: Any,
     ) -> None:
-        cell = self.cell(tensor)
-        cell.node = self._measure(tensor, self._add(tensor, op, origin, place, parents, **details))
-        cell.views.clear()
-        cell.remember(tensor)
+        shadow = self.shadow_of(tensor)
+        shadow.node = self._measure(
+            tensor, self._add(tensor, op, origin, place, parents, **details)
+        )
+        shadow.views.clear()
+        shadow.remember(tensor)
 
     def viewed(self, view: Tensor, op: str, place: Place, parent: int) -> None:
-        cell, base = self.cell(view), self.nodes[parent]
-        if geometry(view) in cell.views or cell.dtype != component(view.dtype):
+        shadow, base = self.shadow_of(view), self.nodes[parent]
+        if geometry(view) in shadow.views or shadow.dtype != component(view.dtype):
             return
         alike = (tuple(view.shape), view.stride()) == (base.shape, base.strides)
         if alike and covers_storage(view) and not base.partial:
-            cell.views[geometry(view)] = parent
+            shadow.views[geometry(view)] = parent
         elif base.partial or view.numel() * (1 + view.is_complex()) < base.fingerprint.numel:
             node = self._add(view, op, Origin.VIEW, place, (parent,))
-            cell.views[geometry(view)] = self._measure(view, node)
+            shadow.views[geometry(view)] = self._measure(view, node)
         else:
             node = self._add(view, op, Origin.VIEW, place, (parent,))
             self._backlog.add_view(node, base)
-            cell.views[geometry(view)] = len(self.nodes) - 1
+            shadow.views[geometry(view)] = len(self.nodes) - 1
 
     def _measure(self, tensor: Tensor, node: Node) -> int:
         """Returns the index of `node`, which is the latest."""
-        cell, request = self.cell(tensor), self._request
+        shadow, request = self.shadow_of(tensor), self._request
         if request.stored_bits:
-            fill(node, measure(tensor, cell.peek(tensor)))
+            fill(node, measure(tensor, shadow.peek(tensor)))
             if node.bits in request.stored_bits and node.error and not node.origin.stored:
-                cell.write(tensor, widen(tensor))
+                shadow.write(tensor, widen(tensor))
                 fill(node, measure(tensor, None))
         elif request.fingerprints:
-            self._backlog.add(node, tensor, cell.peek(tensor))
+            self._backlog.add(node, tensor, shadow.peek(tensor))
         return len(self.nodes) - 1
 
     def _add(
@@ -231,57 +243,57 @@ class ShadowMemory:
     def _first_sight(self, tensor: Tensor, place: Place) -> ShadowStorage:
         storage = tensor.untyped_storage()
         named, at_start = self._named.get(storage), self._at_start.pop(storage, None)
-        cell = self.start(tensor)
-        if self.unseen and (
-            not named or (self.unseen.anywhere and named[0].origin is Origin.CONSTANT)
+        shadow = self.start(tensor)
+        if self.latest_unshadowed and (
+            not named or (self.latest_unshadowed.anywhere and named[0].origin is Origin.CONSTANT)
         ):
-            self.restart(tensor, self.unseen)
-            return cell
+            self.restart(tensor, self.latest_unshadowed)
+            return shadow
         if at_start is not None and at_start.nbytes() == storage.nbytes():
-            cell.snapshot = at_start
-            if named and cell.was_overwritten(whole(storage, torch.uint8)):
-                self._cells[at_start] = cell
+            shadow.snapshot = at_start
+            if named and shadow.was_overwritten(whole(storage, torch.uint8)):
+                self._shadows[at_start] = shadow
                 named = [
                     entry._replace(tensor=laid_over(at_start, entry.tensor, entry.tensor.dtype))
                     for entry in named
                 ]
         unnamed = Named("", Origin.PARAMETER if tensor.requires_grad else Origin.CONSTANT, tensor)
         for name, origin, stored in named or [unnamed]:
-            if component(stored.dtype) == cell.dtype and geometry(stored) not in cell.views:
-                cell.views[geometry(stored)] = self._add_stored(stored, name, origin, place)
-        if not cell.views:
-            cell.views[geometry(tensor)] = self._add_stored(tensor, "", Origin.CONSTANT, place)
-        cell.node = next(iter(cell.views.values()))
-        if cell.snapshot is None and self.nodes[cell.node].origin is not Origin.PARAMETER:
-            cell.remember(tensor)
-        return cell
+            if component(stored.dtype) == shadow.dtype and geometry(stored) not in shadow.views:
+                shadow.views[geometry(stored)] = self._add_stored(stored, name, origin, place)
+        if not shadow.views:
+            shadow.views[geometry(tensor)] = self._add_stored(tensor, "", Origin.CONSTANT, place)
+        shadow.node = next(iter(shadow.views.values()))
+        if shadow.snapshot is None and self.nodes[shadow.node].origin is not Origin.PARAMETER:
+            shadow.remember(tensor)
+        return shadow
 
     def _add_stored(self, tensor: Tensor, name: str, origin: Origin, place: Place) -> int:
-        cell, request = self.cell(tensor), self._request
+        shadow, request = self.shadow_of(tensor), self._request
         values = tensor.detach()[distinct(tensor)]
         if is_float(tensor) and origin is not Origin.INPUT:
-            shaken = self.perturber.perturbation.constants if self.perturber else ()
-            wanted = shaken or request.exact_overrides or origin is Origin.CONSTANT
+            perturbed = self.perturber.perturbation.constants if self.perturber else ()
+            wanted = perturbed or request.exact_overrides or origin is Origin.CONSTANT
             bits = hash_values(tensor) if wanted else 0
             if origin is Origin.CONSTANT and request.fingerprints:
                 self.constants[bits] = tensor.detach().clone()
-            seed = request.exact_overrides.get(name, request.exact_overrides.get(bits))
-            if seed is not None and seed.numel() == tensor.numel():
-                cell.seed(values, seed.detach().reshape(tensor.shape)[distinct(tensor)])
-            if self.perturber and bits in shaken:
-                cell.write(values, self.perturber.constant(cell.read(values), tensor.dtype))
+            override = request.exact_overrides.get(name, request.exact_overrides.get(bits))
+            if override is not None and override.numel() == tensor.numel():
+                shadow.override(values, override.detach().reshape(tensor.shape)[distinct(tensor)])
+            if self.perturber and bits in perturbed:
+                shadow.write(values, self.perturber.constant(shadow.read(values), tensor.dtype))
         if is_float(tensor) and request.off_ties:
-            cell.write(values, moved_off_ties(cell.read(values)))
+            shadow.write(values, moved_off_ties(shadow.read(values)))
         return self._measure(
             tensor, self._add(tensor, "stored", origin, place, (), name=name or None)
         )
 
-    def _reinterpreted(self, tensor: Tensor, cell: ShadowStorage, place: Place) -> int:
+    def _reinterpreted(self, tensor: Tensor, shadow: ShadowStorage, place: Place) -> int:
         """The shadow has no bits to cast, so whatever is made of them has none either."""
-        maker = Unseen(BIT_CAST, place, (cell.node,))
+        maker = UnshadowedOp(BIT_CAST, place, (shadow.node,))
         if is_float(tensor):
             self.start(tensor)
             self.restart(tensor, maker)
-            return self.cell(tensor).node
-        origin = Origin.UNSHADOWED if self.measured_nodes()[cell.node].error else Origin.MOVED
+            return self.shadow_of(tensor).node
+        origin = Origin.UNSHADOWED if self.measured_nodes()[shadow.node].error else Origin.MOVED
         return self._measure(tensor, self._add(tensor, maker.label, origin, place, maker.parents))

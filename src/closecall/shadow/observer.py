@@ -12,14 +12,14 @@ from closecall.shadow.call import Call, tensors_in, widen
 from closecall.shadow.decisions import Decisions, needs_operands_kept
 from closecall.shadow.draws import Draw, draws
 from closecall.shadow.escapes import noticing_escapes, uncompiled
-from closecall.shadow.memory import BIT_CAST, Named, ShadowMemory, Unseen
+from closecall.shadow.memory import BIT_CAST, Named, ShadowMemory, UnshadowedOp
 from closecall.shadow.places import Places
 from closecall.shadow.private import Op, TorchDispatchMode
 from closecall.shadow.registry import user_rule
 from closecall.shadow.routine import routine_shadow
 from closecall.shadow.storage import component, covers_storage, whole
 from closecall.shadow.structured import StructuredOps
-from closecall.shadow.unshadowed import UnseenCode
+from closecall.shadow.unshadowed import UnshadowedCode
 from closecall.shadow.vocabularies import piece_by_piece
 from closecall.types.errors import Error
 from closecall.types.graph import Origin, Place
@@ -39,23 +39,25 @@ class Observer(TorchDispatchMode):
         self.places = Places(module_names)
         self.autocast: set[torch.dtype] = set()
         self._request = request
-        self._unseen = UnseenCode(self.memory, self.places)
-        self._structured = StructuredOps(self.memory, self.places, self._unseen)
+        self._unshadowed = UnshadowedCode(self.memory, self.places)
+        self._structured = StructuredOps(self.memory, self.places, self._unshadowed)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         private.admit_higher_order_ops(Observer)
-        with uncompiled(), noticing_escapes(self, self._unseen), self:
+        with uncompiled(), noticing_escapes(self, self._unshadowed), self:
             yield
 
-    def expect_unseen(self, label: str) -> None:
+    def expect_unshadowed(self, label: str) -> None:
         """Results that no op made are then not taken for constants."""
-        self.memory.unseen = self.memory.unseen or Unseen(label, Place("forward"), ())
+        self.memory.latest_unshadowed = self.memory.latest_unshadowed or UnshadowedOp(
+            label, Place("forward"), ()
+        )
 
     def result(self, tensor: Tensor) -> Result:
         """Call this outside `watching`."""
         if not private.has_numbers(tensor):
-            return Result(tensor.detach(), None, self.memory.foreign_node(tensor))
+            return Result(tensor.detach(), None, self.memory.storageless_node(tensor))
         tensor = tensor.detach()
         node = self.memory.node_of(private.numbers_of(tensor), Place("forward"))
         return Result(tensor, self._structured.dense(tensor) if is_float(tensor) else None, node)
@@ -83,8 +85,8 @@ class Observer(TorchDispatchMode):
                     return private.call_composite(func, args, kwargs)
             if not call.plan.builtin:
                 if tensors:
-                    return self._unseen.look_inside(call, device, self)
-                return self._unseen.opaque(call.plan.label, [], [], call.run)
+                    return self._unshadowed.look_inside(call, device, self)
+                return self._unshadowed.run(call.plan.label, [], [], call.run)
         if call.plan.family == "_to_copy" and (dtype := private.autocast_dtype(device)):
             self.autocast |= {dtype} & {call["dtype"]}
         if not call.plan.view:
@@ -96,7 +98,7 @@ class Observer(TorchDispatchMode):
         tensors = tensors_in((*args, *kwargs.values()))
         program = private.higher_order_program(op)
         if program is None or any(map(private.is_subclass, tensors)):
-            return self._unseen.opaque(op.name(), tensors, [], lambda: op(*args, **kwargs))
+            return self._unshadowed.run(op.name(), tensors, [], lambda: op(*args, **kwargs))
         with self:
             return program(*args, **kwargs)
 
@@ -106,7 +108,7 @@ class Observer(TorchDispatchMode):
         parent = self.memory.node_of(base, place, verify=resizes)
         returned = call.run()
         if resizes:
-            self.memory.cell(base).resized(base)
+            self.memory.shadow_of(base).resized(base)
         if call.plan.written:
             return returned
         for view in tensors_in(returned):
@@ -114,7 +116,7 @@ class Observer(TorchDispatchMode):
             if numbers is not None and self.memory.knows(numbers):
                 self.memory.viewed(numbers, call.plan.label, place, parent)
             else:
-                self._unseen.restart([view], Unseen(call.plan.label, place, (parent,)))
+                self._unshadowed.restart([view], UnshadowedOp(call.plan.label, place, (parent,)))
         return returned
 
     def _compute(self, call: Call) -> Any:
@@ -125,7 +127,7 @@ class Observer(TorchDispatchMode):
         place, forward_index = self.places.here(len(memory.nodes))
         if _copies_bytes(call) and memory.copied_bytes(call["self"], call["src"], place):
             call.run()
-            memory.cell(call["self"]).remember(call["self"])
+            memory.shadow_of(call["self"]).remember(call["self"])
             return call["self"]
         parents = tuple(memory.node_of(operand, place) for operand in call.operands())
         overwritten = {id(t): memory.about_to_write(t, place) for t in call.written()}
@@ -163,15 +165,15 @@ class Observer(TorchDispatchMode):
             for operand in map(memory.nodes.__getitem__, parents):
                 operand.flips += flips if operand.live == live else 0
         if exacts is None:
-            self._unseen.restart(outputs, Unseen(plan.label, place, parents))
+            self._unshadowed.restart(outputs, UnshadowedOp(plan.label, place, parents))
             return returned
         checks = kernels.check_kernel(before, returned, outputs) if audited and parents else None
         for index, (real, exact) in enumerate(zip(outputs, exacts, strict=True)):
             earlier = overwritten.get(id(real))
             if earlier is None and exact is None and memory.knows(real):
                 continue
-            if earlier is not None and memory.cell(real).dtype != component(real.dtype):
-                self._unseen.restart([real], Unseen(BIT_CAST, place, (*parents, earlier)))
+            if earlier is not None and memory.shadow_of(real).dtype != component(real.dtype):
+                self._unshadowed.restart([real], UnshadowedOp(BIT_CAST, place, (*parents, earlier)))
                 continue
             self._store(real, exact, fresh=earlier is None)
             partial = earlier is not None and not covers_storage(real)
@@ -210,7 +212,7 @@ class Observer(TorchDispatchMode):
             return returned, [None] * len(outputs)
         reaches = call.plan.family in families.READS_STORAGE
         for tensor in call.tensors() if reaches else call.written():
-            memory.cell(tensor).materialise(tensor)
+            memory.shadow_of(tensor).materialise(tensor)
 
         def widened(call: Call) -> Call:
             wide = call.widened(lambda t: scratch[id(t)] if id(t) in scratch else memory.exact(t))
@@ -247,14 +249,14 @@ class Observer(TorchDispatchMode):
         return returned, exacts
 
     def _store(self, real: Tensor, exact: Tensor | None, *, fresh: bool) -> None:
-        cell = self.memory.cell(real) if self.memory.knows(real) else None
+        shadow = self.memory.shadow_of(real) if self.memory.knows(real) else None
         if exact is None or not is_float(real):
-            if cell is None:
+            if shadow is None:
                 self.memory.start(real)
-        elif cell is None and fresh:
+        elif shadow is None and fresh:
             self.memory.start(real).adopt(real, exact)
-        elif cell is not None and cell.dtype == component(real.dtype):
-            cell.write(real, exact)
+        elif shadow is not None and shadow.dtype == component(real.dtype):
+            shadow.write(real, exact)
 
 
 def _copies_bytes(call: Call) -> bool:

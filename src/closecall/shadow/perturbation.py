@@ -91,7 +91,7 @@ class Perturber:
         step = (exact.to(dtype).to(exact.dtype) - exact).nan_to_num(0.0, 0.0, 0.0)
         return exact + step * self._normal(exact) * strength
 
-    def unseen(self, exact: Tensor, relative_error: float) -> Tensor:
+    def unshadowed(self, exact: Tensor, relative_error: float) -> Tensor:
         finite = exact.nan_to_num(0.0, 0.0, 0.0).abs()
         size = (finite + finite.flatten().median()) if finite.numel() else finite
         return exact + size * relative_error * self._normal(exact)

@@ -9,7 +9,7 @@ from closecall.shadow.perturbation import TIE_OFFSET, moved_by_value
 from closecall.types.bits import blocks_of, same_bits
 from closecall.types.precision import is_float, precision_of
 
-# Less than the nudge that is meant to settle the ties that this finds.
+# Less than the perturbation that is meant to settle the ties that this finds.
 _TIE_WIDTH = TIE_OFFSET / 100
 # A kernel rounds an operand a few times before it decides on it, as from grid to pixel.
 _INNER_ROUNDINGS = 4

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from closecall.shadow import private
 from closecall.shadow.call import Call, tensors_in
-from closecall.shadow.unshadowed import UnseenCode
+from closecall.shadow.unshadowed import UnshadowedCode
 from closecall.types.graph import Node, Origin, Place, Read
 from closecall.types.trace import RunRequest, Watch
 
@@ -38,7 +38,7 @@ class RecordingMode(Observer):
         self.flipped: set[int] = set()
         self.reads: list[Read] = []
         self._is_new, self._meet, self._drawn = is_new, meet, drawn
-        self._unseen = _Escapes(self)
+        self._unshadowed = _Escapes(self)
 
     @property
     def forked(self) -> bool:
@@ -105,7 +105,7 @@ def _is_pure_draw(node: Node) -> bool:
     return node.origin is Origin.RANDOM and (is_mask or not node.parents)
 
 
-class _Escapes(UnseenCode):
+class _Escapes(UnshadowedCode):
     def __init__(self, witness: RecordingMode) -> None:
         super().__init__(witness.memory, witness.places)
         self._witness = witness

@@ -1,4 +1,4 @@
-"""The float64 twin of each storage. A view is the same strides over it, so aliasing comes free."""
+"""The float64 shadow of each storage. A view has the same strides over it, so aliases agree."""
 
 import ctypes
 from dataclasses import dataclass, field
@@ -90,7 +90,7 @@ class ShadowStorage:
             return self.read(real)
         return None if self.finer is None else self._unrounded(real)
 
-    def seed(self, real: Tensor, finer: Tensor) -> None:
+    def override(self, real: Tensor, finer: Tensor) -> None:
         """Start from `finer`, without a float64 copy of it where the layouts allow."""
         alike = geometry(finer)[:3] == geometry(real)[:3] and finer.device == real.device
         plain = all(t.is_floating_point() and covers_storage(t) for t in (real, finer))
@@ -158,12 +158,12 @@ class ShadowStorage:
             self.remember(real)
 
     def duplicate(self, real: Tensor) -> "ShadowStorage":
-        """The cell of a storage into which this one's bytes were copied."""
+        """The shadow of a storage into which this one's bytes were copied."""
         exact = None if self.exact is None else whole(self.exact, torch.float64).clone()
-        cell = ShadowStorage(self.dtype, self.node, dict(self.views), finer=self.finer)
-        cell.exact = None if exact is None else exact.untyped_storage()
-        cell.remember(real)
-        return cell
+        shadow = ShadowStorage(self.dtype, self.node, dict(self.views), finer=self.finer)
+        shadow.exact = None if exact is None else exact.untyped_storage()
+        shadow.remember(real)
+        return shadow
 
     def was_overwritten(self, real: Tensor) -> bool:
         if self.snapshot is None:
@@ -180,7 +180,7 @@ class ShadowStorage:
         return not same_bits(whole(self.snapshot, torch.uint8), whole(storage, torch.uint8))
 
     def restart(self, real: Tensor) -> None:
-        """Start the shadow again from the real values, wherever unseen code has changed them."""
+        """Start the shadow again from the real values, wherever other code has changed them."""
         if self.finer is not None:
             self.materialise(real)
         storage, snapshot = real.untyped_storage(), self.snapshot

@@ -8,16 +8,16 @@ from torch import Tensor
 
 from closecall.shadow import decisions, families, private, rules
 from closecall.shadow.call import Call, tensors_in
-from closecall.shadow.memory import ShadowMemory, Unseen
+from closecall.shadow.memory import ShadowMemory, UnshadowedOp
 from closecall.shadow.places import Places
-from closecall.shadow.unshadowed import UnseenCode
+from closecall.shadow.unshadowed import UnshadowedCode
 from closecall.types.graph import Origin
 from closecall.types.precision import is_float
 
 
 class StructuredOps:
-    def __init__(self, memory: ShadowMemory, places: Places, unseen: UnseenCode) -> None:
-        self._memory, self._places, self._unseen = memory, places, unseen
+    def __init__(self, memory: ShadowMemory, places: Places, unshadowed: UnshadowedCode) -> None:
+        self._memory, self._places, self._unshadowed = memory, places, unshadowed
 
     def exact(self, tensor: Tensor) -> Tensor:
         """The same structure around the exact numbers."""
@@ -35,8 +35,8 @@ class StructuredOps:
         if all(tensor.is_meta for tensor in call.tensors()) and call.tensors():
             return run()
         if call.plan.seeded or not (call.plan.builtin and _have_numbers(call.tensors())):
-            return self._unseen.opaque(call.plan.label, call.operands(), call.written(), run)
-        maker = self._unseen.maker(call.plan.label, call.operands())
+            return self._unshadowed.run(call.plan.label, call.operands(), call.written(), run)
+        maker = self._unshadowed.maker(call.plan.label, call.operands())
         for numbers in map(private.numbers_of, call.written()):
             memory.about_to_write(numbers, maker.place)
         try:
@@ -49,7 +49,7 @@ class StructuredOps:
             return returned
         exacts = _evaluate(call, wide, returned) if wide and _have_numbers(outputs) else None
         if exacts is None:
-            self._unseen.restart(outputs, maker)
+            self._unshadowed.restart(outputs, maker)
             return returned
         written = call.written()
         for real, exact in zip(outputs, exacts, strict=True):
@@ -68,19 +68,19 @@ class StructuredOps:
         return exact
 
     def _record(
-        self, call: Call, maker: Unseen, real: Tensor, exact: Tensor | None, written: bool
+        self, call: Call, maker: UnshadowedOp, real: Tensor, exact: Tensor | None, written: bool
     ) -> None:
         memory, numbers = self._memory, private.numbers_of(real)
         if memory.knows(numbers) and not written:
             return
-        cell = memory.cell(numbers) if memory.knows(numbers) else memory.start(numbers)
+        shadow = memory.shadow_of(numbers) if memory.knows(numbers) else memory.start(numbers)
         moved = call.plan.family in families.MOVES
         if exact is not None and is_float(real):
             values = private.numbers_of(exact)
             if memory.perturber and not moved:
                 live = any(memory.nodes[parent].live for parent in maker.parents)
                 values = memory.perturber.result(values, real.dtype, live)
-            cell.write(numbers, values)
+            shadow.write(numbers, values)
         origin = Origin.MOVED if moved else Origin.COMPUTED
         memory.written(
             numbers, maker.label, origin, maker.place, maker.parents, settings=call.settings()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from closecall.shadow import private
 from closecall.shadow.call import Call, tensors_in, widen
-from closecall.shadow.memory import ShadowMemory, Unseen
+from closecall.shadow.memory import ShadowMemory, UnshadowedOp
 from closecall.shadow.places import Places
 from closecall.shadow.storage import component
 from closecall.types.precision import is_float
@@ -17,36 +17,36 @@ from closecall.types.precision import is_float
 _ESCAPES_KEPT = 8
 
 
-class UnseenCode:
+class UnshadowedCode:
     def __init__(self, memory: ShadowMemory, places: Places) -> None:
         self._memory, self._places = memory, places
 
-    def restart(self, outputs: Iterable[Tensor], maker: Unseen) -> None:
+    def restart(self, outputs: Iterable[Tensor], maker: UnshadowedOp) -> None:
         for tensor in outputs:
             if not private.has_numbers(tensor):
-                self._memory.foreign(tensor, maker)
+                self._memory.add_storageless(tensor, maker)
                 continue
             tensor = private.numbers_of(tensor)
             if not self._memory.knows(tensor):
                 self._memory.start(tensor)
-            elif self._memory.cell(tensor).dtype != component(tensor.dtype):
-                self._memory.cell(tensor).forget()
+            elif self._memory.shadow_of(tensor).dtype != component(tensor.dtype):
+                self._memory.shadow_of(tensor).forget()
             elif is_float(tensor):
-                self._memory.cell(tensor).write(tensor, widen(tensor))
+                self._memory.shadow_of(tensor).write(tensor, widen(tensor))
             self._memory.restart(tensor, maker)
 
-    def maker(self, label: str, operands: Iterable[Tensor]) -> Unseen:
+    def maker(self, label: str, operands: Iterable[Tensor]) -> UnshadowedOp:
         memory = self._memory
         place, _ = self._places.here(len(memory.nodes))
         nodes = (
             memory.node_of(private.numbers_of(t), place)
             if private.has_numbers(t)
-            else memory.foreign_node(t)
+            else memory.storageless_node(t)
             for t in operands
         )
-        return Unseen(label, place, tuple(nodes))
+        return UnshadowedOp(label, place, tuple(nodes))
 
-    def opaque(
+    def run(
         self, label: str, operands: list[Tensor], written: list[Tensor], run: Callable[[], Any]
     ) -> Any:
         maker = self.maker(label, operands)
@@ -59,13 +59,13 @@ class UnseenCode:
         memory, maker = self._memory, self.maker(call.plan.label, call.operands())
         for tensor in call.written():
             memory.about_to_write(tensor, maker.place)
-            memory.cell(tensor).remember(tensor)
-        outer, memory.unseen = memory.unseen, maker
+            memory.shadow_of(tensor).remember(tensor)
+        outer, memory.latest_unshadowed = memory.latest_unshadowed, maker
         try:
             with mode:
                 returned = private.call_kernel(call.op, device, call.args, call.kwargs)
         finally:
-            memory.unseen = outer
+            memory.latest_unshadowed = outer
         self._credit(maker, call.outputs(returned))
         return returned
 
@@ -75,13 +75,13 @@ class UnseenCode:
             operands = [tensor.detach() for tensor in operands]
             maker = self.maker(label, operands)
             # Weights have no copy that would show a write, and an optimizer's kernel makes one.
-            weights = [t for t in operands if self._memory.cell(t).snapshot is None]
+            weights = [t for t in operands if self._memory.shadow_of(t).snapshot is None]
             for weight in weights:
-                self._memory.cell(weight).remember(weight)
+                self._memory.shadow_of(weight).remember(weight)
             returned = run()
             self._credit(maker, operands)
             for weight in weights:
-                self._memory.cell(weight).snapshot = None
+                self._memory.shadow_of(weight).snapshot = None
         return returned
 
     def replayed(self, label: str) -> None:
@@ -89,21 +89,21 @@ class UnseenCode:
         memory = self._memory
         place, _ = self._places.here(len(memory.nodes))
         latest = tuple(range(len(memory.nodes))[-1:])
-        memory.unseen = Unseen(label, place, latest, anywhere=True)
+        memory.latest_unshadowed = UnshadowedOp(label, place, latest, anywhere=True)
 
     def escaped(self, tensor: Tensor, label: str) -> None:
-        maker, earlier = self.maker(label, [tensor]), self._memory.unseen
-        self._memory.cell(tensor).remember(tensor)
+        maker, earlier = self.maker(label, [tensor]), self._memory.latest_unshadowed
+        self._memory.shadow_of(tensor).remember(tensor)
         if earlier and earlier.place[:3] == maker.place[:3]:
             maker = maker._replace(parents=(*earlier.parents[-_ESCAPES_KEPT:], *maker.parents))
-        self._memory.unseen = maker
+        self._memory.latest_unshadowed = maker
 
-    def _credit(self, maker: Unseen, tensors: list[Tensor]) -> None:
+    def _credit(self, maker: UnshadowedOp, tensors: list[Tensor]) -> None:
         """Whatever is new or changed in these tensors came from `maker`."""
         memory = self._memory
-        outer, memory.unseen = memory.unseen, maker
+        outer, memory.latest_unshadowed = memory.latest_unshadowed, maker
         try:
             for tensor in filter(private.has_storage, tensors):
                 memory.node_of(tensor, maker.place)
         finally:
-            memory.unseen = outer
+            memory.latest_unshadowed = outer

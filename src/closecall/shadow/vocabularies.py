@@ -22,10 +22,10 @@ def piece_by_piece(
     table = call[_TABLES[call.plan.family]]
     if table.numel() <= _PIECE or not table.is_floating_point() or not memory.knows(table):
         return None
-    if (cell := memory.cell(table)).exact is not None or cell.dtype != table.dtype:
+    if (shadow := memory.shadow_of(table)).exact is not None or shadow.dtype != table.dtype:
         return None
     if call.plan.family == "embedding":
-        finer = cell.peek(table)
+        finer = shadow.peek(table)
         rows = (table if finer is None else finer)[call["indices"].flatten()]
         return widen(rows).reshape(*call["indices"].shape, table.shape[1])
     height, width = table.shape

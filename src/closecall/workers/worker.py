@@ -80,7 +80,7 @@ class Worker:
         self._requests, self._replies = channel
 
     def call(self, method: str, *arguments: object) -> Any:
-        """A dead worker is no `SideError`, which the judge would take for a refused probe."""
+        """A dead worker is no `SideError`, which the judge would take for a refused run."""
         deadline = self.deadline()
         self.post(pack_message((method, arguments), as_arrays=self._as_arrays), deadline)
         return self.collect(deadline)

@@ -112,8 +112,8 @@ def merged_nodes(graphs: list[list[Node]]) -> tuple[list[Node], list[list[int]]]
     sources = [[received(rank, node) for node in graph] for rank, graph in enumerate(graphs)]
     for rank, index in _in_step(graphs, sources):
         node, own = graphs[rank][index], indices[rank]
-        foreign = [indices[r][i] for r, i in sources[rank][index] if i < len(indices[r])]
-        parents = (*(own[parent] for parent in node.parents), *foreign)
+        remote = [indices[r][i] for r, i in sources[rank][index] if i < len(indices[r])]
+        parents = (*(own[parent] for parent in node.parents), *remote)
         own.append(len(merged))
         merged.append(
             dataclasses.replace(

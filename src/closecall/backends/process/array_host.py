@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from closecall.backends.process.array_records import Abilities, Hole, Slot, Step, filled, map_nest
+from closecall.backends.process.array_records import Abilities, Hole, Slot, Step, filled, map_tree
 from closecall.types.errors import Error
 from closecall.workers.packing import Array
 from closecall.workers.server import user_code
@@ -16,26 +16,26 @@ class Host:
     def __init__(self, role: str, side: Any, seed: int) -> None:
         if not callable(side):
             raise Error(f"The {role} is a {type(side).__name__}, which cannot be called.")
-        self._role, self._side, self._seed, self._twin = role, side, seed, None
+        self._role, self._side, self._seed, self._exact_side = role, side, seed, None
         self._label = getattr(side, "__name__", type(side).__name__)
         if hasattr(side, "exact"):
             with user_code(f"The {role}'s exact()"):
                 try:
-                    self._twin = side.exact()
+                    self._exact_side = side.exact()
                 except NotImplementedError as reason:
                     self._label += f" ({reason})" if str(reason) else ""
                     return
-            if not callable(self._twin):
+            if not callable(self._exact_side):
                 raise Error(f"The {role}'s exact() must return a side that works in float64.")
-            if hasattr(side, "vjp") and not hasattr(self._twin, "vjp"):
+            if hasattr(side, "vjp") and not hasattr(self._exact_side, "vjp"):
                 raise Error(f"The {role} has a vjp, so the side that exact() returns needs one.")
 
     def describe(self) -> Abilities:
         return Abilities(
             self._label,
             vjp=hasattr(self._side, "vjp"),
-            exact=self._twin is not None,
-            intermediates=hasattr(self._twin, "intermediates"),
+            exact=self._exact_side is not None,
+            intermediates=hasattr(self._exact_side, "intermediates"),
             parameters=self._weights("parameters"),
             buffers=self._weights("buffers"),
         )
@@ -50,7 +50,7 @@ class Host:
             arrays.append(self._array(leaf, "result", exact))
             return Hole(len(arrays) - 1)
 
-        return map_nest(take, self._call("__call__", exact, arguments)), arrays
+        return map_tree(take, self._call("__call__", exact, arguments)), arrays
 
     def backward(
         self, exact: bool, arguments: dict[Slot, Any], outline: Any, cotangents: list[Array | None]
@@ -75,7 +75,7 @@ class Host:
         return gradients
 
     def steps(self, exact: bool, arguments: dict[Slot, Any]) -> dict[str, Step]:
-        if not hasattr(self._twin if exact else self._side, "intermediates"):
+        if not hasattr(self._exact_side if exact else self._side, "intermediates"):
             return {}
         returned = self._call("intermediates", exact, arguments)
         if not isinstance(returned, Mapping):
@@ -104,7 +104,9 @@ class Host:
         np.random.seed(self._seed % 2**32)
         what = f"The {self._role}" + ("" if method == "__call__" else f"'s {method}")
         with user_code(what + (", in float64," if exact else "")):
-            returned = getattr(self._twin if exact else self._side, method)(*first, *args, **kwargs)
+            returned = getattr(self._exact_side if exact else self._side, method)(
+                *first, *args, **kwargs
+            )
         for slot, values in before.items():
             if arguments[slot].tobytes() != values:
                 raise Error(

@@ -36,17 +36,17 @@ class Hole:
     index: int
 
 
-def map_nest(function: Callable[[Any], Any], nest: Any) -> Any:
+def map_tree(function: Callable[[Any], Any], tree: Any) -> Any:
     """The containers come out as built-in ones, which the other process is sure to have."""
-    if isinstance(nest, tuple) and hasattr(nest, "_asdict"):
-        nest = nest._asdict()
-    if isinstance(nest, Mapping):
-        return {key: map_nest(function, item) for key, item in nest.items()}
-    if isinstance(nest, list | tuple):
-        items = [map_nest(function, item) for item in nest]
-        return items if isinstance(nest, list) else tuple(items)
-    return function(nest)
+    if isinstance(tree, tuple) and hasattr(tree, "_asdict"):
+        tree = tree._asdict()
+    if isinstance(tree, Mapping):
+        return {key: map_tree(function, item) for key, item in tree.items()}
+    if isinstance(tree, list | tuple):
+        items = [map_tree(function, item) for item in tree]
+        return items if isinstance(tree, list) else tuple(items)
+    return function(tree)
 
 
 def filled(outline: Any, values: list[Any]) -> Any:
-    return map_nest(lambda leaf: values[leaf.index] if isinstance(leaf, Hole) else leaf, outline)
+    return map_tree(lambda leaf: values[leaf.index] if isinstance(leaf, Hole) else leaf, outline)

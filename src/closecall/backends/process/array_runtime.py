@@ -43,7 +43,7 @@ class ArrayRuntime:
     def exact_forward(self, inputs: list[Value], recorder: Recorder) -> list[Value] | None:
         if not self._abilities.exact:
             return None
-        inputs = _shaken(inputs, recorder)
+        inputs = _perturbed(inputs, recorder)
         _, arrays = self._call("forward", True, [value.exact for value in inputs])
         if [array.shape for array in arrays] != [tuple(real.shape) for real in self._outputs]:
             # A near-tie can change a shape, which leaves nothing to lay side by side.
@@ -66,9 +66,9 @@ class ArrayRuntime:
     ) -> list[Value | None] | None:
         if not self._abilities.exact:
             return None
-        inputs, cotangents = _shaken(inputs, recorder), _shaken(cotangents, recorder)
-        exacts, seeds = ([value.exact for value in group] for group in (inputs, cotangents))
-        found = self._call("backward", True, exacts, self.outline, seeds)
+        inputs, cotangents = _perturbed(inputs, recorder), _perturbed(cotangents, recorder)
+        exacts, upstream = ([value.exact for value in group] for group in (inputs, cotangents))
+        found = self._call("backward", True, exacts, self.outline, upstream)
         place = Place("backward", function=f"{self.label}.vjp")
         return [
             recorder.step("vjp", place, [*cotangents, *inputs], self._tensor(found[slot]), real)
@@ -110,14 +110,14 @@ class ArrayRuntime:
         return to_tensor(array).to(self._device)
 
 
-def _shaken(values: list[Value], recorder: Recorder) -> list[Value]:
+def _perturbed(values: list[Value], recorder: Recorder) -> list[Value]:
     """The side's inner roundings are out of reach, so they are imitated at its arguments."""
 
-    def shaken(value: Value) -> Value:
+    def perturbed(value: Value) -> Value:
         if not value.exact.is_floating_point():
             return value
         # Whole numbers may be indices, which MXNet passes as floats.
         whole = value.exact == value.exact.round()
         return value._replace(exact=value.exact.where(whole, recorder.terms(value)))
 
-    return list(map(shaken, values))
+    return list(map(perturbed, values))

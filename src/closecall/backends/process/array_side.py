@@ -49,7 +49,7 @@ def _module(worker: Worker, abilities: Abilities) -> nn.Module:
 
 
 class _Weights(nn.Module):
-    """Holding the side's weights here lets them be compared, differentiated and probed."""
+    """Holding the side's weights here lets them be compared, differentiated and perturbed."""
 
     def __init__(self, call: Callable[[dict[Slot, Any]], Any], abilities: Abilities) -> None:
         super().__init__()

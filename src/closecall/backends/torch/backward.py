@@ -59,30 +59,32 @@ def differentiate(
     graph = _survey(roots.values(), first_own_node)
     leaves = {name: t for name, t in known.items() if t.requires_grad and t.is_leaf}
     named = set(map(id, leaves.values()))
-    strangers = [leaf for leaf in graph.leaves if id(leaf) not in named]
-    unnamed = {f"<{run.role} leaf {index}>": leaf for index, leaf in enumerate(strangers)}
+    others = [leaf for leaf in graph.leaves if id(leaf) not in named]
+    unnamed = {f"<{run.role} leaf {index}>": leaf for index, leaf in enumerate(others)}
     values = {name: pytrees.dense(leaf.detach()) for name, leaf in unnamed.items()}
     trace.state = dataclasses.replace(
         trace.state,
         tensors={**trace.state.tensors, **values},
         parameters=trace.state.parameters | unnamed.keys(),
     )
-    seeds = [
+    cotangents = [
         torch.ones(root.shape, device="cpu") if job.loss else _cotangent(name, root, job.seed)
         for name, root in roots.items()
     ]
-    seeds = [jittered_cotangent(seed, run.input_perturbation) for seed in seeds]
-    trace.cotangents = run.nodes_of(seeds)
+    cotangents = [jittered_cotangent(c, run.input_perturbation) for c in cotangents]
+    trace.cotangents = run.nodes_of(cotangents)
     if run.observer:
         run.observer.decisions.in_final_backward = True
     with contextlib.ExitStack() as restore:
-        for leaf in strangers:
+        for leaf in others:
             restore.callback(setattr, leaf, "grad", leaf.grad)
             leaf.grad = None
         with run.user_code("raised in backward (backward=False skips it)"):
             # Every side gets the same float32 values; the shadow sees through this cast.
-            seeds = [s.to(t.device, t.dtype) for s, t in zip(seeds, roots.values(), strict=True)]
-            torch.autograd.backward(list(roots.values()), seeds, retain_graph=graph.borrowed)
+            cotangents = [
+                c.to(t.device, t.dtype) for c, t in zip(cotangents, roots.values(), strict=True)
+            ]
+            torch.autograd.backward(list(roots.values()), cotangents, retain_graph=graph.borrowed)
         for name, leaf in (leaves | unnamed).items():
             trace.results[Key(Kind.GRADIENT, name)] = run.gradient(leaf)
     trace.backward = True

@@ -21,29 +21,29 @@ _COTANGENT_JITTER = 2.0**-4
 
 
 def perturb_inputs(
-    probe: InputPerturbation, inputs: Iterable[Tensor], weights: Iterable[Tensor]
+    perturbation: InputPerturbation, inputs: Iterable[Tensor], weights: Iterable[Tensor]
 ) -> None:
     """In place. Every change depends on the value alone, so both sides get the same."""
     inputs, weights = _floats(inputs), _floats(weights)
-    if probe.wider:
+    if perturbation.wider:
         for tensor in (*inputs, *weights):
             tensor.data = tensor.data.to(_wider(tensor.dtype))
-    if probe.integers:
-        for tensor in (*inputs, *(weights if probe.weights else ())):
+    if perturbation.integers:
+        for tensor in (*inputs, *(weights if perturbation.weights else ())):
             _rewrite(tensor, _small_integers(widen(tensor.detach())))
-    if probe.jitter is not None:
-        for tensor in inputs or (weights if probe.weights else ()):
+    if perturbation.jitter is not None:
+        for tensor in inputs or (weights if perturbation.weights else ()):
             values = widen(tensor.detach())
             size = max(_LAST_PLACES * precision_of(tensor.dtype).roundoff, _FLOOR)
-            moved = moved_by_value(values, size, probe.jitter)
+            moved = moved_by_value(values, size, perturbation.jitter)
             _rewrite(tensor, moved.where(values != values.round(), values))
 
 
-def jittered_cotangent(cotangent: Tensor, probe: InputPerturbation | None) -> Tensor:
+def jittered_cotangent(cotangent: Tensor, perturbation: InputPerturbation | None) -> Tensor:
     """Left alone, its rounding would be the same in every run, and look like other maths."""
-    if probe is None or probe.jitter is None or cotangent.is_complex():
+    if perturbation is None or perturbation.jitter is None or cotangent.is_complex():
         return cotangent
-    return moved_by_value(cotangent.double(), _COTANGENT_JITTER, probe.jitter).float()
+    return moved_by_value(cotangent.double(), _COTANGENT_JITTER, perturbation.jitter).float()
 
 
 def _floats(tensors: Iterable[Tensor]) -> list[Tensor]:

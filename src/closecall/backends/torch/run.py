@@ -57,7 +57,7 @@ class Run:
             with self.user_code("returned a nested tensor that cannot be read"):
                 tensors |= {name: tensor.values() for name, tensor in jagged.items()}
         if self.observer and pytrees.holds_arrays(selected):
-            self.observer.expect_unseen("NumPy code")
+            self.observer.expect_unshadowed("NumPy code")
         if not tensors:
             source = "select= returned" if job.select else "it returned"
             raise Error(

@@ -13,7 +13,7 @@ from closecall.recordings.capture.sources import Sources
 from closecall.recordings.capture.tensors import is_readable, local
 from closecall.recordings.records import Outcome, Step, step_of
 from closecall.shadow import private, pytrees
-from closecall.shadow.memory import Unseen
+from closecall.shadow.memory import UnshadowedOp
 from closecall.types.errors import Error
 from closecall.types.graph import Place
 from closecall.types.trace import Kind
@@ -126,8 +126,10 @@ class Outcomes:
         self._memory.start(tensor)
         # It may have come from any value that was read so far.
         read_nodes = tuple(read.node for read in self._witness.reads[-1:])
-        behind = self._memory.unseen.parents if self._memory.unseen else ()
-        maker = Unseen("a number or array made in Python", Place("forward"), read_nodes + behind)
+        behind = self._memory.latest_unshadowed.parents if self._memory.latest_unshadowed else ()
+        maker = UnshadowedOp(
+            "a number or array made in Python", Place("forward"), read_nodes + behind
+        )
         self._memory.restart(tensor, maker)
         return tensor
 

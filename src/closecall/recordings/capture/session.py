@@ -156,7 +156,7 @@ class Session:
                 for weight in filter(
                     memory.knows, map(local, filter(is_readable, group["params"]))
                 ):
-                    memory.cell(weight).remember(weight)
+                    memory.shadow_of(weight).remember(weight)
         self._update_start = len(memory.nodes)
 
     def _after_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:

@@ -18,7 +18,7 @@ from closecall.shadow.memory import ShadowMemory
 from closecall.shadow.places import Places
 from closecall.shadow.private import has_storage
 from closecall.shadow.storage import covers_storage
-from closecall.shadow.unshadowed import UnseenCode
+from closecall.shadow.unshadowed import UnshadowedCode
 from closecall.types.graph import Origin, Place
 from closecall.types.precision import is_float
 from closecall.types.ranks import EXCHANGE, REDUCTION
@@ -48,8 +48,8 @@ class _Receive(NamedTuple):
 
 
 class Exchanges:
-    def __init__(self, memory: ShadowMemory, places: Places, unseen: UnseenCode) -> None:
-        self._memory, self._places, self._unseen = memory, places, unseen
+    def __init__(self, memory: ShadowMemory, places: Places, unshadowed: UnshadowedCode) -> None:
+        self._memory, self._places, self._unshadowed = memory, places, unshadowed
         self._turns: Counter[str] = Counter()
         self._receives: list[_Receive] = []
         self._sends: list[threading.Thread] = []
@@ -66,7 +66,7 @@ class Exchanges:
         if plain and name in _IN_PLACE | _OUT_OF_PLACE:
             return self._collective(call, in_place=name in _IN_PLACE)
         tensors = call.tensors()
-        return self._unseen.opaque(call.plan.label, tensors, tensors, lambda: _completed(call))
+        return self._unshadowed.run(call.plan.label, tensors, tensors, lambda: _completed(call))
 
     def arrive(self, tensors: Iterable[Tensor]) -> None:
         """These tensors are about to be used, so the program has waited for them."""
@@ -163,7 +163,7 @@ class Exchanges:
         if exact is not None and is_float(real):
             if memory.perturber and reduces:
                 exact = memory.perturber.result(exact, real.dtype, True)
-            memory.cell(real).write(real, exact)
+            memory.shadow_of(real).write(real, exact)
         partial = not covers_storage(real)
         memory.written(
             real,

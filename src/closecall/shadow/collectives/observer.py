@@ -33,7 +33,7 @@ class RankObserver(Observer):
         named = [entry._replace(tensor=private.local(entry.tensor)) for entry in named]
         # Each rank has near-ties of its own, so all keep the real side of them.
         super().__init__(dataclasses.replace(request, follow=False), named, module_names)
-        self.exchanges = Exchanges(self.memory, self.places, self._unseen)
+        self.exchanges = Exchanges(self.memory, self.places, self._unshadowed)
         self._emptied: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 
     @contextlib.contextmanager

@@ -52,10 +52,10 @@ def reduction(op: Any, group: Any, operand: Tensor) -> str:
         return "other"
     ranks = ranks_in(group)
     # The first n odd numbers add up to n squared.
-    probe = operand.new_full((1,), 2 * ranks.index(dist.get_rank()) + 1, dtype=torch.float64)
-    if work := work_in(torch.ops.c10d.allreduce_([probe], group, op, None)):
+    odd = operand.new_full((1,), 2 * ranks.index(dist.get_rank()) + 1, dtype=torch.float64)
+    if work := work_in(torch.ops.c10d.allreduce_([odd], group, op, None)):
         work.wait()
-    return {len(ranks): "avg", len(ranks) ** 2: "sum"}.get(round(probe.item()), "other")
+    return {len(ranks): "avg", len(ranks) ** 2: "sum"}.get(round(odd.item()), "other")
 
 
 def work_in(returned: Any) -> Any:

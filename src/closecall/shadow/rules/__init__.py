@@ -1,4 +1,4 @@
-"""Evaluating one op in float64, with rules for the ops that have no plain twin."""
+"""Evaluating one op in float64, with rules for the ops that have no float64 kernel."""
 
 from typing import Any
 

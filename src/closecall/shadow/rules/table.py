@@ -11,7 +11,7 @@ from closecall.shadow import private
 from closecall.shadow.call import Call, widen
 
 # A rule gets the widened call and the real one, and returns what the op would. None stands for
-# an output that is only the kernel's working memory. A rule that raises makes the op opaque.
+# an output that is only the kernel's working memory. If a rule raises, the op has no shadow.
 Rule = Callable[[Call, Call], Any]
 
 RULES: dict[str, Rule] = {}

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from closecall.backends.local import build_side
 from torch import Tensor, nn
 
 from closecall.backends.job import Job
+from closecall.backends.torch.side import TorchSide
 from closecall.shadow.call import wide_dtype
 from closecall.shadow.private import TorchDispatchMode, has_storage
 from closecall.shadow.storage import laid_over, whole
@@ -22,7 +22,7 @@ from closecall.types.trace import Perturbation, RunRequest, Trace, Watch
 # One float32 rounding is 6e-8, so a shadow that took a single real value is far above this.
 TOLERANCE = 1e-10
 
-SHAKES = (
+PERTURBATIONS = (
     Perturbation(seed=1, rounding=1.0),
     Perturbation(seed=2, rounding=1.0, as_if=(FLOAT32, BFLOAT16)),
     Perturbation(seed=3, tables=True, unshadowed=True),
@@ -40,13 +40,13 @@ class Program:
 
     def run(self, watch: Watch = Watch.PLAIN, **options: Any) -> Trace:
         job = Job(args=self.args, kwargs=self.kwargs, select=_with_next_draw)
-        side = build_side("program", self.function, job)
+        side = TorchSide("program", self.function, job)
         return side.run(RunRequest(watch=watch, backward=self.backward, **options))
 
     def native(self) -> Trace:
-        twin = Program(*_widened((self.function, self.args, self.kwargs)), self.backward)
+        wide = Program(*_widened((self.function, self.args, self.kwargs)), self.backward)
         with _default_dtype(torch.float64):
-            return twin.run()
+            return wide.run()
 
 
 def _with_next_draw(output: Any) -> list[Any]:
@@ -94,7 +94,7 @@ class EmptyMode(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def opaque_ops(trace: Trace) -> list[str]:
+def unshadowed_ops(trace: Trace) -> list[str]:
     return sorted({node.op for node in trace.nodes if node.origin is Origin.UNSHADOWED})
 
 
@@ -124,6 +124,6 @@ def gap(observed: Trace, other: Trace) -> float:
 
 def assert_shadowed(program: Program) -> None:
     exact = program.run(Watch.EXACT)
-    assert opaque_ops(exact) == []
+    assert unshadowed_ops(exact) == []
     assert gap(exact, program.native()) < TOLERANCE
     assert same_real(program.run(Watch.PINNED), program.run())

@@ -1,10 +1,10 @@
-"""What has no shadow is marked opaque, and goes on from its real values."""
+"""What has no shadow is marked unshadowed, and goes on from its real values."""
 
 import pytest
 import torch
 
 from closecall.types.trace import Watch
-from tests.shadow.twin import Program, gap, opaque_ops, same_real
+from tests.shadow.native import Program, gap, same_real, unshadowed_ops
 
 
 def numpy_write(x):
@@ -64,7 +64,7 @@ def sparse_rounding(x):
 def test_is_marked_and_restarts(function, label):
     program = Program(function, (torch.randn(4, 6),))
     plain, pinned = program.run(), program.run(Watch.PINNED)
-    assert label in opaque_ops(pinned)
+    assert label in unshadowed_ops(pinned)
     assert same_real(pinned, plain)
     assert gap(pinned, plain) < 1e-6
 
@@ -77,5 +77,5 @@ def test_reading_through_numpy_leaves_the_shadow_alone():
 
     program = Program(logged, (torch.randn(4, 6),))
     exact = program.run(Watch.EXACT)
-    assert opaque_ops(exact) == []
+    assert unshadowed_ops(exact) == []
     assert gap(exact, program.native()) == 0
