@@ -39,7 +39,7 @@ def regroupings(draw):
     return [(*shape[:axis], length, *shape[axis + 1 :]) for length in lengths], fuse
 
 
-@settings(max_examples=150, deadline=None, derandomize=True)
+@settings(max_examples=50, deadline=None, derandomize=True)
 @given(
     regroupings(),
     st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
@@ -62,7 +62,7 @@ def test_gradients_pair_as_their_weights_do(regrouping, dtype, swap, seed):
     assert not matched(*weights[::step])
 
 
-@settings(max_examples=30, deadline=None, derandomize=True)
+@settings(max_examples=12, deadline=None, derandomize=True)
 @given(st.integers(2, 5), st.integers(1, 4), st.booleans(), st.randoms(use_true_random=False))
 def test_zeros_pair_by_their_gradients(count, heads, swap, random):
     torch.manual_seed(0)

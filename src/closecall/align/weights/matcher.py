@@ -23,6 +23,8 @@ Guess = Callable[[Free, Sequence[Match]], Iterable[tuple[str, str]]]
 
 # Gradients of one tensor agree to this share even in bfloat16. Those of two tensors seldom do.
 AGREEING = 0.1
+# Neighbours in a residual stream can. With a gap below this, no better match need be looked for.
+CERTAIN = 1e-5
 _WEIGHT = re.compile(r"(weight|kernel)(?!.*(weight|kernel))")
 
 
@@ -65,10 +67,10 @@ def match_all(
     complete = all(len(shapes) == len(named) for shapes in weights.shapes)
     for match in named:
         if match.settled:
-            sure = (trusted and complete) or weights.disagreement(match) <= AGREEING
+            sure = (trusted and complete) or weights.disagreement(match) <= CERTAIN
         else:
             # A tensor of another size may have kept its name as one part of a split layer.
-            sure = trusted and (complete or len(set(map(sum, matcher.sizes(match)))) == 1)
+            sure = trusted and (complete or _same_size(weights, match))
         if sure:
             matcher.add(match)
     equal = [match for match in named if match.settled]
@@ -81,6 +83,11 @@ def match_all(
     matcher.guess(guesses)
     order = {name: index for index, name in enumerate(weights.shapes[REFERENCE])}
     return sorted(matcher.matches, key=lambda match: order[match.sides[REFERENCE].names[0]])
+
+
+def _same_size(weights: Weights, match: Match) -> bool:
+    both = zip(weights.shapes, match.sides, strict=True)
+    return len({math.prod(shapes[side.names[0]]) for shapes, side in both}) == 1
 
 
 class _Matcher:
@@ -97,10 +104,6 @@ class _Matcher:
             for free, name in held:
                 del free[name]
 
-    def sizes(self, match: Match) -> Iterator[list[int]]:
-        for shapes, side in zip(self._weights.shapes, match.sides, strict=True):
-            yield [math.prod(shapes[name]) for name in side.names]
-
     def guess(self, guesses: Sequence[Guess]) -> None:
         for guess in guesses:
             for reference, candidate in list(guess(self._free, self.matches)):
@@ -108,8 +111,10 @@ class _Matcher:
                     self.add(self._weights.pair(reference, candidate))
 
     def by_value(self, namesakes: list[Match], *, constants: bool) -> None:
-        """Equal tensors abound. Those whose gradients agree go first, so that none takes their
-        place. The rest is still paired, or a wrong gradient would go uncompared."""
+        """Equal tensors abound, so those whose gradients agree best are paired first.
+
+        The rest is paired all the same, or a wrong gradient would go uncompared.
+        """
         if not all(self._free):
             return
         weights = self._weights
@@ -119,27 +124,30 @@ class _Matcher:
             for name in free
             if weights.is_constant(side, name) == constants
         ]
-        doubtful = self._search(waiting, AGREEING)
-        wanted = set(waiting)
-        for match in namesakes:
-            if (REFERENCE, match.name) in wanted:
-                self.add(match)
-        self._search(doubtful, math.inf)
-
-    def _search(self, waiting: list[tuple[int, str]], limit: float) -> list[tuple[int, str]]:
-        """Returns the tensors whose best match disagrees by more than the limit."""
-        doubtful = {}
+        doubtful = dict[tuple[int, str], None]()
         for parts in (False, True):
-            for side, name in waiting:
-                if name not in self._free[side] or not self._free[1 - side]:
-                    continue
-                if (match := self._weights.search(side, name, self._free, parts=parts)) is None:
-                    continue
-                if limit == math.inf or self._weights.disagreement(match) <= limit:
-                    self.add(match)
-                else:
-                    doubtful[side, name] = None
-        return list(doubtful)
+            gaps = {each: self._take(*each, parts, CERTAIN) for each in waiting}
+            found = {each: gap for each, gap in gaps.items() if gap is not None}
+            for each in sorted(found, key=found.__getitem__):
+                if found[each] <= AGREEING:
+                    self._take(*each, parts, AGREEING)
+            doubtful |= dict.fromkeys(found)
+        for match in namesakes:
+            if weights.is_constant(REFERENCE, match.name) == constants:
+                self.add(match)
+        for parts in (False, True):
+            for each in doubtful:
+                self._take(*each, parts, math.inf)
+
+    def _take(self, side: int, name: str, parts: bool, limit: float) -> float | None:
+        """Takes the best match if it disagrees by no more than the limit. Returns by how much."""
+        if name not in self._free[side] or not self._free[1 - side]:
+            return None
+        if (match := self._weights.search(side, name, self._free, parts=parts)) is None:
+            return None
+        if (gap := self._weights.disagreement(match)) <= limit:
+            self.add(match)
+        return gap
 
     def follow_weights(self) -> None:
         """A zero bias shows no layout of its own. It has that of its layer's weight."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor
 
-from closecall.align.weights.arrangement import Group
+from closecall.align.weights.arrangement import Group, axis_orders
 from closecall.align.weights.index import Index, Tolerance, numbers, spread
 from closecall.align.weights.relation import Relation
 from closecall.types.bits import CACHED_ELEMENTS, section
@@ -21,6 +21,10 @@ TOLD_APART = 512
 EFFECT_SAMPLES = 4096
 # One element matches by chance among thousands of tensors. Only so many parts may rest on one.
 _RUNS_OF_ONE = 4
+# Where only gradients can show an interleaving, so many numbers of heads are tried.
+_TURNS_TRIED = 32
+# A halved gradient is off by half of the larger, and an unrelated one by more than all of it.
+_UNRELATED = 0.9
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,23 @@ class Pool:
     tolerance: Tolerance
     # Of a region of the whole, and a part.
     relate: Callable[[Tensor, Tensor], Relation]
+
+
+def walks(
+    whole: Tensor, effect: Tensor | None, pool: Pool, *, constant: bool
+) -> Iterator[tuple[tuple[int, ...], "Walk"]]:
+    """The orders of its axes in which the whole reads as parts, and those parts."""
+    by_effect = constant and effect is not None
+    for turns in divisors(whole.numel())[:_TURNS_TRIED] if by_effect else (1,):
+        for order in axis_orders(whole.shape):
+            walk = Walk(
+                whole.permute(order), None if effect is None else effect.permute(order), pool
+            )
+            if walk.run_in_turns(turns) if by_effect else walk.run():
+                yield order, walk
+    # The gradient may be wrong throughout. Then the parts are taken in their stored order.
+    if by_effect and (walk := Walk(whole, None, pool)).run():
+        yield tuple(range(whole.ndim)), walk
 
 
 @dataclass
@@ -56,10 +77,15 @@ class Walk:
 
     def run_in_turns(self, turns: int) -> bool:
         """For a constant whole, in which the values cannot show where a run ends."""
-        names, width = [], 0
+        names, width, unrelated = list[str](), 0, 0
         while turns * width < self.whole.numel():
             room = self.whole.numel() // turns - width
             if (name := next(self._next_runs(width, turns, room, names), None)) is None:
+                return False
+            gap, size = self._effect_gap(name, width, turns)
+            unrelated += gap > _UNRELATED * size
+            # One may be the fault, or a gradient that is zero in theory, as a key bias has.
+            if unrelated > 1 + len(names) // 2:
                 return False
             names.append(name)
             width += self.pool.tensors[name].numel() // turns
@@ -121,15 +147,17 @@ class Walk:
         run = part.numel() // turns
         return self._matching(part, 0, start, run) == run
 
-    def _effect_gap(self, name: str, start: int, turns: int) -> float:
+    def _effect_gap(self, name: str, start: int, turns: int) -> tuple[float, float]:
+        """RMS of the gap between the gradients of a part's first run, and of the larger one."""
         if self.effect is None or (own := self.pool.effects.get(name)) is None:
-            return math.inf
+            return math.inf, 0.0
         run = own.numel() // turns
         here, there = (
             spread(section(tensor, at, at + run), EFFECT_SAMPLES)
             for tensor, at in ((self.effect, start), (own, 0))
         )
-        return float(np.square(here - there).mean())
+        gap, *sizes = (math.sqrt(np.square(each).mean()) for each in (here - there, here, there))
+        return gap, max(sizes)
 
     def _matching(self, part: Tensor, offset: int, start: int, most: int) -> int:
         """How many elements of the part, from `offset` on, the whole has from `start` on."""

@@ -19,8 +19,8 @@ from closecall.align.weights.arrangement import (
     regrouped,
 )
 from closecall.align.weights.index import Index, Tolerance, numbers, spread
-from closecall.align.weights.matcher import AGREEING, Free, match_all
-from closecall.align.weights.parts import EFFECT_SAMPLES, TOLD_APART, TRIED, Pool, Walk, divisors
+from closecall.align.weights.matcher import CERTAIN, Free, match_all
+from closecall.align.weights.parts import EFFECT_SAMPLES, TOLD_APART, TRIED, Pool, walks
 from closecall.align.weights.relation import Relation, combined, relate
 from closecall.measure import sizes
 from closecall.types.bits import blocks_of
@@ -193,24 +193,16 @@ class TensorWeights:
 
     def _joins(self, side: int, name: str, pool: Pool) -> Iterator[Match]:
         tensor, effect = self._tensors[side][name], self._effects[side].get(name)
-        any_layout = effect is not None and self.is_constant(side, name)
-        for turns in divisors(tensor.numel())[: 4 * TRIED] if any_layout else (1,):
-            for order in axis_orders(tensor.shape):
-                walk = Walk(
-                    tensor.permute(order), None if effect is None else effect.permute(order), pool
-                )
-                if walk.run() if turns == 1 else walk.run_in_turns(turns):
-                    parts = [(part, self.shapes[1 - side][part]) for part in walk.parts]
-                    sides = regrouped(
-                        side, (name, self.shapes[side][name]), order, parts, walk.groups
-                    )
-                    yield Match(sides, combined(walk.parts.values()))
+        for order, walk in walks(tensor, effect, pool, constant=self.is_constant(side, name)):
+            parts = [(part, self.shapes[1 - side][part]) for part in walk.parts]
+            sides = regrouped(side, (name, self.shapes[side][name]), order, parts, walk.groups)
+            yield Match(sides, combined(walk.parts.values()))
 
     def _best(self, options: Iterable[Match], constant: bool) -> Match | None:
         """A constant tensor fits in any layout, so its gradient has to choose."""
         best, least = None, math.inf
         for option in options:
-            if not constant or (gap := self.disagreement(option)) <= AGREEING:
+            if not constant or (gap := self.disagreement(option)) <= CERTAIN:
                 return option
             if best is None or gap < least:
                 best, least = option, gap

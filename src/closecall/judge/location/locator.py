@@ -8,7 +8,7 @@ from closecall.align.results import Pair
 from closecall.align.values import Graph, Matching, ancestors
 from closecall.judge.asks import Inquiry
 from closecall.judge.constants import Loose
-from closecall.judge.evidence import Evidence
+from closecall.judge.evidence import Evidence, exact_gap
 from closecall.judge.location import causes, precision_loss
 from closecall.judge.location.culprits import Blame, culprit_at, tensor_culprit
 from closecall.judge.location.divergence import Divergence, Fault, find_divergence, odd_constants
@@ -51,8 +51,12 @@ class Locator:
         return self._alignment.by_value()
 
     def results(self, pairs: list[Pair], side: int = CANDIDATE) -> list[int]:
-        trace = self._evidence.sides[side].exact
-        return [node for pair in pairs for node in pair.nodes(side, trace)]
+        """The nodes of these results. Of a split weight, only the parts that differ."""
+        sides, found = self._evidence.sides, []
+        for pair in pairs:
+            gap = exact_gap(pair, sides) if len(pair.sides[side].names) > 1 else None
+            found += pair.nodes(side, sides[side].exact, gap)
+        return found
 
     def divergence(self, pairs: list[Pair]) -> Divergence | None:
         """Forward first: whatever differs there makes the gradients differ too."""
