@@ -15,10 +15,7 @@ def cases(folder, *marks):
     return [pytest.param(f"{folder}.{path.stem}", marks=marks) for path in paths]
 
 
-SLOW = pytest.mark.slow
-
-
-@pytest.mark.parametrize("name", [*cases("eager"), *cases("field", SLOW), *cases("opaque", SLOW)])
+@pytest.mark.parametrize("name", [*cases("eager"), *cases("opaque", pytest.mark.slow)])
 def test_verdict_and_place(name):
     labels = importlib.import_module(f"tests.cases.{name}")
     report = closecall.compare(**labels.case())

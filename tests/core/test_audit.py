@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from closecall import audit, compare
-from tests.core.models import Apply, batch, mlp, named, notes
+from tests.core.models import Apply, batch, mlp, named
 
 
 def one_pass_norm(h):
@@ -44,7 +44,7 @@ def test_what_cannot_be_measured_is_inconclusive():
     assert audit(mlp(torch.float64), batch(torch.float64)).verdict == "inconclusive"
     report = audit(lambda x: torch.from_numpy(x.numpy() * 2), torch.randn(4))
     assert report.verdict == "inconclusive"
-    assert "NumPy" in notes(report)
+    assert "NumPy" in report.to_dict()["unchecked"][0]
 
 
 def test_a_kernel_that_only_drifts_is_imprecise():

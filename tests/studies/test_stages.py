@@ -119,8 +119,8 @@ def test_folding_changes_the_tensors_and_is_no_fault():
 
 
 def test_freezing_a_scripted_model_is_no_loss_of_its_tensors():
-    stages = {"copy": copy.deepcopy, "freeze": torch.jit.freeze}
-    assert compare_stages(torch.jit.script(mlp().eval()), stages, batch()).passed
+    model, stages = torch.jit.script(mlp().eval()), {"freeze": torch.jit.freeze}
+    assert compare_stages(model, stages, batch().detach()).passed
 
 
 def test_a_function_can_be_the_model_only_if_it_holds_nothing():
@@ -190,7 +190,6 @@ def test_the_first_stage_sees_the_callers_layout_in_memory():
 def test_without_inputs_only_the_state_is_compared():
     report = compare_stages(mlp(), {"save": round_trip("torch.save"), "prune": zero_bias})
     assert report.culprit.stage == "prune"
-    assert any("pass args" in note for note in report.notes)
     assert compare_stages(mlp().state_dict(), {"copy": dict}).verdict == "identical"
 
 

@@ -24,13 +24,9 @@ def surveyed(values, outcome):
     if isinstance(outcome, str):
         code = compile(outcome, "<rule>", "eval")
         outcome = lambda **point: eval(code, point)  # noqa: E731
-    inquiry = search(axes)
-    try:
-        spots = next(inquiry)
-        while True:
-            spots = inquiry.send([str(outcome(**point(axes, spot))) for spot in spots])
-    except StopIteration as finished:
-        survey = finished.value
+    survey = search(
+        axes, lambda spots: [str(outcome(**point(axes, spot))) for spot in spots], lambda: False
+    )
     texts = {label: rule and rule.text(axes) for label, rule in survey.rules.items()}
     return axes, survey, texts
 

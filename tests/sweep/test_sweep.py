@@ -178,6 +178,7 @@ def test_values_stay_text_in_every_format(tmp_path):
         ({"act": [1]}, {"env": {"A": [object()]}}, "env cannot set"),
         ({"act": [1]}, {"env": {"A": [1]}, "isolate": False}, "Leave isolate"),
         ({"act": [1]}, {"timeout": 0}, "timeout is 0"),
+        ({"act": [1]}, {"max_cells": 0}, "max_cells is 0"),
         ({"act": [1]}, {"executor": 4}, "executor is a int"),
         ({"act": [1]}, {"resume": "."}, "Cannot resume"),
         ({"act": [1]}, {"resume": True}, "resume is True"),

@@ -37,16 +37,22 @@ def sweep(
         float | None,
         typer.Option(metavar="SECONDS", help="When a cell counts as hung; 600 unless given."),
     ] = None,
+    max_cells: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", help="The largest grid to finish if no fault shows; 10000 unless given."
+        ),
+    ] = None,
 ) -> None:
     """Run a case over its axes, and say under which conditions each verdict occurs."""
-    from closecall.sweeps import TIMEOUT
     from closecall.sweeps.case_file import sweep_case_file
 
     done: list[Sweep] = []
 
     def study() -> Sweep:
-        limit = TIMEOUT if timeout is None else timeout
-        done.append(sweep_case_file(case, resume=resume, scheduler=scheduler, timeout=limit))
+        given = {"resume": resume, "timeout": timeout, "max_cells": max_cells}
+        options = {name: value for name, value in given.items() if value is not None}
+        done.append(sweep_case_file(case, scheduler=scheduler, **options))
         return done[0]
 
     try:

@@ -28,4 +28,4 @@ def audit(
     """
     job = make_job(args, kwargs, loss=loss, select=select, backward=backward, seed=seed)
     with open_side("model", side, job) as opened:
-        return Report(drive(audit_side(opened, backward=backward is not False)))
+        return Report(drive(audit_side(opened, backward=backward)))

@@ -6,15 +6,17 @@ from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 
 from closecall.align.values import VANISHING, ancestors
+from closecall.judge import gradients
 from closecall.judge.accuracy import IMPRECISE
 from closecall.judge.asks import Ask, Inquiry
 from closecall.judge.location import precision_loss
 from closecall.judge.location.culprits import culprit_at
 from closecall.judge.location.precision_loss import Loss
 from closecall.judge.pictures import illustrated_audit
+from closecall.judge.single_side import accounted_alone
 from closecall.measure import sizes
 from closecall.types.bits import same_bits
-from closecall.types.coverage import Coverage
+from closecall.types.coverage import Coverage, Gap
 from closecall.types.finding import Finding, Table, TensorFinding, Verdict
 from closecall.types.graph import Node, Origin
 from closecall.types.trace import Key, Kind, RunRequest, Side, Trace, Watch
@@ -26,15 +28,18 @@ _PLACES_RANKED = 10
 _ORDINARY_BITS = 1.0
 
 
-def audit_side(side: Side, *, backward: bool) -> Inquiry[Finding]:
-    request = RunRequest(backward=backward)
+def audit_side(side: Side, *, backward: bool | None) -> Inquiry[Finding]:
+    request = RunRequest(backward=backward is not False)
     plain = yield Ask(side, request, "the model (plain run)")
+    gradients.require_some(backward, plain)
     request = dataclasses.replace(request, watch=Watch.PINNED)
     trace = yield Ask(side, request, "the model (float64 shadow)")
-    return illustrated_audit((yield from _judged(side, plain, trace, request)), trace)
+    finding = yield from _judged(side, trace, request)
+    finding = finding.covering(Coverage(gaps=tuple(_unmeasured(plain, trace))))
+    return illustrated_audit(accounted_alone(finding, side, plain, backward), trace)
 
 
-def _judged(side: Side, plain: Trace, trace: Trace, request: RunRequest) -> Inquiry[Finding]:
+def _judged(side: Side, trace: Trace, request: RunRequest) -> Inquiry[Finding]:
     tensors = {key: _measured(key, trace) for key in trace.results}
     ranked = precision_loss.ranked_losses(
         trace.nodes, _upstream(trace, tensors), trace.precision.roundoff
@@ -45,7 +50,6 @@ def _judged(side: Side, plain: Trace, trace: Trace, request: RunRequest) -> Inqu
         precision_loss.explain_loss(loss, trace.nodes, trace, node)
         for loss, node in zip(ranked, audited, strict=True)
     ]
-    unseen = list(_unseen(plain, trace))
     kinds = [key.kind for key in tensors]
     finding = Finding(
         verdict=Verdict.ROUNDING,
@@ -54,7 +58,7 @@ def _judged(side: Side, plain: Trace, trace: Trace, request: RunRequest) -> Inqu
         coverage=Coverage(
             checked=tuple(count(kinds.count(kind), kind) for kind in (Kind.OUTPUT, Kind.GRADIENT))
         ),
-        notes=(*unseen, *_flips(trace)),
+        notes=tuple(_flips(trace)),
         tensors=tuple(tensors.values()),
         tables=(_table(ranked, reasons, trace),) if ranked else (),
     )
@@ -78,9 +82,6 @@ def _judged(side: Side, plain: Trace, trace: Trace, request: RunRequest) -> Inqu
                 advice=(precision_loss.advice(node),),
                 tensors=tuple(tensors.values()),
             )
-    if unseen:
-        summary = "Some of it has no exact values to be measured against."
-        return dataclasses.replace(finding, verdict=Verdict.INCONCLUSIVE, summary=summary)
     return finding
 
 
@@ -134,16 +135,18 @@ def _flips(trace: Trace) -> Iterator[str]:
         yield f"rounding flips {count(trace.flips, 'near-tie')}; the errors leave that out"
 
 
-def _unseen(plain: Trace, trace: Trace) -> Iterator[str]:
+def _unmeasured(plain: Trace, trace: Trace) -> Iterator[Gap]:
+    yield from trace.gaps
     if trace.precision.is_double:
-        yield "a float64 shadow cannot show float64's own error; audit a float32 copy"
-    if opaque := dict.fromkeys(node.op for node in trace.nodes if node.origin is Origin.UNSHADOWED):
-        yield f"no float64 shadow for {some(opaque)}; exact_rule gives a custom op one"
+        yield Gap("a float64 shadow cannot show float64's own error", "audit a float32 copy")
+    if ops := dict.fromkeys(node.op for node in trace.nodes if node.origin is Origin.UNSHADOWED):
+        yield Gap(f"no float64 shadow for {some(ops)}", "exact_rule gives a custom op one")
     watched = plain.results.keys() == trace.results.keys() and all(
         same_bits(result.real, trace.results[key].real) for key, result in plain.results.items()
     )
     if trace.compiled and not watched:
-        yield "this is the source program; compare it with its compiled form to judge that"
+        what = "the source program was audited, and the compiled one gives other bits"
+        yield Gap(what, "compare the model with its compiled form")
 
 
 def _table(ranked: list[Loss], reasons: list[str], trace: Trace) -> Table:

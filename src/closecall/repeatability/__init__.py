@@ -27,7 +27,7 @@ def compare_runs(
     backward: bool | None = None,
     seed: int = 0,
 ) -> Report:
-    """Tell whether one side repeats itself; if not, at which op, why, and which switch cures it.
+    """Tell whether one side repeats itself; if not, at which op, why, and which switch fixes it.
 
         print(closecall.compare_runs(model, (x,)))
 
@@ -42,10 +42,10 @@ def compare_runs(
         inquiry = judge_runs(
             opened, int(runs), backward, may_train=not isinstance(side, torch.nn.Module)
         )
-        finding, tally, curable = drive(inquiry)
+        finding, tally, try_switches = drive(inquiry)
         # This process's switches reach no other process and no other runtime.
         if callable(side) or isinstance(side, torch.export.ExportedProgram):
-            if curable:
+            if try_switches:
                 finding = with_remedies(finding, tally, opened)
             elif finding.verdict is Verdict.IDENTICAL:
                 finding = with_warnings(finding, tally, opened)

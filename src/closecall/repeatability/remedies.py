@@ -10,6 +10,7 @@ import torch
 from closecall.host.global_state import seeded_and_restored
 from closecall.judge.driver import drive
 from closecall.repeatability.tally import Tally, repeat
+from closecall.types.coverage import Coverage
 from closecall.types.errors import SideError
 from closecall.types.finding import Finding, Table
 from closecall.types.trace import Kind, RunRequest, Side
@@ -60,9 +61,9 @@ def with_remedies(finding: Finding, tally: Tally, side: Side) -> Finding:
     if not rows:
         return finding
     table = Table(title="Remedies, tried", columns=("switch", "result"), rows=tuple(rows))
-    cure = [f"{' or '.join(advice)} made it repeatable"] if advice else []
+    fix = [f"{' or '.join(advice)} made it repeatable"] if advice else []
     return dataclasses.replace(
-        finding, tables=(*finding.tables, table), advice=(*finding.advice, *cure)
+        finding, tables=(*finding.tables, table), advice=(*finding.advice, *fix)
     )
 
 
@@ -70,7 +71,8 @@ def with_warnings(finding: Finding, tally: Tally, side: Side) -> Finding:
     """A side that repeats here may not on an idle machine, or on one with other cores."""
     notes = []
     if torch.get_num_threads() == 1 and _devices(tally) == {"cpu"}:
-        notes.append("torch runs on one thread here, so a race between threads could not show")
+        scope = "On one thread, where a race between threads cannot show."
+        finding = finding.covering(Coverage(scope=(scope,)))
     for remedy in _remedies(tally):
         try:
             tried = _tried(remedy, tally, side, 1)
@@ -121,4 +123,4 @@ def _tried(remedy: Remedy, tally: Tally, side: Side, runs: int) -> Tally:
     request = RunRequest(backward=tally.first.backward)
     with seeded_and_restored(0):
         remedy.apply()
-        return drive(repeat(side, request, runs, "remedy, run", hasty=True))
+        return drive(repeat(side, request, runs, "remedy, run", stop_early=True))

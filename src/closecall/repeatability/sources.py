@@ -1,4 +1,4 @@
-"""Where two observed runs of one side first part, and what kind of thing varies there."""
+"""Where two observed runs of one side first differ, and what varies there."""
 
 import dataclasses
 import math
@@ -11,10 +11,8 @@ from closecall.judge.accuracy import IMPRECISE
 from closecall.judge.location.culprits import culprit_at
 from closecall.types.finding import Culprit
 from closecall.types.graph import Node, Origin
+from closecall.types.precision import EQUAL_IN_FLOAT64
 from closecall.types.trace import Key, Trace
-
-# A race moves a float64 shadow by about 1e-15, and a float32 result cannot show less than 1e-8.
-_SAME_EXACT = 1e-11
 
 
 class Reason(Enum):
@@ -152,7 +150,7 @@ def _roughly_same(node: Node, again: Node) -> bool:
     return _same_exact(node, again, IMPRECISE * node.roundoff)
 
 
-def _same_exact(node: Node, again: Node, share: float = _SAME_EXACT) -> bool:
+def _same_exact(node: Node, again: Node, share: float = EQUAL_IN_FLOAT64) -> bool:
     if (node.shape, node.fingerprint.extremes) != (again.shape, again.fingerprint.extremes):
         return False
     # A value that is zero in theory has only its rounding error for a scale.

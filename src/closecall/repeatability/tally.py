@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from closecall.judge.asks import Ask, Inquiry
 from closecall.measure import sizes
 from closecall.types.bits import digest
+from closecall.types.coverage import Gap
 from closecall.types.ranks import result_of
 from closecall.types.trace import Key, Result, RunRequest, Side, Trace
 
@@ -20,7 +21,9 @@ class Tally:
         self.spread: dict[Key, float] = {}
         self._digests: dict[Key, set[bytes]] = defaultdict(set)
         self._farthest: dict[Key, Result] = {}
-        self._misfit: Trace | None = None
+        self._unlike: Trace | None = None
+        # Those of every run: a compiler can give up at a later one.
+        self.gaps: dict[Gap, None] = {}
         self.add(first)
 
     @property
@@ -41,15 +44,16 @@ class Tally:
         return len(self._digests[key])
 
     def add(self, trace: Trace) -> None:
+        self.gaps |= dict.fromkeys(trace.gaps)
         results = {key: result_of(trace, key) for key in (*self.first.results, *trace.results)}
         digests = {key: digest(result.real) for key, result in trace.results.items()}
         self.outcomes[frozenset(digests.items()), tuple(trace.labels.items())] += 1
         if trace.labels != self.first.labels:
-            self._misfit = trace
+            self._unlike = trace
         for key, result in results.items():
             original = result_of(self.first, key)
             if result is None or original is None:
-                self._misfit = trace
+                self._unlike = trace
                 continue
             seen = digests.get(key) or digest(result.real)
             if trace is not self.first and not self._digests[key]:
@@ -61,17 +65,17 @@ class Tally:
             self._digests[key].add(seen)
 
     def farthest(self) -> Trace:
-        """Each result as the run that strayed most gave it, so that one bad run cannot hide."""
+        """Each result from the run in which it was farthest off, so that no bad run can hide."""
         merged = dataclasses.replace(self.first, results=self.first.results | self._farthest)
-        return self._misfit or merged
+        return self._unlike or merged
 
 
 def repeat(
-    side: Side, request: RunRequest, runs: int, purpose: str, *, hasty: bool = False
+    side: Side, request: RunRequest, runs: int, purpose: str, *, stop_early: bool = False
 ) -> Inquiry[Tally]:
-    """`hasty` stops at the first run that differs."""
+    """`stop_early` stops at the first run that differs."""
     tally = Tally((yield Ask(side, request, f"the side ({purpose} 1 of {runs})")))
-    while tally.runs < runs and not (hasty and tally.varies):
+    while tally.runs < runs and not (stop_early and tally.varies):
         tally.add((yield Ask(side, request, f"the side ({purpose} {tally.runs + 1} of {runs})")))
     return tally
 

@@ -1,6 +1,7 @@
 """The order of a repeatability study: plain runs, a look inside, then the comparison's verdict."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from closecall.judge.accuracy import IMPRECISE
@@ -8,9 +9,11 @@ from closecall.judge.asks import Ask, Inquiry
 from closecall.judge.comparison import Options, judge_pair
 from closecall.judge.first_run import FirstRunKept
 from closecall.judge.gradients import require_some
+from closecall.judge.single_side import accounted_alone
 from closecall.repeatability import wording
 from closecall.repeatability.sources import Reason, Source, first_to_vary, unwritten_memory
 from closecall.repeatability.tally import Tally, repeat
+from closecall.types.coverage import Coverage, Gap
 from closecall.types.errors import SideError
 from closecall.types.finding import Finding, Verdict
 from closecall.types.precision import precision_of
@@ -20,8 +23,8 @@ from closecall.types.trace import Kind, RunRequest, Side, Trace, Watch
 class Repeatability(NamedTuple):
     finding: Finding
     tally: Tally
-    # Whether a backend switch could be the cure. None mends a generator, a leak or a bad read.
-    curable: bool = False
+    # Whether a backend switch could help. None fixes a generator, a leak or a bad read.
+    try_switches: bool = False
 
 
 def judge_runs(
@@ -35,18 +38,29 @@ def judge_runs(
     if observed and (source := unwritten_memory((tally.first, tally.farthest()), observed)):
         return Repeatability(wording.unwritten(tally, source), tally)
 
-    finding, curable = wording.repeatable(tally, observed), False
+    finding, try_switches = wording.repeatable(tally, observed), False
     if tally.varies:
         judged = yield from _compare(side, tally.first, tally.farthest(), backward)
-        if judged.verdict is Verdict.INCONCLUSIVE and _strays(judged, tally, observed):
+        if judged.verdict is Verdict.INCONCLUSIVE and _exceeds_own_error(judged, tally, observed):
             judged = dataclasses.replace(judged, verdict=Verdict.DIFFERENT)
         source = yield from _locate(side, request, tally, observed, judged.verdict)
         finding = wording.varying(tally, judged, source, observed)
-        curable = judged.verdict.safe or source is None or source.reason is Reason.KERNEL
-    settled = not finding.verdict.safe or (may_train and _trains(tally.first))
-    if not settled and (later := (yield from _next_call(side, request, tally, backward))):
-        return Repeatability(later, tally)
-    return Repeatability(finding, tally, curable)
+        try_switches = judged.verdict.safe or source is None or source.reason is Reason.KERNEL
+    if may_train and _trains(tally.first):
+        skipped = "a following call: this one updates parameters, as a training step does"
+        finding = finding.covering(Coverage(skipped=(skipped,)))
+    elif finding.verdict.safe and (
+        later := (yield from _next_call(side, request, tally, backward))
+    ):
+        finding, try_switches = later, False
+    finding = finding.covering(Coverage(gaps=(*tally.gaps, *_unobserved(observed))))
+    return Repeatability(accounted_alone(finding, side, tally.first, backward), tally, try_switches)
+
+
+def _unobserved(observed: Trace | None) -> Iterator[Gap]:
+    if observed is None:
+        what = "the side raises when it is observed, so unwritten memory was not looked for"
+        yield Gap(what, "test a part of the program that can be observed")
 
 
 def _trains(trace: Trace) -> bool:
@@ -74,8 +88,8 @@ def _compare(side: Side, first: Trace, second: Trace, backward: bool | None) -> 
         return Finding(verdict=Verdict.INCONCLUSIVE, summary="", notes=(str(error),))
 
 
-def _strays(judged: Finding, tally: Tally, observed: Trace | None) -> bool:
-    """A fault that comes and goes escapes the comparison's probes, but its size still tells."""
+def _exceeds_own_error(judged: Finding, tally: Tally, observed: Trace | None) -> bool:
+    """A fault that comes and goes may be absent from the judge's reruns. Its size shows it."""
     # A race can tip a near-tie in any run, and so make a rare, large and harmless difference.
     if observed is None or (observed.decides and not tally.settles):
         return False

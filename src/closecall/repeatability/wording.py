@@ -88,7 +88,7 @@ def leaky(tally: Tally, pair: Tally, source: Source | None) -> Finding:
     return dataclasses.replace(
         finding,
         cause=cause,
-        coverage=Coverage(checked=_checked(tally)),
+        coverage=_coverage(tally, None),
         advice=("reset that state before each call; eval() stops the updates of most layers",),
     )
 
@@ -97,7 +97,7 @@ def follows_closely(tally: Tally, pair: Tally, judged: Finding) -> Finding:
     summary = "It repeats itself from the same state, and a following call differs by rounding."
     finding = _finding(pair, Verdict.ROUNDING, summary, judged=judged)
     return dataclasses.replace(
-        finding, coverage=Coverage(checked=_checked(tally)), detection_limit=judged.detection_limit
+        finding, coverage=_coverage(tally, judged), detection_limit=judged.detection_limit
     )
 
 
@@ -118,7 +118,7 @@ def _finding(
         summary=summary,
         culprit=source.culprit if source else _first_result(tally),
         cause=source.cause if source else None,
-        coverage=Coverage(checked=_checked(tally)),
+        coverage=_coverage(tally, judged),
         notes=tuple(tally.first.notes),
         advice=(_ADVICE[source.reason],) if source and not verdict.safe else (),
         tensors=tuple(_tensors(tally, verdict, judged)),
@@ -160,13 +160,14 @@ def _first_result(tally: Tally) -> Culprit | None:
     return key and tensor_culprit(key.name, _PHASES[key.kind])
 
 
-def _checked(tally: Tally) -> tuple[str, ...]:
+def _coverage(tally: Tally, judged: Finding | None) -> Coverage:
     kinds = [key.kind for key in tally.first.results]
-    return (
+    checked = (
         f"{count(kinds.count(Kind.OUTPUT), 'output')} and "
         f"{count(kinds.count(Kind.GRADIENT), 'gradient')} in {tally.runs:,} runs "
         "from the same inputs, state and seed",
     )
+    return dataclasses.replace(judged.coverage if judged else Coverage(), checked=checked)
 
 
 def _unlocated(observed: Trace | None) -> str:
@@ -180,9 +181,8 @@ def _unlocated(observed: Trace | None) -> str:
 
 
 def _remarks(tally: Tally, observed: Trace | None) -> Iterator[str]:
-    if observed is None:
-        yield "the side raises when it is observed, so unwritten memory was not looked for"
-    elif drawn := dict.fromkeys(n.op for n in observed.nodes if n.origin is Origin.RANDOM):
+    nodes = observed.nodes if observed else []
+    if drawn := dict.fromkeys(node.op for node in nodes if node.origin is Origin.RANDOM):
         yield f"it draws random numbers ({some(drawn)}), so each call must be seeded"
     if changed := [key.name for key in tally.first.results if key.kind is Kind.AFTER]:
         yield f"the call changes {some(changed)}; that was put back before each run"

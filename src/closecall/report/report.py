@@ -84,3 +84,8 @@ class Report:
 
     def __bool__(self) -> NoReturn:
         raise TypeError("A Report has no truth value. Use report.passed or report.verdict.")
+
+
+def finding_of(report: Report) -> Finding:
+    """For a study that is made of other studies."""
+    return report._finding

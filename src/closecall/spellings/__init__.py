@@ -29,7 +29,7 @@ def compare_many(
     min_effect: float = 0.0,
     seed: int = 0,
 ) -> Report:
-    """Group sides by their bits, and show the ops, forward and backward, in which they part.
+    """Group sides by their bits, and show the ops, forward and backward, in which they differ.
 
         report = closecall.compare_many({"loop": loop, "einsum": einsum, "bmm": bmm}, (a, b))
         report.groups  # [["loop"], ["einsum", "bmm"]]
@@ -50,7 +50,7 @@ def compare_many(
         }
         spellings = drive(judge_spellings(opened, options))
     worst = worst_of(spellings)
-    trial = Trial((sides[spellings[0].name], sides[worst.name]), job, worst.options)
+    trial = Trial((sides[worst.against], sides[worst.name]), job, worst.options)
     worst = dataclasses.replace(worst, finding=trial.diagnosed(worst.finding))
     spellings = [worst if spelling.name == worst.name else spelling for spelling in spellings]
     return Report(conclude(spellings, definitions))

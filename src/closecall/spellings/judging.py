@@ -11,10 +11,10 @@ from closecall.align.weights import match_weights
 from closecall.judge.asks import Ask, Inquiry
 from closecall.judge.comparison import Options, judge_pair
 from closecall.judge.first_run import FirstRunKept
-from closecall.spellings.ops import Step, steps_of
+from closecall.spellings.ops import OpCall, op_calls
 from closecall.types.bits import digest
 from closecall.types.errors import SideError
-from closecall.types.finding import Finding, Verdict
+from closecall.types.finding import Finding, Verdict, rank
 from closecall.types.precision import FLOAT64, is_float
 from closecall.types.roles import CANDIDATE, REFERENCE
 from closecall.types.trace import Kind, RunRequest, Side, Trace, Watch
@@ -26,12 +26,13 @@ Bits = dict[tuple[str, str], object]
 @dataclass(frozen=True)
 class Spelling:
     name: str
-    # Against the reference.
+    # The name of the side that `finding` compares it with.
+    against: str
     finding: Finding
     options: Options
     bits: Bits
     # None where the side's own ops cannot be seen.
-    steps: Counter[Step] | None
+    calls: Counter[OpCall] | None
     # In float64 the shadow rounds just as the side does.
     measurable: bool
 
@@ -44,6 +45,8 @@ class Spelling:
 def judge_spellings(sides: Mapping[str, Side], options: Options) -> Inquiry[list[Spelling]]:
     (first, reference), *others = sides.items()
     spellings, reference_bits = [], Bits()
+    # Where the reference has no gradients: the first side that has some.
+    differentiable: str | None = None
     translations = yield from _translations([side for _, side in others], options.names)
     for (name, side), names in zip(others, translations, strict=True):
         own = dataclasses.replace(options, names=names)
@@ -52,10 +55,25 @@ def judge_spellings(sides: Mapping[str, Side], options: Options) -> Inquiry[list
         plain = kept[REFERENCE].first, kept[CANDIDATE].first
         reference_bits |= _bits(plain, own, REFERENCE)
         seen = yield from _look_inside(side, plain[CANDIDATE].backward)
-        spellings.append(Spelling(name, finding, own, _bits(plain, own, CANDIDATE), *seen))
+        spelling = Spelling(name, first, finding, own, _bits(plain, own, CANDIDATE), *seen)
+        if finding.passed and not plain[REFERENCE].backward and plain[CANDIDATE].differentiable:
+            if differentiable and options.backward is not False:
+                spelling = yield from _with_gradients(spelling, differentiable, sides)
+            differentiable = differentiable or name
+        spellings.append(spelling)
     itself = Finding(verdict=Verdict.IDENTICAL, summary="")
     seen = yield from _look_inside(reference, plain[REFERENCE].backward)
-    return [Spelling(first, itself, options, reference_bits, *seen), *spellings]
+    return [Spelling(first, first, itself, options, reference_bits, *seen), *spellings]
+
+
+def _with_gradients(spelling: Spelling, other: str, sides: Mapping[str, Side]) -> Inquiry[Spelling]:
+    """Judged against `other` too, which has the gradients that the reference lacks."""
+    # The user's names lead to the reference's, not to the other side's.
+    options = dataclasses.replace(spelling.options, names=None)
+    finding = yield from judge_pair((sides[other], sides[spelling.name]), options)
+    if rank(finding) > rank(spelling.finding):
+        return dataclasses.replace(spelling, against=other, finding=finding, options=options)
+    return spelling
 
 
 def _translations(sides: list[Side], names: Names | None) -> Inquiry[list[Names | None]]:
@@ -90,10 +108,10 @@ def _bits(plain: tuple[Trace, Trace], options: Options, side: int) -> Bits:
     return bits
 
 
-def _look_inside(side: Side, backward: bool) -> Inquiry[tuple[Counter[Step] | None, bool]]:
+def _look_inside(side: Side, backward: bool) -> Inquiry[tuple[Counter[OpCall] | None, bool]]:
     request = RunRequest(watch=Watch.PINNED, backward=backward, fingerprints=False)
     try:
         trace = yield Ask(side, request, "a side (list of ops)")
     except SideError:
         return None, False
-    return steps_of(trace), trace.precision.roundoff > FLOAT64.roundoff
+    return op_calls(trace), trace.precision.roundoff > FLOAT64.roundoff

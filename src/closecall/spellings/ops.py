@@ -1,4 +1,4 @@
-"""The ops in which the sides part, laid next to each other."""
+"""The ops in which the sides differ, side by side."""
 
 import os
 import textwrap
@@ -20,7 +20,7 @@ Row = tuple[str | None, ...]
 Ops = Counter[tuple[str, str]]
 
 
-class Step(NamedTuple):
+class OpCall(NamedTuple):
     # "forward", or the autograd node that ran the op.
     within: str
     op: str
@@ -40,21 +40,21 @@ class Definition(NamedTuple):
 Definitions = Callable[[], Mapping[str, Definition]]
 
 
-def steps_of(trace: Trace) -> Counter[Step] | None:
+def op_calls(trace: Trace) -> Counter[OpCall] | None:
     """None for compiled code and other runtimes: the ops seen there are not those that ran."""
     if trace.compiled or not trace.nodes or any(node.replayed for node in trace.nodes):
         return None
     results = [result.node for result in trace.results.values() if result.node is not None]
     nodes = (trace.nodes[index] for index in sorted(ancestors(trace.nodes, results)))
     return Counter(
-        Step(n.place.autograd_node or n.place.phase, n.op, n.shape, n.dtype, n.place.source)
+        OpCall(n.place.autograd_node or n.place.phase, n.op, n.shape, n.dtype, n.place.source)
         for n in nodes
         if not n.origin.stored and n.op != "aten.detach"
     )
 
 
 def side_by_side(
-    sides: Mapping[str, Counter[Step]], definitions: Definitions
+    sides: Mapping[str, Counter[OpCall]], definitions: Definitions
 ) -> tuple[Table | None, str | None]:
     """Each side against the first. Returns the table, and the path of the file that it cites."""
     own = _own_ops(sides)
@@ -78,41 +78,41 @@ def side_by_side(
     if not any(left for _, left in own):
         return None, None
     columns = ("side", "in", "ops", "defined at")
-    return Table(title="Ops in which the sides part", columns=columns, rows=tuple(rows)), cited
+    return Table(title="Ops in which the sides differ", columns=columns, rows=tuple(rows)), cited
 
 
-def _own_ops(sides: Mapping[str, Counter[Step]]) -> list[tuple[list[str], Ops]]:
-    """What the first side runs and another does not, then the reverse. Twins share an entry."""
-    twins: dict[object, list[str]] = {}
-    for name, steps in sides.items():
-        twins.setdefault(frozenset(_relabelled(steps, _detailed).items()), []).append(name)
-    if not twins:
+def _own_ops(sides: Mapping[str, Counter[OpCall]]) -> list[tuple[list[str], Ops]]:
+    """What the first side runs and another does not, then the reverse. Equal sides share one."""
+    alike: dict[object, list[str]] = {}
+    for name, calls in sides.items():
+        alike.setdefault(frozenset(_relabelled(calls, _detailed).items()), []).append(name)
+    if not alike:
         return []
-    first, *others = twins.values()
+    first, *others = alike.values()
     left_out, own = Ops(), []
     for names in others:
-        # Sides that run the same ops, as (ab)c and a(bc) do, part in the shapes or dtypes.
+        # Sides that run the same ops, as (ab)c and a(bc) do, differ in the shapes or dtypes.
         for label in (_plain, _detailed):
-            theirs, ours = (_relabelled(sides[side[0]], label) for side in (first, names))
-            if theirs != ours:
+            reference, candidate = (_relabelled(sides[side[0]], label) for side in (first, names))
+            if reference != candidate:
                 break
-        left_out |= theirs - ours
-        own.append((names, ours - theirs))
+        left_out |= reference - candidate
+        own.append((names, candidate - reference))
     return [(first, left_out), *own]
 
 
-def _plain(step: Step) -> str:
-    return step.op.removeprefix("aten.")
+def _plain(call: OpCall) -> str:
+    return call.op.removeprefix("aten.")
 
 
-def _detailed(step: Step) -> str:
-    return f"{_plain(step)} -> {step.dtype}{list(step.shape)}"
+def _detailed(call: OpCall) -> str:
+    return f"{_plain(call)} -> {call.dtype}{list(call.shape)}"
 
 
-def _relabelled(steps: Counter[Step], label: Callable[[Step], str]) -> Ops:
+def _relabelled(calls: Counter[OpCall], label: Callable[[OpCall], str]) -> Ops:
     counts = Ops()
-    for step, times in steps.items():
-        counts[step.within, label(step)] += times
+    for call, times in calls.items():
+        counts[call.within, label(call)] += times
     return counts
 
 
@@ -123,9 +123,9 @@ def _cited(defined: Definition) -> str:
     return f"{os.path.basename(defined.path)}:{defined.line} {formula}"
 
 
-def _written_at(within: str, steps: Counter[Step]) -> str | None:
+def _written_at(within: str, calls: Counter[OpCall]) -> str | None:
     """A custom Function's node is named after its class, with no overload number."""
     if not within.endswith("Backward"):
         return None
-    source = next((step.source for step in steps if step.within == within and step.source), None)
+    source = next((call.source for call in calls if call.within == within and call.source), None)
     return source and os.path.basename(source)

@@ -5,24 +5,25 @@ from collections.abc import Iterator
 
 from closecall.spellings.judging import Spelling
 from closecall.spellings.ops import Definitions, side_by_side
-from closecall.types.finding import Finding, Table, TensorFinding, Verdict
+from closecall.types.coverage import Coverage, Gap
+from closecall.types.finding import Finding, Table, TensorFinding, Verdict, rank
 from closecall.types.trace import Kind
 from closecall.types.wording import count, size, some
 
 _SUMMARIES = {
     Verdict.INCONCLUSIVE: "The evidence cannot tell rounding from a bug in {}.",
     Verdict.IMPRECISE: "Same maths, but far more digits are lost in {}.",
-    Verdict.DIFFERENT: "Another function than the reference's is computed by {}.",
+    Verdict.DIFFERENT: "A different function is computed by {}.",
 }
 
 
 def worst_of(spellings: list[Spelling]) -> Spelling:
-    return max(spellings[1:], key=lambda s: (not s.finding.passed, s.finding.verdict.severity))
+    return max(spellings[1:], key=lambda s: rank(s.finding))
 
 
 def conclude(spellings: list[Spelling], definitions: Definitions) -> Finding:
     worst, groups = worst_of(spellings), _groups(spellings)
-    finding, reference = worst.finding, spellings[0].name
+    finding = dataclasses.replace(worst.finding, coverage=_coverage(spellings, worst))
     names = tuple(tuple(spelling.name for spelling in group) for group in groups)
     if finding.verdict is Verdict.IDENTICAL:
         summary = f"All {len(spellings):,} sides agree in every compared bit."
@@ -33,12 +34,15 @@ def conclude(spellings: list[Spelling], definitions: Definitions) -> Finding:
     if not finding.verdict.safe:
         alike = (s.name for s in spellings if s.finding.verdict is finding.verdict)
         summary = _SUMMARIES[finding.verdict].format(some(alike))
+    if finding.verdict is Verdict.INCONCLUSIVE and worst.finding.coverage.gaps:
+        summary = worst.finding.summary
     focus = finding.worst
     errors = {spelling.name: _error(spelling, spellings, focus) for spelling in spellings}
-    visible = {s.name: s.steps for s in spellings if s.steps is not None}
+    visible = {s.name: s.calls for s in spellings if s.calls is not None}
     ops, cited = side_by_side(visible, definitions)
     notes = (
-        f"the lines above compare {worst.name} (the candidate) with {reference} (the reference)",
+        f"the lines above compare {worst.name} (the candidate) with {worst.against} "
+        "(the reference)",
         *finding.notes,
         *_remarks(spellings, groups, errors),
         *([f"the table cites {cited.rpartition('site-packages')[2].lstrip('/')}"] if cited else []),
@@ -52,6 +56,19 @@ def conclude(spellings: list[Spelling], definitions: Definitions) -> Finding:
         tables=(_sides(spellings, groups, errors, focus), *filter(None, [ops]), *finding.tables),
         groups=names,
     )
+
+
+def _coverage(spellings: list[Spelling], worst: Spelling) -> Coverage:
+    """That of every comparison. Each line starts with the name of its candidate."""
+    coverage = Coverage(checked=worst.finding.coverage.checked)
+    for spelling in spellings[1:]:
+        own, name = spelling.finding.coverage, spelling.name
+        coverage |= Coverage(
+            scope=tuple(f"{name}: {sentence}" for sentence in own.scope),
+            skipped=tuple(f"{name}: {what}" for what in own.skipped),
+            gaps=tuple(Gap(f"{name}: {gap.what}", gap.advice) for gap in own.gaps),
+        )
+    return coverage
 
 
 def _groups(spellings: list[Spelling]) -> list[list[Spelling]]:
@@ -90,7 +107,7 @@ def _sides(
             number,
             "reference" if spelling is spellings[0] else spelling.finding.verdict.value,
             errors[spelling.name],
-            _parts_at(spelling.finding),
+            _differs_at(spelling.finding),
         )
         for number, group in enumerate(groups, 1)
         for spelling in group
@@ -99,10 +116,12 @@ def _sides(
     if focus:
         what = f"the gradient of {focus.name}" if focus.kind == Kind.GRADIENT else focus.name
         title += f". Errors are against exact, in {what}"
-    return Table(title=title, columns=("side", "group", "verdict", "error", "parts at"), rows=rows)
+    return Table(
+        title=title, columns=("side", "group", "verdict", "error", "differs at"), rows=rows
+    )
 
 
-def _parts_at(finding: Finding) -> str | None:
+def _differs_at(finding: Finding) -> str | None:
     if (culprit := finding.culprit) is None:
         return None
     place = ", ".join(filter(None, (culprit.tensor or culprit.module, culprit.op)))
@@ -122,9 +141,9 @@ def _remarks(
         least = min(known.values())
         nearest = some(name for name, error in known.items() if error == least)
         yield f"nearest to exact on these inputs: {nearest} ({size(least)})"
-    if wide := [s.name for s in spellings if not s.measurable and s.steps is not None]:
+    if wide := [s.name for s in spellings if not s.measurable and s.calls is not None]:
         yield f"a float64 shadow cannot measure the error of {some(wide)}, in float64"
-    if hidden := [s.name for s in spellings if s.steps is None]:
+    if hidden := [s.name for s in spellings if s.calls is None]:
         yield f"the ops that really run cannot be listed for {some(hidden)}"
     with_gradients = [s for s in spellings if any(kind == Kind.GRADIENT for kind, _ in s.bits)]
     if with_gradients and (rest := [s.name for s in spellings if s not in with_gradients]):

@@ -86,7 +86,7 @@ def _walk(model: Any, stages: Stages, job: Job, options: Options, folder: Path) 
             if given.live and returned is not value:
                 after = _worse(checker.check(given), given_check)
             if sound and after is None and keeps_the_maths(outcomes):
-                check = _retold(check, checker, sound, product)
+                check = _against_latest(check, checker, sound, product)
             outcomes.append(Outcome(name, product.label, check, after))
             if product.live and product.state is not None and keeps_the_maths(outcomes):
                 sound = product
@@ -113,7 +113,7 @@ def _worse(now: Check, then: Check) -> Finding | None:
     return now.finding if now.finding and now.finding.verdict.severity > before.severity else None
 
 
-def _retold(check: Check, checker: Checker, sound: Product, product: Product) -> Check:
+def _against_latest(check: Check, checker: Checker, sound: Product, product: Product) -> Check:
     """Damage is explained best by the layout in memory that the model last had."""
     if check.state is None or check.state.verdict is not Verdict.DIFFERENT:
         return check

@@ -1,4 +1,4 @@
-"""Holding what a stage returned against the original, in state and in behaviour."""
+"""Comparing what a stage returned with the original, in state and in behaviour."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -16,9 +16,10 @@ from closecall.checkpoints.readers import contents_of, read_path
 from closecall.judge.comparison import Options
 from closecall.shadow import pytrees
 from closecall.stages.conclusion import Check
-from closecall.stages.copies import faithful_copy
+from closecall.stages.copies import faithful_copy, same_modules
 from closecall.stages.products import Product
 from closecall.types.bits import digest
+from closecall.types.coverage import Coverage, Gap
 from closecall.types.errors import Error, SideError
 from closecall.types.finding import Culprit, Finding, Verdict
 from closecall.types.trace import RunRequest, Trace
@@ -39,9 +40,6 @@ class Checker:
                 if job.args or job.kwargs or original.state is None:
                     raise
                 self.runs = False
-                self.notes.append(
-                    "only the tensors were compared; pass args to check behaviour too"
-                )
 
     def check(self, product: Product) -> Check:
         state = self.state(self._original, product)
@@ -53,7 +51,22 @@ class Checker:
                 state = self.state(self._original, product)
         behaviour = self._behaviour(product)
         decides = bool(state and behaviour and self._state_decides(product, state, behaviour))
-        return Check(state, behaviour, decides)
+        unrun = Coverage() if behaviour else self._not_run(product)
+        return Check(state, behaviour, decides, unrun)
+
+    def _not_run(self, product: Product) -> Coverage:
+        """Equal tensors vouch for weights, but not for the code or the settings around them."""
+        if self._original.side is None:
+            return Coverage()
+        if product.side is None and not product.holds_program:
+            return Coverage(scope=("Tensors only: the last stage returns no model.",))
+        if self.runs:
+            what = f"the last stage returns a {product.label}, whose program was not run"
+            return Coverage(gaps=(Gap(what, "add a stage that loads it"),))
+        if same_modules(self._original.side, product.side):
+            return Coverage(scope=("Tensors and settings only: pass args to run the model too.",))
+        what = "the result has other code or settings than the original, and neither was run"
+        return Coverage(gaps=(Gap(what, "pass args, to compare their behaviour"),))
 
     def state(self, reference: Product, product: Product) -> Finding | None:
         if reference.state is None or product.state is None:
@@ -73,12 +86,12 @@ class Checker:
         if not isinstance(original, nn.Module) or self._original.side is not original:
             return False
         rounded = _tensors(widened.state)
-        twin = faithful_copy(original)
+        copied = faithful_copy(original)
         with torch.no_grad():
-            for name, tensor in _tensors(twin).items():
+            for name, tensor in _tensors(copied).items():
                 if name in rounded and tensor.is_floating_point():
                     tensor.copy_(rounded[name])
-        self._original = self._original._replace(side=twin, state=twin)
+        self._original = self._original._replace(side=copied, state=copied)
         self.notes.append("once widened again, it is compared with the original as it was cast")
         return True
 
@@ -119,14 +132,16 @@ class Checker:
         """Folding and fusing change tensors rightly. These changes are never of that kind."""
         if state.verdict in (Verdict.ROUNDING, Verdict.IMPRECISE):
             return True
-        ours, theirs = self._original.state, product.state
-        if behaviour.verdict is not Verdict.IDENTICAL or not isinstance(theirs, nn.Module):
+        reference, candidate = self._original.state, product.state
+        if behaviour.verdict is not Verdict.IDENTICAL or not isinstance(candidate, nn.Module):
             return False
-        before, after = _tensors(ours).keys(), _tensors(theirs).keys()
+        before, after = _tensors(reference).keys(), _tensors(candidate).keys()
         # With equal names a tie was lost or gained. With fewer, tensors were dropped, unless
         # they have become constants of a graph.
-        graph = isinstance(theirs, torch.jit.ScriptModule | torch.fx.GraphModule)
-        return after == before or (after < before and type(ours) is type(theirs) and not graph)
+        graph = isinstance(candidate, torch.jit.ScriptModule | torch.fx.GraphModule)
+        return after == before or (
+            after < before and type(reference) is type(candidate) and not graph
+        )
 
 
 def _tensors(state: object) -> dict[str, Tensor]:

@@ -1,9 +1,10 @@
 """From the checks after each stage to the one stage that broke the model."""
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from closecall.types.finding import Culprit, Finding, Table, Verdict
+from closecall.types.coverage import Coverage
+from closecall.types.finding import Culprit, Finding, Table, Verdict, rank
 from closecall.types.wording import count, some
 
 _SUMMARIES = {
@@ -23,6 +24,8 @@ class Check:
     behaviour: Finding | None = None
     # Whether the state's verdict holds even if the behaviour's is better.
     state_decides: bool = False
+    # What is left uncovered because it was not run, if no later stage makes up for that.
+    unrun: Coverage = field(default_factory=Coverage)
 
     @property
     def finding(self) -> Finding | None:
@@ -71,7 +74,7 @@ def conclude(outcomes: list[Outcome], skipped: list[str], notes: list[str]) -> F
     if finding.verdict is not Verdict.IDENTICAL:
         culprit = dataclasses.replace(finding.culprit or Culprit(), stage=outcome.name)
     if finding.passed:
-        notes += _on_passing(outcomes)
+        notes += outcomes[-1].check.behaviour.notes if outcomes[-1].check.behaviour else ()
     elif earlier := [i for i, found, _ in _judged(outcomes) if i < index and _is_fault(found)]:
         notes.append(f"before that, stage {outcomes[earlier[0]].name!r} already loses digits")
     elif not in_place and (unseen := _unchecked_before(outcomes, index)):
@@ -84,13 +87,7 @@ def conclude(outcomes: list[Outcome], skipped: list[str], notes: list[str]) -> F
         summary=summary,
         culprit=culprit,
         detection_limit=max(limits, default=finding.detection_limit) if rounding else None,
-        coverage=dataclasses.replace(
-            finding.coverage,
-            checked=(
-                f"{count(len(outcomes), 'stage')} against the original",
-                *finding.coverage.checked[:1],
-            ),
-        ),
+        coverage=_coverage(outcomes, finding),
         notes=tuple(dict.fromkeys(notes)),
         advice=("let that stage work on a copy",) if in_place else finding.advice,
         tables=(_table(outcomes, skipped), *finding.tables),
@@ -111,7 +108,7 @@ def _is_fault(finding: Finding) -> bool:
 
 def _deciding(outcomes: list[Outcome]) -> tuple[int, Finding, bool]:
     """The first of the worst: a stage that loses digits must not hide a later one's bug."""
-    return max(_judged(outcomes), key=lambda item: (not item[1].passed, item[1].verdict.severity))
+    return max(_judged(outcomes), key=lambda item: rank(item[1]))
 
 
 def _judged(outcomes: list[Outcome]) -> list[tuple[int, Finding, bool]]:
@@ -119,7 +116,7 @@ def _judged(outcomes: list[Outcome]) -> list[tuple[int, Finding, bool]]:
     found: list[tuple[int, Finding, bool]] = []
     for index, outcome in enumerate(outcomes):
         own = outcome.check.finding
-        if own and (own.passed or not _made_good(outcomes, index)):
+        if own and (own.passed or not _restored_later(outcomes, index)):
             found.append((index, own, False))
         if outcome.input_after and not outcome.input_after.passed:
             found.append((index, outcome.input_after, True))
@@ -135,7 +132,7 @@ def _judged(outcomes: list[Outcome]) -> list[tuple[int, Finding, bool]]:
     return found
 
 
-def _made_good(outcomes: list[Outcome], index: int) -> bool:
+def _restored_later(outcomes: list[Outcome], index: int) -> bool:
     """A file or a dict may hold the weights in any form, if the next model made of it is sound."""
     if outcomes[index].check.behaviour is not None:
         return False
@@ -153,22 +150,27 @@ def _unchecked_before(outcomes: list[Outcome], index: int) -> list[str]:
     return names
 
 
-def _on_passing(outcomes: list[Outcome]) -> list[str]:
-    notes = []
+def _coverage(outcomes: list[Outcome], deciding: Finding) -> Coverage:
+    stages = f"{count(len(outcomes), 'stage')} against the original"
+    coverage = dataclasses.replace(
+        deciding.coverage, checked=(stages, *deciding.coverage.checked[:1])
+    )
+    for outcome in outcomes:
+        check = outcome.check
+        if check.behaviour or (check.finding and outcome is outcomes[-1]):
+            for found in filter(None, (check.behaviour, check.finding)):
+                coverage |= dataclasses.replace(found.coverage, checked=())
+        elif not (check.finding or outcome.error or outcome is outcomes[-1]):
+            what = f"the result of stage {outcome.name!r}, which can be neither run nor read"
+            coverage |= Coverage(skipped=(what,))
     if other := next((outcome for outcome in outcomes if outcome.check.rewritten), None):
         assert other.check.state is not None
-        notes.append(
-            f"after stage {other.name!r} the tensors are not the original's, which the results "
-            f"for these inputs do not show: {other.check.state.cause}"
+        what = (
+            f"the tensors after stage {other.name!r}, which are not the original's although the "
+            f"results for these inputs agree: {other.check.state.cause}"
         )
-    last = outcomes[-1]
-    if last.check.behaviour is None and any(outcome.check.behaviour for outcome in outcomes):
-        notes.append(
-            f"the result of stage {last.name!r} cannot be run; only its tensors were compared"
-        )
-    elif last.check.behaviour:
-        notes += last.check.behaviour.notes
-    return notes
+        coverage |= Coverage(skipped=(what,))
+    return coverage | outcomes[-1].check.unrun if outcomes[-1].check.finding else coverage
 
 
 def _table(outcomes: list[Outcome], skipped: list[str]) -> Table:
@@ -182,7 +184,7 @@ def _table(outcomes: list[Outcome], skipped: list[str]) -> Table:
         if outcome.input_after:
             return f"leaves its input {outcome.input_after.verdict}"
         if outcome.check.rewritten or (
-            finding and not finding.passed and _made_good(outcomes, index)
+            finding and not finding.passed and _restored_later(outcomes, index)
         ):
             return "stored in another form"
         return None

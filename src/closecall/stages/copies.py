@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import functools
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -11,11 +13,16 @@ from torch import Tensor, nn
 from closecall.backends.torch.discovery import Holdings, find_roots
 from closecall.backends.torch.snapshot import Snapshot
 from closecall.shadow import private, pytrees
+from closecall.types.bits import digest
 from closecall.types.errors import Error
 from closecall.types.wording import some
 
 T = TypeVar("T")
 S = TypeVar("S", bound=torch.jit.ScriptModule)
+
+_REGISTRIES = ("_parameters", "_buffers", "_modules")
+# Reaches `self.config.rope_scaling["factor"]`.
+_SETTINGS_DEPTH = 5
 
 
 def require_copyable(model: Any) -> None:
@@ -62,6 +69,23 @@ def faithful_copy(model: T) -> T:
         ) from error
 
 
+def same_modules(reference: object, candidate: object) -> bool:
+    """Whether both are modules of the same classes, with the same plain settings and hooks."""
+
+    def described(model: nn.Module) -> Iterator[object]:
+        for name, module in model.named_modules(remove_duplicate=False):
+            held = {key: value for key, value in vars(module).items() if key not in _REGISTRIES}
+            yield name, type(module), _described(held, _SETTINGS_DEPTH)
+
+    if not (isinstance(reference, nn.Module) and isinstance(candidate, nn.Module)):
+        return False
+    # Their code is a graph, so the class says nothing about it.
+    graphs = torch.jit.ScriptModule | torch.fx.GraphModule
+    if any(isinstance(module, graphs) for module in candidate.modules()):
+        return False
+    return list(described(reference)) == list(described(candidate))
+
+
 @contextlib.contextmanager
 def guarded(model: Any) -> Iterator[None]:
     """Put the model's modules and tensors back as they were."""
@@ -74,12 +98,26 @@ def guarded(model: Any) -> Iterator[None]:
         snapshot.restore()
 
 
+def _described(value: Any, depth: int) -> object:
+    """Equal for a value and its copy. Tensors count by their values, and code by its identity."""
+    if isinstance(value, Tensor):
+        return digest(pytrees.dense(value.detach()))
+    if isinstance(value, functools.partial):
+        value = value.func, value.args, value.keywords
+    if inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value):
+        return getattr(value, "__func__", value)
+    inside = [] if isinstance(value, nn.Module) or not depth else pytrees.children(value)
+    if inside or hasattr(value, "__dict__"):
+        return type(value), {key: _described(item, depth - 1) for key, item in inside}
+    return repr(value)
+
+
 def _scripted_copy(model: S) -> S:
     # TorchScript copies in C++, and with autograd on its copies are no leaves.
     with torch.no_grad():
         made = copy.deepcopy(model)
-    for ours, theirs in zip(made.parameters(), model.parameters(), strict=True):
-        ours.requires_grad_(theirs.requires_grad)
+    for copied, original in zip(made.parameters(), model.parameters(), strict=True):
+        copied.requires_grad_(original.requires_grad)
     return made
 
 

@@ -16,6 +16,8 @@ from closecall.checkpoints.readers import Format, read_path
 from closecall.types.errors import Error
 from closecall.workers.spec import Process
 
+_PROGRAMS = (Format.TORCHSCRIPT, Format.EXPORT, Format.ONNX)
+
 
 class Product(NamedTuple):
     label: str
@@ -24,6 +26,8 @@ class Product(NamedTuple):
     state: Any = None
     # It lives in this process, where the next stage can change it.
     live: bool = False
+    # A file with code as well as weights.
+    holds_program: bool = False
 
 
 def product_of(value: Any, folder: Path) -> Product:
@@ -61,5 +65,6 @@ def _file(path: Path, label: str) -> Product:
     """A file is read as `closecall diff` reads it, so nothing in it is run or unpickled."""
     with contextlib.suppress(Error, OSError, ValueError):
         kind = read_path(path).format
-        return Product(f"{kind} file", path if kind is Format.ONNX else None, path)
+        side, program = path if kind is Format.ONNX else None, kind in _PROGRAMS
+        return Product(f"{kind} file", side, path, holds_program=program)
     return Product(label)

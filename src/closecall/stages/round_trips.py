@@ -72,34 +72,34 @@ def _adapted(inputs: Any, model: nn.Module | ExportedProgram) -> Any:
     return pytrees.rebuilt(inputs, moved)
 
 
-def _blank_twin(model: nn.Module) -> nn.Module:
+def _blank_copy(model: nn.Module) -> nn.Module:
     """Whatever loading fails to fill stays NaN, and shows."""
-    twin = faithful_copy(model)
-    saved = {id(tensor) for tensor in twin.state_dict(keep_vars=True).values()}
+    copied = faithful_copy(model)
+    saved = {id(tensor) for tensor in copied.state_dict(keep_vars=True).values()}
     with torch.no_grad():
-        for tensor in (*twin.parameters(), *twin.buffers()):
+        for tensor in (*copied.parameters(), *copied.buffers()):
             if (
                 id(tensor) in saved
                 and tensor.is_floating_point()
                 and tensor.layout is torch.strided
             ):
                 tensor.fill_(math.nan)
-    return twin
+    return copied
 
 
 def _torch_save(model: Any, args: Any, kwargs: Any, folder: Path) -> nn.Module:
     torch.save(model.state_dict(), folder / "model.pt")
-    twin = _blank_twin(model)
+    copied = _blank_copy(model)
     # Extra state may be any object, and this file was written a moment ago, in a private folder.
-    twin.load_state_dict(torch.load(folder / "model.pt", weights_only=False))
-    return twin
+    copied.load_state_dict(torch.load(folder / "model.pt", weights_only=False))
+    return copied
 
 
 def _safetensors(model: Any, args: Any, kwargs: Any, folder: Path) -> nn.Module:
     save_model(model, str(folder / "model.safetensors"))
-    twin = _blank_twin(model)
-    load_model(twin, folder / "model.safetensors")
-    return twin
+    copied = _blank_copy(model)
+    load_model(copied, folder / "model.safetensors")
+    return copied
 
 
 def _torchscript(model: Any, args: Any, kwargs: Any, folder: Path) -> Any:

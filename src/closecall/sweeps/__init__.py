@@ -12,13 +12,13 @@ from typing import Any
 
 from closecall.host.progress import Progress
 from closecall.sweeps import payload
-from closecall.sweeps.conditions.axes import Spot
-from closecall.sweeps.conditions.outcomes import Outcome, worst_label
+from closecall.sweeps.conditions.axes import Spot, grid_size
+from closecall.sweeps.conditions.outcomes import Outcome, Remarks, worst_label
 from closecall.sweeps.conditions.search import Survey, search
 from closecall.sweeps.dispatch import Dispatcher
 from closecall.sweeps.grid import make_grid
 from closecall.sweeps.journal import Journal, open_journal
-from closecall.sweeps.payload import Parcel, Setup
+from closecall.sweeps.payload import Payload, Setup
 from closecall.sweeps.pool import end_workers
 from closecall.sweeps.result import Sweep
 from closecall.types.errors import Error
@@ -26,6 +26,8 @@ from closecall.types.wording import count
 
 # Ten times a cold compile of a model, so that only a hang reaches it.
 TIMEOUT = 600.0
+# Minutes for a small function, and a night for a model that takes seconds.
+MAX_CELLS = 10_000
 
 
 def sweep(
@@ -37,6 +39,7 @@ def sweep(
     resume: str | os.PathLike[str] | None = None,
     timeout: float | None = TIMEOUT,
     isolate: bool = True,
+    max_cells: int = MAX_CELLS,
 ) -> Sweep:
     """Run a case over a grid, and state the condition under which each verdict occurs.
 
@@ -52,6 +55,8 @@ def sweep(
         resume: A file that keeps each finished cell, and that a later sweep goes on from.
         timeout: Seconds after which a cell counts as hung. None waits for ever.
         isolate: Run cells in a worker process, so that a crash or a hang ends only that cell.
+        max_cells: If a sample of the grid shows no fault, a grid of up to this many cells is run
+            whole. A larger one is then inconclusive.
     """
     if payload.unpacking:
         raise Error('It starts a sweep as it loads. Put that under `if __name__ == "__main__":`.')
@@ -59,43 +64,46 @@ def sweep(
         isinstance(timeout, numbers.Real) and 0 < float(timeout) < math.inf
     ):
         raise Error(f"timeout is {timeout!r}. Give a number of seconds above 0, or None.")
+    if not isinstance(max_cells, numbers.Integral) or max_cells < 1:
+        raise Error(f"max_cells is {max_cells!r}. Give a whole number from 1 up.")
     if executor is not None and not isinstance(executor, Executor):
         raise Error(
             f"executor is a {type(executor).__name__}. Give a concurrent.futures.Executor; "
             "Dask's is client.get_executor()."
         )
     setup = Setup(uuid.uuid4().hex, case, make_grid(case, axes, env), timeout and float(timeout))
-    notes: list[str] = []
-    dispatcher = Dispatcher(setup, _packed(setup, isolate, executor is not None, notes), executor)
+    remarks = Remarks()
+    dispatcher = Dispatcher(setup, _packed(setup, isolate, executor is not None, remarks), executor)
     try:
         with open_journal(setup, resume) as journal, Progress() as progress:
             runner = _Runner(dispatcher, journal, progress)
-            survey = runner.survey()
+            survey = runner.survey(int(max_cells))
     finally:
         end_workers(setup.token)
     if runner.recalled:
-        notes.append(f"{count(runner.recalled, 'cell')} came from {resume}")
-    return Sweep(setup.grid, runner.outcomes, survey, notes)
+        remarks.notes.append(f"{count(runner.recalled, 'cell')} came from {resume}")
+    return Sweep(setup.grid, runner.outcomes, survey, remarks)
 
 
-def _packed(setup: Setup, isolate: bool, has_executor: bool, notes: list[str]) -> Parcel | None:
+def _packed(setup: Setup, isolate: bool, has_executor: bool, remarks: Remarks) -> Payload | None:
     needs_worker = has_executor or bool(setup.grid.variables)
     if not isolate:
         if needs_worker:
             raise Error("env= and executor= run cells in other processes. Leave isolate=False out.")
         return None
     try:
-        packed = payload.make_parcel(setup)
+        packed = payload.make_payload(setup)
     except Exception as error:
         problem = f"cannot be sent to a worker ({error})"
         if needs_worker:
             raise Error(
                 f"The case {problem}. Build what it uses inside it, or in an importable module."
             ) from error
-        notes.append(f"the case {problem}, so its cells ran in this process, with no time limit")
+        note = f"the case {problem}, so its cells ran in this process, with no time limit"
+        remarks.notes.append(note)
         return None
     if setup.grid.variables and _travels_whole(setup.case):
-        notes.append(
+        remarks.skipped.append(
             "the case is not in a module that a worker can import, so what was computed outside "
             "case() was not computed again under each environment"
         )
@@ -108,7 +116,7 @@ def _travels_whole(case: Any) -> bool:
 
 
 class _Runner:
-    """The loop between the search, which asks for points, and the cells, one for each seed."""
+    """Runs the points that the search asks for: one cell for each seed."""
 
     def __init__(self, dispatcher: Dispatcher, journal: Journal, progress: Progress) -> None:
         self._dispatcher, self._journal, self._progress = dispatcher, journal, progress
@@ -117,15 +125,14 @@ class _Runner:
         self.outcomes: dict[Spot, Outcome] = {}
         self.recalled = 0
 
-    def survey(self) -> Survey:
-        inquiry = search(self._grid.axes[:-1] if self._grid.seeded else self._grid.axes)
-        try:
-            points = next(inquiry)
-            while True:
-                points = inquiry.send(self._labels(points))
-        except StopIteration as finished:
-            survey: Survey = finished.value
-            return survey
+    def survey(self, max_cells: int) -> Survey:
+        def must_finish() -> bool:
+            """A sample can show a fault, but only the whole grid can show that there is none."""
+            passed = all(outcome.passed for outcome in self.outcomes.values())
+            return passed and grid_size(self._grid.axes) <= max_cells
+
+        axes = self._grid.axes[:-1] if self._grid.seeded else self._grid.axes
+        return search(axes, self._labels, must_finish)
 
     def _labels(self, points: Sequence[Spot]) -> list[str]:
         seeds = [(at,) for at in range(len(self._grid.axes[-1]))] if self._grid.seeded else [()]

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from closecall.report.lines import place
 from closecall.report.sweep import COLUMNS, ROWS, Picture, Sheet
 from closecall.sweeps.conditions.axes import Spot, grid_size
-from closecall.sweeps.conditions.outcomes import LABELS, Outcome, worst_label
+from closecall.sweeps.conditions.outcomes import LABELS, Outcome, Remarks, worst_label
 from closecall.sweeps.conditions.rules import listing
 from closecall.sweeps.conditions.search import Survey
 from closecall.sweeps.grid import Grid
+from closecall.types.coverage import Coverage, Gap
 from closecall.types.finding import Table, Verdict
 from closecall.types.wording import count
 
@@ -20,7 +21,7 @@ _LISTED = 6
 
 class Account:
     def __init__(
-        self, grid: Grid, outcomes: Mapping[Spot, Outcome], survey: Survey, notes: Sequence[str]
+        self, grid: Grid, outcomes: Mapping[Spot, Outcome], survey: Survey, remarks: Remarks
     ) -> None:
         self._grid, self._outcomes, self._survey = grid, outcomes, survey
         self._axes = grid.axes[:-1] if grid.seeded else grid.axes
@@ -32,14 +33,28 @@ class Account:
         self.example = max(outcomes.items(), key=lambda pair: LABELS.index(pair[1].label))
         self.rates = list(self._rates())
         own = (note for outcome in outcomes.values() for note in outcome.notes)
-        self.notes = tuple(dict.fromkeys((*notes, *own, *self._legends())))
+        self.notes = tuple(dict.fromkeys((*remarks.notes, *own, *self._legends())))
+        self.coverage = Coverage(skipped=tuple(remarks.skipped), gaps=tuple(self._gaps()))
+        for outcome in outcomes.values():
+            self.coverage |= Coverage(scope=outcome.scope, skipped=outcome.skipped)
 
     def sheet(self, verdict: Verdict) -> Sheet:
         whole = grid_size(self._grid.axes)
         summary = f"{count(len(self._outcomes), 'cell')} of {whole:,} ran."
-        if len(self._counts) == 1:
+        coverage = self.coverage
+        if coverage.gaps:
+            summary += " They show no fault, but the others could."
+        elif len(self._counts) == 1:
             summary += f" All alike: {self.example[1].label}."
-        lines = [*self._lines(), *(("Note", note) for note in self.notes)]
+        if all(outcome.passed for outcome in self._outcomes.values()):
+            summary = " ".join((summary, *map(self._scope, coverage.scope)))
+        lines = [
+            *(("Unchecked", gap.what) for gap in coverage.gaps),
+            *_few("Skipped", coverage.skipped),
+            *self._lines(),
+            *(("Note", note) for note in self.notes),
+            *(("Try", gap.advice) for gap in coverage.gaps),
+        ]
         picture = self.picture() if len(self.conditions) > 1 else None
         return Sheet(verdict, summary, tuple(lines), picture)
 
@@ -56,6 +71,19 @@ class Account:
             for spot, outcome in ranked
         )
         return Table(title="Cells", columns=("point", "verdict", "place", "summary"), rows=rows)
+
+    def _gaps(self) -> Iterator[Gap]:
+        """Once a fault is found, the cells that did not run cannot change the verdict."""
+        if not self.complete and all(outcome.passed for outcome in self._outcomes.values()):
+            whole = grid_size(self._grid.axes)
+            yield Gap(
+                f"{count(whole - len(self._outcomes), 'cell')} did not run",
+                f"give fewer values, or run every cell with max_cells={whole} (--max-cells)",
+            )
+
+    def _scope(self, sentence: str) -> str:
+        cells = sum(sentence in outcome.scope for outcome in self._outcomes.values())
+        return sentence if cells == len(self._outcomes) else f"In {cells:,} of them: {sentence}"
 
     def _points(self, label: str) -> list[Spot]:
         return sorted(point for point, seen in self._survey.outcomes.items() if seen == label)
@@ -105,7 +133,7 @@ class Account:
         elif self._grid.seeded:
             yield "Rate", "no outcome depends on the seed"
         yield "Ran", ", ".join(f"{self._counts[k]:,} {k}" for k in LABELS[::-1] if self._counts[k])
-        if not self.complete:
+        if not self.complete and not self.coverage.gaps:
             yield "Inferred", self._inference()
         # Cells that are identical need no example, nor does rounding beside something worse.
         for label in reversed(LABELS[1:]):
@@ -120,8 +148,8 @@ class Account:
         if not all(self._survey.rules.values()):
             return f"nothing: {unrun} did not run"
         return (
-            f"the other {unrun}. The conditions foretold the last "
-            f"{count(self._survey.foretold, 'point')} that ran, but can miss a fault in a few cells"
+            f"the other {unrun}. The conditions predicted the last "
+            f"{count(self._survey.predicted, 'point')} that ran, but can miss a few cells"
         )
 
     def picture(self) -> Picture | None:

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from pathlib import Path
+from typing import Any
 
 from closecall.comparison.cases import load_case_file
 from closecall.sweeps import sweep
@@ -15,16 +16,15 @@ _SECONDS_TO_CONNECT, _SECONDS_FOR_A_WORKER = 10, 600
 _SCHEMES = ("", "tcp", "tls", "ucx", "ws", "wss")
 
 
-def sweep_case_file(
-    path: Path, *, resume: Path | None, scheduler: str | None, timeout: float | None
-) -> Sweep:
+def sweep_case_file(path: Path, *, scheduler: str | None, **options: Any) -> Sweep:
+    """`options` are those of `sweep`."""
     module = load_case_file(path)
     case = getattr(module, "case", None)
     if not callable(case):
         raise Error(f"{path} defines no case(). Add one that takes each of its AXES by keyword.")
     axes, env = getattr(module, "AXES", None), getattr(module, "ENV", None)
     with _cluster(scheduler) if scheduler else contextlib.nullcontext() as executor:
-        return sweep(case, axes, env=env, executor=executor, resume=resume, timeout=timeout)
+        return sweep(case, axes, env=env, executor=executor, **options)
 
 
 @contextlib.contextmanager

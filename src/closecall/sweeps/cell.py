@@ -9,13 +9,15 @@ from closecall.comparison.arguments import make_options
 from closecall.comparison.cases import bind_case
 from closecall.judge.comparison import judge_pair
 from closecall.judge.driver import drive
-from closecall.report.report import Report
+from closecall.report.lines import headline
+from closecall.report.report import Report, finding_of
 from closecall.sweeps import payload
 from closecall.sweeps.conditions.axes import Spot
-from closecall.sweeps.conditions.outcomes import CRASHED, HUNG, RAISED, Outcome
+from closecall.sweeps.conditions.outcomes import CRASHED, HUNG, RAISED, Outcome, Remarks
 from closecall.sweeps.payload import Setup
 from closecall.sweeps.sides import build_case, job_of, open_candidate, open_here
 from closecall.sweeps.switches import has_gradients, laid_out, switched
+from closecall.types.coverage import Coverage
 from closecall.types.errors import Error
 from closecall.types.finding import Finding
 from closecall.types.roles import ROLES
@@ -35,25 +37,33 @@ def run_in_worker(spot: Spot, in_its_env: bool = False) -> Outcome:
 
 
 def run_cell(setup: Setup, spot: Spot, in_its_env: bool = False) -> Outcome:
-    notes: list[str] = []
+    remarks = Remarks()
     try:
         with build_case(setup, spot) as case:
             study, verb, arguments = bind_case(case)
             if study == "compare":
-                report = Report(_compare(setup, spot, arguments, notes))
+                report = Report(_compare(setup, spot, arguments, remarks))
             elif setup.grid.env(spot) != setup.grid.env(None) and not in_its_env:
                 return _run_under_its_env(spot)
             else:
-                with _as_a_whole(setup, spot, study, arguments, notes):
+                with _as_a_whole(setup, spot, study, arguments, remarks):
                     report = verb(**arguments)
     except (Exception, SystemExit) as error:
         return failure(error)
-    notes += report.to_dict()["unchecked"]
-    summary = report.to_dict()["summary"] + (f" Cause: {report.cause}" if report.cause else "")
-    return Outcome(str(report.verdict), summary, report.passed, report.culprit, tuple(notes))
+    finding = finding_of(report)
+    coverage = finding.coverage | Coverage(skipped=tuple(remarks.skipped))
+    return Outcome(
+        str(finding.verdict),
+        headline(finding) + (f" Cause: {finding.cause}" if finding.cause else ""),
+        finding.passed,
+        finding.culprit,
+        notes=(*remarks.notes, *(gap.what for gap in coverage.gaps)),
+        scope=coverage.scope,
+        skipped=coverage.skipped,
+    )
 
 
-def _compare(setup: Setup, spot: Spot, arguments: dict[str, Any], notes: list[str]) -> Finding:
+def _compare(setup: Setup, spot: Spot, arguments: dict[str, Any], remarks: Remarks) -> Finding:
     job, usual = job_of(arguments), setup.grid.settings(None)
     backward = arguments["backward"]
     if not (has_gradients(usual) and has_gradients(setup.grid.settings(spot))):
@@ -62,29 +72,29 @@ def _compare(setup: Setup, spot: Spot, arguments: dict[str, Any], notes: list[st
         backward=backward, names=arguments["names"], min_effect=arguments["min_effect"]
     )
     with (
-        open_here(setup, ROLES[0], arguments["reference"], job, usual, notes) as reference,
-        open_candidate(setup, spot, arguments["candidate"], job, notes) as candidate,
+        open_here(setup, ROLES[0], arguments["reference"], job, usual, remarks) as reference,
+        open_candidate(setup, spot, arguments["candidate"], job, remarks) as candidate,
     ):
         return drive(judge_pair((reference, candidate), options))
 
 
 @contextlib.contextmanager
 def _as_a_whole(
-    setup: Setup, spot: Spot, study: str, arguments: dict[str, Any], notes: list[str]
+    setup: Setup, spot: Spot, study: str, arguments: dict[str, Any], remarks: Remarks
 ) -> Iterator[None]:
     """Only `compare` runs its sides apart. Any other study runs under the cell's settings."""
     settings = setup.grid.settings(spot)
     if setup.grid.first and study not in ("runs", "audit"):
-        notes.append(
+        remarks.skipped.append(
             f"in a {study} study every side runs under the cell's {', '.join(setup.grid.first)}, "
             "so a change that they all share is not seen"
         )
     if "batches" in arguments:
         if settings.get("channels_last") or not settings.get("contiguous", True):
-            arguments["batches"] = _LaidOut(arguments["batches"], settings, notes)
+            arguments["batches"] = _LaidOut(arguments["batches"], settings, remarks.skipped)
     else:
         given = arguments["args"], arguments["kwargs"]
-        arguments["args"], arguments["kwargs"] = laid_out(given, settings, notes)
+        arguments["args"], arguments["kwargs"] = laid_out(given, settings, remarks.skipped)
     if not has_gradients(settings) and "backward" in arguments:
         arguments["backward"] = False
     with switched(settings):
@@ -95,10 +105,10 @@ def _as_a_whole(
 class _LaidOut:
     batches: Any
     settings: dict[str, Any]
-    notes: list[str]
+    skipped: list[str]
 
     def __iter__(self) -> Iterator[Any]:
-        return (laid_out(batch, self.settings, self.notes) for batch in self.batches)
+        return (laid_out(batch, self.settings, self.skipped) for batch in self.batches)
 
 
 def _run_under_its_env(spot: Spot) -> Outcome:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from closecall.sweeps.cell import failure, run_cell, run_in_worker
 from closecall.sweeps.conditions.axes import Spot
 from closecall.sweeps.conditions.outcomes import Outcome
-from closecall.sweeps.payload import SECONDS_TO_START, Parcel, Setup, worker_with
+from closecall.sweeps.payload import SECONDS_TO_START, Payload, Setup, worker_with
 from closecall.types.errors import Error
 from closecall.workers.worker import WorkerDied, WorkerHung
 
@@ -20,35 +20,35 @@ _STICKY_ERRORS = ("CUDA error", "HIP error")
 class Dispatcher:
     setup: Setup
     # None where cells run in this process.
-    parcel: Parcel | None
+    payload: Payload | None
     executor: Executor | None
 
     def run(self, spots: Sequence[Spot]) -> Generator[tuple[Spot, Outcome], None, None]:
         """Yields each cell as soon as it has finished."""
         spots = sorted(spots, key=lambda spot: repr(self.setup.grid.env(spot)))
-        if self.parcel is None:
+        if self.payload is None:
             yield from ((spot, run_cell(self.setup, spot)) for spot in spots)
         elif self.executor is None:
-            yield from ((spot, run_isolated(*self._task(self.parcel, spot))) for spot in spots)
+            yield from ((spot, run_isolated(*self._task(self.payload, spot))) for spot in spots)
         else:
-            yield from self._run_on(self.executor, self.parcel, spots)
+            yield from self._run_on(self.executor, self.payload, spots)
 
     def _task(
-        self, parcel: Parcel, spot: Spot
-    ) -> tuple[Parcel, Mapping[str, str | None], Spot, float | None]:
+        self, payload: Payload, spot: Spot
+    ) -> tuple[Payload, Mapping[str, str | None], Spot, float | None]:
         grid, timeout = self.setup.grid, self.setup.timeout
         if timeout is not None and grid.env(spot) != grid.env(None):
             # The cell may have to start its candidate's worker.
             timeout += SECONDS_TO_START
-        return parcel, grid.env(None), spot, timeout
+        return payload, grid.env(None), spot, timeout
 
     def _run_on(
-        self, executor: Executor, parcel: Parcel, spots: Sequence[Spot]
+        self, executor: Executor, payload: Payload, spots: Sequence[Spot]
     ) -> Iterator[tuple[Spot, Outcome]]:
         futures = {}
         try:
             for spot in spots:
-                futures[executor.submit(run_isolated, *self._task(parcel, spot))] = spot
+                futures[executor.submit(run_isolated, *self._task(payload, spot))] = spot
             for future in concurrent.futures.as_completed(futures):
                 yield futures[future], future.result()
         except Error:
@@ -65,14 +65,14 @@ class Dispatcher:
 
 
 def run_isolated(
-    parcel: Parcel, env: Mapping[str, str | None], spot: Spot, timeout: float | None
+    payload: Payload, env: Mapping[str, str | None], spot: Spot, timeout: float | None
 ) -> Outcome:
     """Even under an executor: its threads share torch's flags, and it cannot end a hung task."""
     try:
-        with worker_with(parcel, "cell", env) as lease:
+        with worker_with(payload, "cell", env) as lease:
             lease.worker.timeout = timeout
             outcome: Outcome = lease.worker.call("apply", run_in_worker, spot)
-            lease.sound = not any(words in outcome.summary for words in _STICKY_ERRORS)
+            lease.reusable = not any(words in outcome.summary for words in _STICKY_ERRORS)
             return outcome
     except (WorkerDied, WorkerHung) as error:
         return failure(error)

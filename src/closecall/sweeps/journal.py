@@ -50,7 +50,8 @@ class Journal:
         data = json.loads(line)
         point, timeout = data.pop("point"), data.pop("timeout")
         culprit = data["culprit"] and Culprit(**data["culprit"])
-        outcome = Outcome(**data | {"culprit": culprit, "notes": tuple(data["notes"])})
+        texts = {name: tuple(data.get(name, ())) for name in ("notes", "scope", "skipped")}
+        outcome = Outcome(**data | texts | {"culprit": culprit})
         if outcome.label not in LABELS:
             raise ValueError(outcome.label)
         # A cell that ran out of time gets another chance under another limit.

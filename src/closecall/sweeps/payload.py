@@ -61,7 +61,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Parcel:
+class Payload:
     """A `Setup` that a process can pass on without importing the user's code."""
 
     token: str
@@ -79,11 +79,11 @@ class _InWorker(Process):
 
 
 # In a worker: what it was sent, and whether it is still importing that.
-received: tuple[Parcel, Setup]
+received: tuple[Payload, Setup]
 unpacking = False
 
 
-def make_parcel(setup: Setup) -> Parcel:
+def make_payload(setup: Setup) -> Payload:
     """What a worker can import goes by name, so that its top level runs in that environment."""
     whole, home = unimportable_modules(), home_of(setup.case)
     scope = list(vars(sys.modules[home]).values()) if home in whole else []
@@ -106,7 +106,7 @@ def make_parcel(setup: Setup) -> Parcel:
         del flags["threads"]
     path = tuple(str(Path(entry).absolute()) for entry in sys.path)
     file = case_file.__file__ if case_file else None
-    return Parcel(
+    return Payload(
         setup.token, packed, path, file, tuple(n for n in imports if n not in whole), flags
     )
 
@@ -131,12 +131,12 @@ def unimportable_modules() -> list[str]:
 
 
 @contextlib.contextmanager
-def worker_with(parcel: Parcel, role: str, env: Mapping[str, str | None]) -> Iterator[Lease]:
+def worker_with(payload: Payload, role: str, env: Mapping[str, str | None]) -> Iterator[Lease]:
     def prepare(worker: Worker) -> None:
-        worker.call("apply", _unpack, parcel)
+        worker.call("apply", _unpack, payload)
 
     spec = _InWorker(f"{__file__}:{_unpack.__name__}", env=env)
-    with leased(parcel.token, role, spec, prepare) as lease:
+    with leased(payload.token, role, spec, prepare) as lease:
         yield lease
 
 
@@ -146,20 +146,20 @@ def forget_compiled_code() -> None:
         torch.compiler.reset()
 
 
-def _unpack(parcel: Parcel) -> None:
+def _unpack(payload: Payload) -> None:
     global received, unpacking
-    sys.path[:] = dict.fromkeys([*parcel.path, *sys.path])
-    for name, value in parcel.flags.items():
+    sys.path[:] = dict.fromkeys([*payload.path, *sys.path])
+    for name, value in payload.flags.items():
         _FLAGS[name][1](value)
     unpacking = True
-    for name in parcel.imports:
+    for name in payload.imports:
         # If the case really needs one that fails, unpickling says so.
         with contextlib.suppress(Exception, SystemExit):
             importlib.import_module(name)
     try:
-        if parcel.case_file:
-            load_case_file(Path(parcel.case_file))
-        received = parcel, pickle.loads(parcel.packed)
+        if payload.case_file:
+            load_case_file(Path(payload.case_file))
+        received = payload, pickle.loads(payload.packed)
     except (Exception, SystemExit) as error:
         raise Error(
             f"A worker cannot load the case: {type(error).__name__}: {error}\n"

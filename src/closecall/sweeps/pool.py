@@ -26,7 +26,7 @@ class Lease:
     # What `prepare` returned.
     prepared: Any = None
     # Cleared by a user of the worker that no longer trusts it.
-    sound: bool = True
+    reusable: bool = True
     timer: threading.Timer | None = None
 
     def end(self) -> None:
@@ -60,10 +60,12 @@ def leased(
     try:
         yield lease
     except BaseException as error:
-        lease.sound &= isinstance(error, Error) and not isinstance(error, WorkerDied | WorkerHung)
+        lease.reusable &= isinstance(error, Error) and not isinstance(
+            error, WorkerDied | WorkerHung
+        )
         raise
     finally:
-        if lease.sound:
+        if lease.reusable:
             _keep(lease)
         else:
             lease.end()

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -19,7 +19,7 @@ from closecall.report.report import formatter_for
 from closecall.report.surroundings import this_process
 from closecall.sweeps.account import Account
 from closecall.sweeps.conditions.axes import Spot, grid_size
-from closecall.sweeps.conditions.outcomes import NO_VERDICT, Outcome
+from closecall.sweeps.conditions.outcomes import NO_VERDICT, Outcome, Remarks
 from closecall.sweeps.conditions.search import Survey
 from closecall.sweeps.grid import Grid
 from closecall.types.finding import Culprit, Verdict, worst_verdict
@@ -41,10 +41,10 @@ class Sweep:
     """The answer of `sweep`. Print it, or read `conditions`, `cells`, `verdict` and `passed`."""
 
     def __init__(
-        self, grid: Grid, outcomes: Mapping[Spot, Outcome], survey: Survey, notes: Sequence[str]
+        self, grid: Grid, outcomes: Mapping[Spot, Outcome], survey: Survey, remarks: Remarks
     ) -> None:
         self._grid, self._outcomes = grid, dict(sorted(outcomes.items()))
-        self._account = Account(grid, self._outcomes, survey, notes)
+        self._account = Account(grid, self._outcomes, survey, remarks)
         self._environments = this_process()
 
     @property
@@ -64,7 +64,12 @@ class Sweep:
 
     @property
     def verdict(self) -> Verdict:
-        """That of the worst cell. One that raised, crashed or hung counts as inconclusive."""
+        """That of the worst cell. One that raised, crashed or hung counts as inconclusive.
+
+        So does a sweep that left cells unrun and found no fault in the others.
+        """
+        if self._account.coverage.gaps:
+            return Verdict.INCONCLUSIVE
         failed = [outcome for outcome in self._outcomes.values() if not outcome.passed]
         return worst_verdict(
             Verdict.INCONCLUSIVE if outcome.label in NO_VERDICT else Verdict(outcome.label)
@@ -73,11 +78,12 @@ class Sweep:
 
     @property
     def passed(self) -> bool:
-        return all(outcome.passed for outcome in self._outcomes.values())
+        cells = self._outcomes.values()
+        return not self._account.coverage.gaps and all(outcome.passed for outcome in cells)
 
     @property
     def notes(self) -> tuple[str, ...]:
-        return self._account.notes
+        return (*self._account.notes, *self._account.coverage.skipped)
 
     def to_dict(self) -> dict[str, Any]:
         account, culprit = self._account, self._account.example[1].culprit
@@ -94,6 +100,8 @@ class Sweep:
                 for point, label, hits, seeds in account.rates
             ],
             "notes": list(self.notes),
+            "skipped": list(account.coverage.skipped),
+            "unchecked": [gap.what for gap in account.coverage.gaps],
             "cells": [
                 {
                     "point": self._as_data(spot),

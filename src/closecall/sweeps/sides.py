@@ -21,9 +21,11 @@ from closecall.comparison.cases import bind_case
 from closecall.host.global_state import seeded_and_restored
 from closecall.sweeps import payload
 from closecall.sweeps.conditions.axes import Spot
+from closecall.sweeps.conditions.outcomes import Remarks
 from closecall.sweeps.payload import Setup
 from closecall.sweeps.pool import leased
-from closecall.sweeps.switches import Settings, SwitchedSide, out_of_reach, switched_job
+from closecall.sweeps.switches import Settings, SwitchedSide, changed_flags, switched_job
+from closecall.types.coverage import Gap
 from closecall.types.errors import SideError
 from closecall.types.precision import ONE_SEED_ROUNDOFFS
 from closecall.types.roles import CANDIDATE, ROLES
@@ -54,14 +56,17 @@ def job_of(arguments: dict[str, Any]) -> Job:
 
 @contextlib.contextmanager
 def open_here(
-    setup: Setup, role: str, given: object, job: Job, settings: Settings, notes: list[str]
+    setup: Setup, role: str, given: object, job: Job, settings: Settings, remarks: Remarks
 ) -> Iterator[Side]:
-    job = switched_job(job, settings, notes)
+    job = switched_job(job, settings, remarks.skipped)
     opening = _kept(setup, role, given, job) if type(given) is Process else None
     with opening or open_side(role, given, job) as side:
-        if not isinstance(side, TorchSide) and (names := out_of_reach(settings)):
-            notes.append(f"{', '.join(names)} cannot reach the {role}, which runs outside torch")
-        yield SwitchedSide(side, settings) if settings else side
+        gaps = []
+        names = changed_flags(settings, setup.grid.settings(None))
+        if names and not isinstance(side, TorchSide):
+            what = f"{', '.join(names)} cannot reach the {role}, which runs outside torch"
+            gaps.append(Gap(what, "vary that runtime's own settings, in the case or with env="))
+        yield SwitchedSide(side, settings, tuple(gaps)) if settings else side
 
 
 @contextlib.contextmanager
@@ -73,7 +78,7 @@ def _kept(setup: Setup, role: str, spec: Process, job: Job) -> Iterator[Side]:
 
 @contextlib.contextmanager
 def open_candidate(
-    setup: Setup, spot: Spot, given: object, job: Job, notes: list[str]
+    setup: Setup, spot: Spot, given: object, job: Job, remarks: Remarks
 ) -> Iterator[Side]:
     env = setup.grid.env(spot)
     if type(given) is Process:
@@ -83,16 +88,18 @@ def open_candidate(
         with payload.worker_with(payload.received[0], _ROLE, env) as lease:
             lease.worker.timeout = setup.timeout
             inputs, held = (job.args, job.kwargs), _held(given, job)
-            notes += lease.worker.call("apply", _open_there, spot, inputs, held)
-            yield _Elsewhere(lease.worker, lease.worker.call("apply", _capabilities_there))
+            there: Remarks = lease.worker.call("apply", _open_there, spot, inputs, held)
+            remarks.notes += there.notes
+            remarks.skipped += there.skipped
+            yield _WorkerSide(lease.worker, lease.worker.call("apply", _capabilities_there))
             lease.worker.call("apply", _close_there)
         return
-    with open_here(setup, _ROLE, given, job, setup.grid.settings(spot), notes) as side:
+    with open_here(setup, _ROLE, given, job, setup.grid.settings(spot), remarks) as side:
         yield side
 
 
 @dataclass(frozen=True)
-class _Elsewhere:
+class _WorkerSide:
     worker: Worker
     capabilities: Capability
 
@@ -106,21 +113,23 @@ _open: list[Side] = []
 _stack = contextlib.ExitStack()
 
 
-def _open_there(spot: Spot, inputs: tuple[Any, Any], held: dict[str, Tensor]) -> list[str]:
+def _open_there(spot: Spot, inputs: tuple[Any, Any], held: dict[str, Tensor]) -> Remarks:
     """The case is built anew, since it may read the environment. Its inputs are the reference's."""
     _close_there()
     payload.forget_compiled_code()
-    setup, notes = payload.received[1], list[str]()
+    setup, remarks = payload.received[1], Remarks()
     arguments = bind_case(_stack.enter_context(build_case(setup, spot)))[2]
     given = arguments["candidate"]
     job = dataclasses.replace(job_of(arguments), args=inputs[0], kwargs=inputs[1])
     for name, tensor in _held(given, job).items():
         if name in held and _drawn_alike(tensor, held[name]):
             tensor.detach().copy_(held[name])
-            notes = ["weights that were built a few last places apart were made equal first"]
+            remarks.notes = [
+                "weights that were built a few last places apart were made equal first"
+            ]
     settings = setup.grid.settings(spot)
-    _open.append(_stack.enter_context(open_here(setup, _ROLE, given, job, settings, notes)))
-    return notes
+    _open.append(_stack.enter_context(open_here(setup, _ROLE, given, job, settings, remarks)))
+    return remarks
 
 
 def _capabilities_there() -> Capability:
@@ -151,14 +160,17 @@ def _held(side: Any, job: Job) -> dict[str, Tensor]:
     return found
 
 
-def _drawn_alike(ours: Tensor, theirs: Tensor) -> bool:
+def _drawn_alike(candidate: Tensor, reference: Tensor) -> bool:
     """Whether they differ, but by no more than two draws from one seed do."""
-    if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype) or not ours.numel():
+    if (candidate.shape, candidate.dtype) != (
+        reference.shape,
+        reference.dtype,
+    ) or not candidate.numel():
         return False
-    wide = torch.complex128 if ours.is_complex() else torch.float64
-    one, other = ours.to("cpu", wide), theirs.to("cpu", wide)
+    wide = torch.complex128 if candidate.is_complex() else torch.float64
+    one, other = candidate.to("cpu", wide), reference.to("cpu", wide)
     # Narrower values are drawn in float32 and then rounded, which few of them notice.
-    roundoffs = ONE_SEED_ROUNDOFFS if ours.dtype.itemsize > 2 else 2
+    roundoffs = ONE_SEED_ROUNDOFFS if candidate.dtype.itemsize > 2 else 2
     return bool(
-        0 < (one - other).norm() <= roundoffs * torch.finfo(ours.dtype).eps / 2 * other.norm()
+        0 < (one - other).norm() <= roundoffs * torch.finfo(candidate.dtype).eps / 2 * other.norm()
     )

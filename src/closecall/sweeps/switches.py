@@ -13,6 +13,7 @@ from torch import Tensor
 from closecall.backends.job import Job
 from closecall.host.global_state import seeded_and_restored
 from closecall.shadow import pytrees
+from closecall.types.coverage import Gap
 from closecall.types.errors import Error
 from closecall.types.trace import Capability, RunRequest, Side, Trace
 
@@ -98,6 +99,7 @@ def switched(settings: Settings) -> Iterator[None]:
 class SwitchedSide:
     side: Side
     settings: Settings
+    gaps: tuple[Gap, ...] = ()
 
     @property
     def capabilities(self) -> Capability:
@@ -105,39 +107,40 @@ class SwitchedSide:
 
     def run(self, request: RunRequest) -> Trace:
         with switched(self.settings):
-            return self.side.run(request)
+            trace = self.side.run(request)
+        return dataclasses.replace(trace, gaps=[*trace.gaps, *self.gaps])
 
 
 def has_gradients(settings: Settings) -> bool:
     return bool(settings.get("grad_mode", "grad") == "grad")
 
 
-def out_of_reach(settings: Settings) -> list[str]:
-    """Those that are flags of this process's torch, and so mean nothing to any other runtime."""
-    return [name for name in settings if name in _SETTERS]
+def changed_flags(settings: Settings, usual: Settings) -> list[str]:
+    """The switches that differ from `usual` and are flags of this process's torch."""
+    return [name for name in settings if name in _SETTERS and settings[name] != usual[name]]
 
 
-def switched_job(job: Job, settings: Settings, notes: list[str]) -> Job:
-    args, kwargs = laid_out((job.args, dict(job.kwargs)), settings, notes)
+def switched_job(job: Job, settings: Settings, skipped: list[str]) -> Job:
+    args, kwargs = laid_out((job.args, dict(job.kwargs)), settings, skipped)
     needs_grad = job.needs_grad and has_gradients(settings)
     return dataclasses.replace(job, args=args, kwargs=kwargs, needs_grad=needs_grad)
 
 
-def laid_out(nest: Any, settings: Settings, notes: list[str]) -> Any:
+def laid_out(tree: Any, settings: Settings, skipped: list[str]) -> Any:
     """The same values in the layout that the settings ask for."""
     last, gaps = settings.get("channels_last", False), not settings.get("contiguous", True)
     if not last and not gaps:
-        return nest
+        return tree
     tensors = [
         leaf
-        for _, leaf in pytrees.leaves(nest, "args")
+        for _, leaf in pytrees.leaves(tree, "args")
         if isinstance(leaf, Tensor) and leaf.layout is torch.strided and not leaf.is_nested
     ]
     if last and not any(tensor.dim() in _CHANNELS_LAST for tensor in tensors):
-        notes.append("channels_last changed nothing where no input tensor had 4 or 5 dimensions")
+        skipped.append("channels_last changed nothing where no input tensor had 4 or 5 dimensions")
     if gaps and not any(tensor.numel() > 1 for tensor in tensors):
-        notes.append("contiguous changed nothing where no input tensor had two elements")
-    return pytrees.rebuilt(nest, {id(tensor): _copy(tensor, last, gaps) for tensor in tensors})
+        skipped.append("contiguous changed nothing where no input tensor had two elements")
+    return pytrees.rebuilt(tree, {id(tensor): _copy(tensor, last, gaps) for tensor in tensors})
 
 
 def _copy(tensor: Tensor, last: bool, gaps: bool) -> Tensor:

@@ -134,3 +134,8 @@ class Finding:
     def covering(self, more: Coverage) -> "Finding":
         """With `more` added to its coverage, and the verdict that follows from both."""
         return dataclasses.replace(self, coverage=self.coverage | more)
+
+
+def rank(finding: Finding) -> tuple[bool, int]:
+    """Orders findings from best to worst. One that `min_effect` lets pass is below any failure."""
+    return not finding.passed, finding.verdict.severity

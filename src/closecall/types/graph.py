@@ -1,6 +1,5 @@
 """The record of an observed run: one small node per value, and no activations."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
@@ -53,10 +52,6 @@ class Fingerprint(NamedTuple):
     energy: float
     # Elements left out of the sums: masks, infinities and NaN.
     extremes: int
-
-    @staticmethod
-    def of_parts(parts: Iterable["Fingerprint"]) -> "Fingerprint":
-        return Fingerprint(*map(sum, zip(*parts, strict=True)))
 
 
 @dataclass(slots=True)

@@ -8,7 +8,9 @@ from typing import TypeVar
 from torch import Tensor
 
 from closecall.judge.evidence import Evidence
-from closecall.judge.pictures.curve import Plotter, Reference, Run
+from closecall.judge.pictures.counterparts import Counterparts
+from closecall.judge.pictures.curve import Plotter
+from closecall.judge.pictures.gaps import Run
 from closecall.judge.pictures.maps import error_map
 from closecall.measure.sizes import FAR_OFF
 from closecall.types.finding import Finding, TensorFinding, Verdict
@@ -81,7 +83,7 @@ def _with(
 
 
 def _along(finding: Finding, evidence: Evidence) -> Along:
-    reference, candidate = (
+    theirs, ours = (
         Run(
             runs.nodes,
             runs.pinned.nodes if runs.aligned else runs.nodes,
@@ -92,13 +94,14 @@ def _along(finding: Finding, evidence: Evidence) -> Along:
     )
     measured = {(tensor.kind, tensor.name): tensor for tensor in finding.tensors}
     results: dict[int, TensorFinding] = {}
+    ends = []
     for pair in evidence.pairing.pairs:
-        made = pair.nodes(CANDIDATE, evidence.sides[CANDIDATE].exact)
-        results |= dict.fromkeys(made, measured[pair.kind, pair.name])
+        its, mine = (pair.nodes(runs.side, runs.exact) for runs in evidence.sides)
+        results |= dict.fromkeys(mine, measured[pair.kind, pair.name])
+        if len(mine) == len(its) == 1:
+            ends.append((mine[0], its[0]))
     renamed = {match.name: match.sides[CANDIDATE].names[0] for match in evidence.pairing.matches}
-    plotter = Plotter(
-        finding, candidate, results, Reference(reference, evidence.alignment), renamed
-    )
+    plotter = Plotter(finding, ours, results, Counterparts(ours, theirs, ends), renamed)
     return plotter.curve(replayed=any(runs.replayed for runs in evidence.sides)), plotter.modules()
 
 
@@ -131,6 +134,6 @@ def _map(finding: Finding, evidence: Evidence) -> ErrorMap | None:
     dtypes = reals[REFERENCE].dtype, reals[CANDIDATE].dtype
     # Other maths shows best without the rounding noise, which may be larger.
     if worst.verdict is Verdict.DIFFERENT and worst.exact_difference:
-        reference, candidate = (pair.exact(runs.side, runs.exact) for runs in evidence.sides)
-        return error_map(worst, "exact difference", reference, candidate, dtypes)
+        theirs, ours = (pair.exact(runs.side, runs.exact) for runs in evidence.sides)
+        return error_map(worst, "exact difference", theirs, ours, dtypes)
     return error_map(worst, "observed difference", reals[REFERENCE], reals[CANDIDATE], dtypes)

@@ -1,7 +1,7 @@
 """What can become of a cell."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from closecall.types.finding import Culprit, Verdict
 
@@ -22,6 +22,17 @@ class Outcome:
     passed: bool = False
     culprit: Culprit | None = None
     notes: tuple[str, ...] = ()
+    # As in `Coverage`. A cell with a gap has not passed.
+    scope: tuple[str, ...] = ()
+    skipped: tuple[str, ...] = ()
+
+
+@dataclass
+class Remarks:
+    """Collected while a sweep or a cell is set up."""
+
+    notes: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
 
 
 def worst_label(labels: Iterable[str]) -> str:

@@ -11,7 +11,7 @@ from closecall.sweeps.conditions.axes import Axis, Spot, moved
 _TRIES = 12
 
 
-class Coverage:
+class Sampler:
     """Counts how often each value, and each pair of values, has been run."""
 
     def __init__(self, axes: Sequence[Axis], chance: random.Random) -> None:
