@@ -15,7 +15,10 @@ def cases(folder, *marks):
     return [pytest.param(f"{folder}.{path.stem}", marks=marks) for path in paths]
 
 
-@pytest.mark.parametrize("name", [*cases("eager"), *cases("opaque", pytest.mark.slow)])
+SLOW = pytest.mark.slow
+
+
+@pytest.mark.parametrize("name", [*cases("eager"), *cases("field", SLOW), *cases("opaque", SLOW)])
 def test_verdict_and_place(name):
     labels = importlib.import_module(f"tests.cases.{name}")
     report = closecall.compare(**labels.case())

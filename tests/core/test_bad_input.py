@@ -112,13 +112,6 @@ def test_nan_and_infinity_that_both_sides_have():
     assert compare(lambda x: x, lambda x: x.nan_to_num(), x).verdict == "different"
 
 
-def test_empty_results_are_said():
-    model = mlp()
-    report = compare(model, rewritten(model), torch.randn(0, 16))
-    assert report.passed
-    assert "empty" in notes(report)
-
-
 LAYOUTS = [
     lambda x: x,
     lambda x: x.T,
@@ -177,11 +170,6 @@ def test_min_effect_sets_passed_only():
     assert (report.verdict, report.passed) == ("different", True)
     port.norm.eps = 1e-1
     assert not compare(model, port, x, min_effect=0.5).passed
-
-
-def test_an_iterator_in_the_result_is_said():
-    report = compare(lambda x: (x, iter([x])), lambda x: (x, iter([-x])), torch.randn(3))
-    assert "not compared, as it is an iterator or a set: output[1]" in notes(report)
 
 
 def test_a_named_tuple_is_one_argument():

@@ -80,5 +80,5 @@ def test_a_result_of_integers_alone_comes_with_a_warning():
     x = torch.randn(4, 9)
     picks = compare(lambda x: x.argmax(1), lambda x: (x * 1.01).argmax(1), x)
     assert picks.verdict == "identical"
-    assert any("only integers" in note for note in picks.notes)
-    assert not compare(torch.neg, torch.neg, torch.arange(3)).notes
+    assert "Integers only" in str(picks).splitlines()[0]
+    assert "Integers" not in str(compare(torch.neg, torch.neg, torch.arange(3)))

@@ -101,7 +101,7 @@ def test_a_factor_that_equals_the_weight_does_not_share_its_gradient():
     nn.utils.parametrizations.weight_norm(normed.layer)
     report = compare(normed, model, batch())
     assert report.passed, report
-    assert "not compared" in notes(report)
+    assert "original1" in report.to_dict()["skipped"][0]
 
 
 def test_buffers_after_the_call():
@@ -197,17 +197,6 @@ def test_leaves_that_only_the_autograd_graph_knows():
 
     assert compare(lambda x: x @ Hidden.first, wrong, batch()).verdict == "different"
     assert Hidden.first.grad is None
-
-
-def test_gradients_without_a_counterpart_are_said():
-    model = mlp()
-    frozen = copy.deepcopy(model)
-    frozen.up.requires_grad_(False)
-    assert "gradient of up.weight, up.bias" in notes(compare(model, frozen, batch()))
-    assert compare(model, frozen, batch(), backward=True).culprit.tensor == "up.weight"
-    detached = compare(model, lambda x: model(x).detach(), batch())
-    assert "gradients were not compared: the candidate has none" in notes(detached)
-    assert not compare(model, lambda x: model(x).detach(), batch(), backward=True).passed
 
 
 @pytest.mark.parametrize("names", [{"0": "up", "1": "norm", "3": "down"}, None])

@@ -1,6 +1,5 @@
 """The numbers that a report draws, against what the tensors themselves give."""
 
-import dataclasses
 import math
 import pickle
 
@@ -10,8 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import closecall
-from closecall.judge import pictures
 from closecall.judge.pictures import curve
+from closecall.shadow import backlog
+from closecall.shadow.backlog import fill
 from closecall.training.log import Log
 from closecall.types.pictures import DriftPoint
 from tests.report import kinds
@@ -185,13 +185,7 @@ def test_without_samples_the_sums_give_bounds(monkeypatch):
     model, port, x = perceptrons()
     port[1], x = nn.Hardtanh(), x[:3]
     sampled = drawn(closecall.compare(model, port, x)).curve.points
-    run = pictures.Run
-
-    def unsampled(nodes, reals, *rest):
-        bare = [dataclasses.replace(node, sample=b"") for node in nodes]
-        return run(bare, bare, *rest)
-
-    monkeypatch.setattr(pictures, "Run", unsampled)
+    monkeypatch.setattr(backlog, "fill", lambda node, found: fill(node, found._replace(sample=b"")))
     report = closecall.compare(model, port, x)
     assert split(report)[1].exact_at_least
     for bound, measured in zip(drawn(report).curve.points, sampled, strict=True):

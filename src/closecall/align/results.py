@@ -3,15 +3,20 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from closecall.align.weights import Arrangement, Match, Relation
+from closecall.align.weights.arrangement import as_they_are
 from closecall.measure import sizes
 from closecall.types.bits import same_bits
 from closecall.types.precision import is_float
 from closecall.types.roles import REFERENCE
 from closecall.types.trace import Key, Kind, Result, Trace
 from closecall.types.wording import tensor_title
+
+# Beside a fault in one part of a split weight, the other parts' gaps are below this share of it.
+_NEGLIGIBLE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,10 @@ class Pair:
 
     def present(self, side: int, trace: Trace) -> bool:
         """Following exact decisions, a program can return fewer results than it did before."""
-        return all(self._result(trace, name) is not None for name in self.sides[side].names)
+        names = self.sides[side].names
+        if self.kind is Kind.GRADIENT:
+            return any(Key(self.kind, name) in trace.results for name in names)
+        return all(self._result(trace, name) is not None for name in names)
 
     def real(self, side: int, trace: Trace) -> Tensor:
         return self.sides[side].join(lambda name: self._required(trace, name).real)
@@ -43,22 +51,27 @@ class Pair:
 
         return self.sides[side].join(get)
 
-    def nodes(self, side: int, trace: Trace) -> list[int]:
-        results = (self._result(trace, name) for name in self.sides[side].names)
+    def nodes(self, side: int, trace: Trace, gap: Tensor | None = None) -> list[int]:
+        """With the gap between the sides, only those of the parts that have a share in it."""
+        names = self.sides[side].names
+        if gap is not None and (parts := self.sides[side].split(gap)):
+            least = _NEGLIGIBLE * sizes.peak(gap)
+            names = tuple(name for name in names if not parts[name].max() < least)
+        results = (self._result(trace, name) for name in names)
         return [result.node for result in results if result and result.node is not None]
 
     def same_bits(self, first: tuple[int, Trace], second: tuple[int, Trace]) -> bool:
         if not (self.present(*first) and self.present(*second)):
             return False
-        ours, theirs = self.real(*first), self.real(*second)
-        if ours.shape == theirs.shape and not any(map(is_float, (ours, theirs))):
-            return not sizes.distance(ours, theirs).any()
-        return same_bits(ours, theirs)
+        one, other = self.real(*first), self.real(*second)
+        if one.shape == other.shape and not any(map(is_float, (one, other))):
+            return not sizes.distance(one, other).any()
+        return same_bits(one, other)
 
     def _required(self, trace: Trace, name: str) -> Result:
         result = self._result(trace, name)
-        assert result is not None
-        return result
+        # A frozen part of a split weight has no gradient, while the other parts do.
+        return result or Result(torch.zeros_like(trace.state.tensors[name]))
 
     def _result(self, trace: Trace, name: str) -> Result | None:
         result = trace.results.get(Key(self.kind, name))
@@ -112,16 +125,21 @@ class Pairing:
 def pair_results(reference: Trace, candidate: Trace, matches: list[Match]) -> Pairing:
     traces, weights = (reference, candidate), Pairing(matches, [])
     outputs = (key.name for key in reference.results if key.kind is Kind.OUTPUT)
-    pairs = [Pair(Kind.OUTPUT, _namesakes(name)) for name in outputs]
+    pairs = [Pair(Kind.OUTPUT, as_they_are(name, name)) for name in outputs]
     changed = [key.name for trace in traces for key in trace.results if key.kind is Kind.AFTER]
     inputs = [n for n in (*reference.inputs, *changed) if n.startswith(("args[", "kwargs"))]
-    shared = [_namesakes(name) for name in dict.fromkeys(inputs)]
+    shared = [as_they_are(name, name) for name in dict.fromkeys(inputs)]
     shared += [match.sides for match in matches if match.relation is not Relation.DIFFERS]
-    factors = {match.sides for match in matches if _is_factor(match, weights, traces)}
+    alone = [
+        {name.rpartition(".")[0] for name in trace.state.parameters - weights.matched(side)}
+        for side, trace in enumerate(traces)
+    ]
+    # judge/gradients.py accounts for the gradients that are left out here.
+    left_out = {m.sides for m in matches if _is_factor(m, alone) or any(frozen_parts(m, traces))}
     aliases = list(map(_first_aliases, traces))
     for kind in (Kind.GRADIENT, Kind.AFTER):
         seen: set[tuple[tuple[str, ...], ...]] = set()
-        for sides in (s for s in shared if kind is Kind.AFTER or s not in factors):
+        for sides in (s for s in shared if kind is Kind.AFTER or s not in left_out):
             pair, both = Pair(kind, sides), list(zip(sides, traces, aliases, strict=True))
             made = any(Key(kind, n) in trace.results for s, trace, _ in both for n in s.names)
             identity = tuple(tuple(first.get(n, n) for n in s.names) for s, _, first in both)
@@ -131,20 +149,25 @@ def pair_results(reference: Trace, candidate: Trace, matches: list[Match]) -> Pa
     return Pairing(matches, pairs)
 
 
-def _is_factor(match: Match, pairing: Pairing, traces: tuple[Trace, Trace]) -> bool:
+def frozen_parts(match: Match, traces: tuple[Trace, Trace]) -> tuple[list[str], list[str]]:
+    """For each side, its tensors that have no gradient where the other side has a nonzero one."""
+    pair, found = Pair(Kind.GRADIENT, match.sides), (list[str](), list[str]())
+    for side, (own, trace) in enumerate(zip(match.sides, traces, strict=True)):
+        lacking = [name for name in own.names if Key(Kind.GRADIENT, name) not in trace.results]
+        comparable = match.relation is not Relation.DIFFERS
+        if lacking and comparable and pair.present(1 - side, traces[1 - side]):
+            given = own.split(pair.real(1 - side, traces[1 - side]))
+            found[side].extend(name for name in lacking if name not in given or given[name].any())
+    return found
+
+
+def _is_factor(match: Match, modules_with_unmatched: list[set[str]]) -> bool:
     """Weight norm starts with a direction that equals the weight, but it has another gradient."""
-    theirs, ours = (side.names[0].rpartition(".") for side in match.sides)
-    if theirs[2] == ours[2]:
+    reference, candidate = (side.names[0].rpartition(".") for side in match.sides)
+    if reference[2] == candidate[2] or not match.is_single:
         return False
-    for side, (owner, _, _) in enumerate((theirs, ours)):
-        alone = traces[side].state.parameters - pairing.matched(side)
-        if owner and any(name.rpartition(".")[0] == owner for name in alone):
-            return True
-    return False
-
-
-def _namesakes(name: str) -> tuple[Arrangement, Arrangement]:
-    return Arrangement((name,)), Arrangement((name,))
+    both = zip((reference[0], candidate[0]), modules_with_unmatched, strict=True)
+    return any(module and module in modules for module, modules in both)
 
 
 def _first_aliases(trace: Trace) -> dict[str, str]:

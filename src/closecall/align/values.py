@@ -1,7 +1,8 @@
 """Aligning two runs by value: which of one side's intermediates does the other side have too?"""
 
 import bisect
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from closecall.types.graph import Fingerprint, Node, Origin
@@ -17,6 +18,8 @@ _SIGMAS = 4
 _SUMS_SUFFICE = 1e-4
 # Only the values nearest in magnitude are tried, which keeps matching linear in a run's length.
 _PARTNERS_TRIED = 16
+# For a value with no equal, this many are tried on each side of the nearest in magnitude.
+_NEIGHBOURS = 3
 # A value this far below its own rounding error is zero in theory.
 VANISHING = 1e4
 
@@ -48,18 +51,25 @@ class _Value(NamedTuple):
 
 
 class Graph:
+    """One run's values, sorted for look-up, each with the tolerance that it is matched to."""
+
     def __init__(
         self,
         nodes: list[Node],
         roundoff: float,
         loose: frozenset[int] = frozenset(),
         loose_scalars: frozenset[float] = frozenset(),
+        least_slack: float = _EXACT_SLACK,
     ) -> None:
+        """`loose` has the `Node.bits` of stored tensors that are known only to their last place.
+
+        `least_slack` is the relative tolerance of every value. The default suits float64.
+        """
         self.nodes, self.roundoff = nodes, roundoff
         self.singles: list[_Value] = []
         for index, node in enumerate(nodes):
             slack = max(
-                (self.singles[parent].slack for parent in node.parents), default=_EXACT_SLACK
+                (self.singles[parent].slack for parent in node.parents), default=least_slack
             )
             # A mask of zeros and minus infinity has no last place to be unsure of.
             rounded = node.origin.stored and node.bits in loose and node.fingerprint.energy
@@ -70,6 +80,27 @@ class Graph:
             growth = min(max(1.0, node.relative_error / roundoff), _MOST_GROWTH)
             self.singles.append(_Value(node.fingerprint, (index,), slack, growth, node))
         self.values = self.singles + list(self._wholes())
+        self.most_slack = max((value.slack for value in self.values), default=0.0)
+        # By their number of elements, and then by magnitude.
+        self.shelves: dict[int, list[_Value]] = {}
+        for value in sorted(self.values, key=_magnitude):
+            if value.fingerprint.numel:
+                self.shelves.setdefault(value.fingerprint.numel, []).append(value)
+        self.magnitudes = {n: list(map(_magnitude, shelf)) for n, shelf in self.shelves.items()}
+
+    def near(self, node: Node) -> list[int]:
+        """The float nodes of its size that are nearest in magnitude, leaving out views."""
+
+        def made(values: Iterable[_Value]) -> list[int]:
+            singles = (v for v in values if len(v.members) == 1 and v.node.roundoff)
+            wanted = (v.members[0] for v in singles if v.node.origin is not Origin.VIEW)
+            return list(itertools.islice(wanted, _NEIGHBOURS))
+
+        numel, _, magnitude, _, _ = node.fingerprint
+        shelf = self.shelves.get(numel, [])
+        middle = bisect.bisect_left(self.magnitudes.get(numel, []), magnitude)
+        below, above = range(middle - 1, -1, -1), range(middle, len(shelf))
+        return made(map(shelf.__getitem__, below)) + made(map(shelf.__getitem__, above))
 
     def _wholes(self) -> Iterator[_Value]:
         lines: dict[object, list[_Value]] = {}
@@ -79,7 +110,7 @@ class Graph:
         for parts in lines.values():
             if len(parts) > 1:
                 yield _Value(
-                    Fingerprint(*map(sum, zip(*(part.fingerprint for part in parts), strict=True))),
+                    Fingerprint.of_parts(part.fingerprint for part in parts),
                     tuple(part.members[0] for part in parts),
                     max(part.slack for part in parts),
                     max(part.growth for part in parts),
@@ -117,19 +148,16 @@ def _confirmed(own: _Value, other: _Value, tolerance: float) -> bool:
 
 
 class Matching:
-    """For each of our nodes, the nodes of the other side that hold the same value."""
+    """For each node of one side, the nodes of the other side that hold the same value.
+
+    Values are compared by their sums, so the same elements in another order match too.
+    """
 
     def __init__(self, own: Graph, other: Graph) -> None:
         self.own, self.other = own, other
         self.partners: dict[int, tuple[int, ...]] = {}
         # Nodes that match only together with the other slices of their line.
         self.sliced: set[int] = set()
-        self._shelves: dict[int, list[_Value]] = {}
-        for value in sorted(other.values, key=_magnitude):
-            if value.fingerprint.numel:
-                self._shelves.setdefault(value.fingerprint.numel, []).append(value)
-        self._magnitudes = {n: list(map(_magnitude, shelf)) for n, shelf in self._shelves.items()}
-        self._most_slack = max((value.slack for value in other.values), default=0.0)
         for value in own.values:
             if found := self._best(value):
                 for member in value.members:
@@ -145,24 +173,28 @@ class Matching:
 
     def exactly_equal(self, own: int, other: int) -> bool:
         """Not as slices of a whole, and with no room for loose constants."""
-        mine, its = self.own.singles[own], self.other.singles[other]
-        return _agree(mine._replace(slack=_EXACT_SLACK), its._replace(slack=_EXACT_SLACK))
+        both = self.own.singles[own], self.other.singles[other]
+        return _agree(*(value._replace(slack=_EXACT_SLACK) for value in both))
+
+    def equal_to(self, index: int) -> list[int]:
+        """The other side's nodes with this one's value. Of a line's slices, only the first."""
+        return [value.members[0] for value in self._agreeing(self.own.singles[index])]
 
     def holders(self, index: int) -> list[Node]:
-        """Every node of the other side that has this one's value, in whatever dtype."""
-        return [value.node for value in self._agreeing(self.own.singles[index])]
+        """The nodes of `equal_to` themselves."""
+        return [self.other.nodes[other] for other in self.equal_to(index)]
 
     def _agreeing(self, value: _Value) -> list[_Value]:
         numel, _, magnitude, energy, _ = value.fingerprint
-        if numel not in self._shelves:
+        if numel not in self.other.shelves:
             return []
-        magnitudes = self._magnitudes[numel]
-        reach = max(value.slack, self._most_slack) * _MOST_GROWTH
+        magnitudes = self.other.magnitudes[numel]
+        reach = max(value.slack, self.other.most_slack) * _MOST_GROWTH
         reach *= _SIGMAS * energy**0.5 + magnitude
         middle = bisect.bisect_left(magnitudes, magnitude)
         start = max(middle - _PARTNERS_TRIED, bisect.bisect_left(magnitudes, magnitude - reach))
         stop = min(middle + _PARTNERS_TRIED, bisect.bisect_right(magnitudes, magnitude + reach))
-        return [other for other in self._shelves[numel][start:stop] if _agree(value, other)]
+        return [other for other in self.other.shelves[numel][start:stop] if _agree(value, other)]
 
     def _best(self, value: _Value) -> _Value | None:
         matches = self._agreeing(value)
@@ -171,8 +203,8 @@ class Matching:
         node = value.node
 
         def likeness(other: _Value) -> tuple[bool, ...]:
-            twin = other.node
-            same_place = twin.place.module == node.place.module
-            return twin.bits == node.bits, twin.dtype == node.dtype, twin.op == node.op, same_place
+            held = other.node
+            same_place = held.place.module == node.place.module
+            return held.bits == node.bits, held.dtype == node.dtype, held.op == node.op, same_place
 
         return max(matches, key=likeness)

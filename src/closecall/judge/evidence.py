@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from closecall.align.alignment import Alignment
 from closecall.align.results import Pair, Pairing
 from closecall.align.weights import Match
 from closecall.judge.asks import Traces
@@ -118,6 +119,23 @@ class Evidence:
     def loose(self) -> tuple[Loose, Loose]:
         names = self.accounted_for(REFERENCE), self.accounted_for(CANDIDATE)
         return self.known_loose or find_loose(self.sides, names)
+
+    @property
+    def alignment(self) -> Alignment:
+        """Of the intermediate values. It is made once for each pair of observed runs."""
+        key = "alignment", *((runs.pinned, runs.exact) for runs in self.sides)
+        if key not in self._measured:
+            reference, candidate = self.sides
+            ends = (
+                [pair.nodes(r.side, r.exact) for r in self.sides] for pair in self.pairing.pairs
+            )
+            self._measured[key] = Alignment.of_runs(
+                (reference.nodes, candidate.nodes),
+                (reference.precision.roundoff, candidate.precision.roundoff),
+                [(own[0], other[0]) for own, other in ends if len(own) == len(other) == 1],
+            )
+        found: Alignment = self._measured[key]
+        return found
 
     def unchanged(self, pair: Pair) -> bool:
         """Whether the two sides' real results have the same bits."""

@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from closecall.align.results import Pairing
+from closecall.align.results import Pairing, frozen_parts
+from closecall.align.weights import Relation
 from closecall.judge import constants
 from closecall.judge.asks import Traces
 from closecall.judge.evidence import Evidence, Shadow
@@ -141,26 +142,27 @@ class _Account:
         """The other side has the same values, and no gradient for them."""
         other = self.traces[1 - side]
         match = self.pairing.match_of(name, side)
-        held: tuple[str, ...]
         if name in self.traces[side].inputs:
-            held, label = (name,), name
-        elif match and match.settled:
-            held, label = match.sides[1 - side].names, match.name
+            frozen, label = [name] * (Key(Kind.GRADIENT, name) not in other.results), name
+        elif match:
+            frozen, label = frozen_parts(match, self.traces)[1 - side], match.name
         else:
             return None
-        frozen = [own for own in held if Key(Kind.GRADIENT, own) not in other.results]
         if not frozen:
             return None
         is_buffer = frozen[0] in other.state.tensors and frozen[0] not in other.state.parameters
         how = "is a buffer" if is_buffer else "requires no gradient"
         advice = f"make it a parameter with requires_grad on both sides; {_IF_MEANT}"
+        if match and len(match.sides[1 - side].names) > 1:
+            how = f"its part {frozen[0]} {how}"
         cause = f"it is trained in the {ROLES[side]}, and {how} in the {ROLES[1 - side]}"
         return _Lost(tensor_culprit(label, "backward"), cause, advice)
 
     def _room(self, side: int, uncompared: list[str]) -> float:
         """How many elements of the other side's weights this side could hold in another form."""
         trace = self.traces[side]
-        settled = self.pairing.matched(side, settled=True) - set(uncompared)
+        same = (m for m in self.pairing.matches if m.relation is not Relation.DIFFERS)
+        settled = {name for match in same for name in match.sides[side].names} - set(uncompared)
         settled |= {name for tie in trace.state.ties if settled & set(tie) for name in tie}
         held = [t for name, t in trace.state.tensors.items() if name not in settled and is_float(t)]
         room = sum(tensor.numel() for tensor in held)

@@ -27,7 +27,7 @@ def finer_values(side: int, matches: Sequence[Match], traces: Traces) -> Overrid
     for match in matches:
         if match.relation is _ROUNDED[side]:
             values = match.sides[1 - side].join(traces[1 - side].state.tensors.__getitem__)
-            overrides.update(match.sides[side].split(values, traces[side].state.tensors))
+            overrides.update(match.sides[side].split(values))
     return _with_aliases(overrides, traces[side])
 
 
@@ -73,7 +73,7 @@ def find_damage(evidence: Evidence) -> Inquiry[Evidence]:
 
 def lost_ties(matches: Sequence[Match], traces: Traces) -> list[tuple[int, tuple[str, ...]]]:
     """Groups of names, in the reference's terms, that are one tensor on one side only."""
-    single = [match for match in matches if all(len(side.names) == 1 for side in match.sides)]
+    single = [match for match in matches if match.is_single]
     found = []
     for side, trace in enumerate(traces):
         across = {match.sides[side].names[0]: match.sides[1 - side].names[0] for match in single}

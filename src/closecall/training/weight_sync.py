@@ -43,7 +43,7 @@ class WeightSync:
         values, carried = self._with_aliases(values, REFERENCE), {}
         for ours, theirs in (match.sides for match in self.matches):
             if all(name in values for name in ours.names) and all(n in like for n in theirs.names):
-                carried.update(theirs.split(ours.join(values.__getitem__), like))
+                carried.update(theirs.split(ours.join(values.__getitem__)))
         carried = self._with_aliases(carried, CANDIDATE)
         return {n: t for n, t in carried.items() if n in like and t.shape == like[n].shape}
 
@@ -52,7 +52,7 @@ class WeightSync:
         values, carried = self._with_aliases(values, CANDIDATE), {}
         for ours, theirs in (match.sides for match in self.matches):
             if all(name in values for name in theirs.names) and all(n in like for n in ours.names):
-                carried.update(ours.split(theirs.join(values.__getitem__), like))
+                carried.update(ours.split(theirs.join(values.__getitem__)))
         return self._with_aliases(carried, REFERENCE)
 
     def force(self, model: Model, own: TrainState, lead: TrainState) -> TrainState:

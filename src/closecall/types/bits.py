@@ -27,9 +27,26 @@ def block_length(tensor: Tensor) -> int:
 
 def blocks_of(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """The same elements of each of these tensors of one shape, a block at a time."""
-    first = tensors[0]
-    flat = (in_memory_order(tensor, first).reshape(-1) for tensor in tensors)
-    return zip(*(values.split(block_length(first)) for values in flat), strict=True)
+    first, length = tensors[0], block_length(tensors[0])
+    ordered = [in_memory_order(tensor, first) for tensor in tensors]
+    for start in range(0, first.numel(), length):
+        yield tuple(section(tensor, start, start + length) for tensor in ordered)
+
+
+def section(tensor: Tensor, start: int, stop: int) -> Tensor:
+    """`tensor.reshape(-1)[start:stop]`, without copying the rest of a permuted tensor."""
+    import torch
+
+    stop = min(stop, tensor.numel())
+    if tensor.ndim < 2 or tensor.is_contiguous() or stop - start == tensor.numel():
+        return tensor.reshape(-1)[start:stop]
+    row = tensor.numel() // len(tensor)
+    first, last = start // row, (stop - 1) // row
+    head = section(tensor[first], start - first * row, stop - first * row)
+    if first == last:
+        return head
+    tail = section(tensor[last], 0, stop - last * row)
+    return torch.cat([head, tensor[first + 1 : last].reshape(-1), tail])
 
 
 def as_bits(tensor: Tensor) -> Tensor:

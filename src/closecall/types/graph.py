@@ -1,5 +1,6 @@
 """The record of an observed run: one small node per value, and no activations."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
@@ -52,6 +53,10 @@ class Fingerprint(NamedTuple):
     energy: float
     # Elements left out of the sums: masks, infinities and NaN.
     extremes: int
+
+    @staticmethod
+    def of_parts(parts: Iterable["Fingerprint"]) -> "Fingerprint":
+        return Fingerprint(*map(sum, zip(*parts, strict=True)))
 
 
 @dataclass(slots=True)

@@ -20,20 +20,20 @@ Pieces = Mapping[int, Piece]
 _FUSED_BLOCKS = (1, 2, 3, 4)
 
 
-def infer_layout(trace: Trace, other: Trace, namesakes: Mapping[str, str]) -> Layout:
-    """`namesakes` maps the state names of `trace` to those of `other`."""
-    return _Inference(trace, other, namesakes).layout()
+def infer_layout(trace: Trace, other: Trace, name_pairs: Mapping[str, str]) -> Layout:
+    """`name_pairs` maps the state names of `trace` to those of `other`."""
+    return _Inference(trace, other, name_pairs).layout()
 
 
-def is_equal(theirs: Tensor, ours: Tensor) -> bool:
+def is_equal(first: Tensor, second: Tensor) -> bool:
     """Up to a cast."""
-    return relate(theirs, ours) is not Relation.DIFFERS
+    return relate(first, second) is not Relation.DIFFERS
 
 
 class _Inference:
-    def __init__(self, trace: Trace, other: Trace, namesakes: Mapping[str, str]) -> None:
-        self._ranks, self._other, self._namesakes = trace.ranks, other, namesakes
-        self._theirs, self._taken = other.state.tensors, set(namesakes.values())
+    def __init__(self, trace: Trace, other: Trace, name_pairs: Mapping[str, str]) -> None:
+        self._ranks, self._other, self._name_pairs = trace.ranks, other, name_pairs
+        self._other_tensors, self._taken = other.state.tensors, set(name_pairs.values())
         self._names = dict.fromkeys(name for rank in trace.ranks for name in rank.state.tensors)
         self._holders: dict[str, int] = {}
         self._pieces: dict[str | Key, Pieces] = {}
@@ -54,34 +54,36 @@ class _Inference:
         return layout
 
     def _place(self, name: str, parts: Parts) -> None:
-        namesake = self._namesakes.get(name)
+        paired = self._name_pairs.get(name)
         alike = _alike(parts)
-        if namesake and all(part.shape == self._theirs[namesake].shape for part in parts.values()):
+        if paired and all(
+            part.shape == self._other_tensors[paired].shape for part in parts.values()
+        ):
             if name in self._ranks[min(parts)].state.parameters and self._are_terms(name, parts):
                 self._pieces[name] = {
                     rank: Piece(tuple(parts), tuple(part.shape), (None,) * part.ndim, rank)
                     for rank, part in parts.items()
                 }
-            elif not alike and self._are_several(parts, namesake):
+            elif not alike and self._are_several(parts, paired):
                 self._own.add(name)
-        elif namesake or not (alike and _alike(self._gradients(name))):
-            if pieces := self._sharding(name, parts, namesake):
+        elif paired or not (alike and _alike(self._gradients(name))):
+            if pieces := self._sharding(name, parts, paired):
                 keys = name, Key(Kind.GRADIENT, name), Key(Kind.AFTER, name)
                 self._pieces.update(dict.fromkeys(keys, pieces))
-            elif self._are_several(parts, namesake) or not (alike or self._is_known(parts)):
+            elif self._are_several(parts, paired) or not (alike or self._is_known(parts)):
                 self._own.add(name)
 
     def _are_terms(self, name: str, parts: Parts) -> bool:
         """A bias that is added before an all-reduce is divided up, or zero on all ranks but one."""
-        theirs, first = self._theirs[self._namesakes[name]], parts[min(parts)]
-        if not first.is_floating_point() or (_alike(parts) and is_equal(theirs, first)):
+        expected, first = self._other_tensors[self._name_pairs[name]], parts[min(parts)]
+        if not first.is_floating_point() or (_alike(parts) and is_equal(expected, first)):
             return False
         held = {rank: part for rank, part in parts.items() if part.any()}
-        return bool(held) and _alike(held) and is_equal(theirs, held[min(held)] * len(held))
+        return bool(held) and _alike(held) and is_equal(expected, held[min(held)] * len(held))
 
-    def _are_several(self, parts: Parts, namesake: str | None) -> bool:
+    def _are_several(self, parts: Parts, paired: str | None) -> bool:
         """Experts and pipeline stages have one name for what are several tensors elsewhere."""
-        taken = self._taken - {namesake}
+        taken = self._taken - {paired}
         equals = [self._equals(part) - taken for part in parts.values()]
         return all(equals) and len(set().union(*equals)) >= len(parts)
 
@@ -89,27 +91,27 @@ class _Inference:
         return any(map(self._equals, parts.values()))
 
     def _equals(self, part: Tensor) -> set[str]:
-        return {name for name, theirs in self._theirs.items() if is_equal(theirs, part)}
+        return {name for name, expected in self._other_tensors.items() if is_equal(expected, part)}
 
-    def _sharding(self, name: str, parts: Parts, namesake: str | None) -> Pieces | None:
-        wholes = [namesake] if namesake else [n for n in self._theirs if n not in self._taken]
-        ways = [(n, way) for n in wholes for way in _shardings(parts, self._theirs[n].shape)]
+    def _sharding(self, name: str, parts: Parts, paired: str | None) -> Pieces | None:
+        wholes = [paired] if paired else [n for n in self._other_tensors if n not in self._taken]
+        ways = [(n, way) for n in wholes for way in _shardings(parts, self._other_tensors[n].shape)]
 
         def right(whole: str, way: Pieces) -> int:
-            return sum(is_equal(way[r].take(self._theirs[whole]), parts[r]) for r in parts)
+            return sum(is_equal(way[r].take(self._other_tensors[whole]), parts[r]) for r in parts)
 
         scores = [right(*way) for way in ways]
         best = [way for way, score in zip(ways, scores, strict=True) if score == max(scores)]
-        if not best or not (namesake or max(scores)):
+        if not best or not (paired or max(scores)):
             return None
         # Fresh biases are all zero, and fit every way. Their gradients do not.
         return min(best, key=lambda way: self._gradient_gap(name, *way))[1]
 
     def _gradient_gap(self, name: str, whole: str, way: Pieces) -> float:
-        theirs, ours = self._other.results.get(Key(Kind.GRADIENT, whole)), self._gradients(name)
-        if theirs is None or not ours:
+        expected, held = self._other.results.get(Key(Kind.GRADIENT, whole)), self._gradients(name)
+        if expected is None or not held:
             return math.inf
-        return sum(sizes.norm(sizes.distance(way[r].take(theirs.real), ours[r])) for r in ours)
+        return sum(sizes.norm(sizes.distance(way[r].take(expected.real), held[r])) for r in held)
 
     def _gradients(self, name: str) -> Parts:
         results = (trace.results.get(Key(Kind.GRADIENT, name)) for trace in self._ranks)
@@ -135,9 +137,9 @@ class _Inference:
         if len(copies) < 2 or _alike(copies):
             return
         equals = (other for copy in copies.values() for other in sorted(self._equals(copy)))
-        other = self._namesakes.get(name) or next(equals, None)
-        theirs = copies[firsts[0]] if other is None else self._theirs[other]
-        self._holders[name] = max(copies, key=lambda rank: relate(theirs, copies[rank]).value)
+        other = self._name_pairs.get(name) or next(equals, None)
+        expected = copies[firsts[0]] if other is None else self._other_tensors[other]
+        self._holders[name] = max(copies, key=lambda rank: relate(expected, copies[rank]).value)
 
 
 def _alike(parts: Parts) -> bool:

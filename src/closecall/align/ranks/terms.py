@@ -28,13 +28,13 @@ class _Entry(NamedTuple):
 
 
 class Terms:
-    def __init__(self, theirs: list[Node]) -> None:
+    def __init__(self, other: list[Node]) -> None:
         self._shelves: dict[int, list[_Entry]] = {}
         self._biased: dict[int, list[tuple[Node, Node]]] = {}
-        for node in (node for node in theirs if node.roundoff and not node.origin.stored):
+        for node in (node for node in other if node.roundoff and not node.origin.stored):
             shelf = self._shelves.setdefault(node.fingerprint.numel, [])
             shelf.append(_Entry(node.fingerprint.total, node))
-            for bias in _biases(node, theirs):
+            for bias in _biases(node, other):
                 # A fused op has no value of its own for the product without the bias.
                 shelf.append(_Entry(node.fingerprint.total - _share(bias, node), node))
                 self._biased.setdefault(node.fingerprint.numel, []).append((node, bias))

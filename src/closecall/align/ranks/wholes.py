@@ -13,10 +13,10 @@ SCALINGS = ("aten.mul", "aten.mul_", "aten.div", "aten.div_")
 _PACKS = "aten._chunk_cat"
 
 
-def as_wholes(nodes: list[Node], theirs: list[Node], roundoff: float) -> list[Node]:
+def as_wholes(nodes: list[Node], other: list[Node], roundoff: float) -> list[Node]:
     """The same graph, where each sound shard or term has the measurements of its whole."""
     distributed = bool(nodes) and nodes[0].place.rank is not None
-    return Wholes(nodes, theirs, roundoff).nodes if distributed else nodes
+    return Wholes(nodes, other, roundoff).nodes if distributed else nodes
 
 
 def reduction(node: Node) -> object:
@@ -25,13 +25,13 @@ def reduction(node: Node) -> object:
 
 
 class Wholes:
-    def __init__(self, nodes: list[Node], theirs: list[Node], roundoff: float) -> None:
+    def __init__(self, nodes: list[Node], other: list[Node], roundoff: float) -> None:
         self.nodes = list(nodes)
         # Nodes that, added up over the ranks, make a value of the other side.
         self.terms: dict[int, Term] = {}
-        self.own, self.theirs = nodes, Graph(theirs, roundoff)
+        self.own, self.other = nodes, Graph(other, roundoff)
         self.count = 1 + max(node.place.rank or 0 for node in nodes)
-        self.sound = set(Matching(Graph(nodes, roundoff), self.theirs).partners)
+        self.sound = set(Matching(Graph(nodes, roundoff), self.other).partners)
         steps: dict[object, list[int]] = {}
         for index, step in enumerate(steps_of(nodes)):
             steps.setdefault(step, []).append(index)
@@ -39,12 +39,12 @@ class Wholes:
         self.peers = {index: group for group in steps.values() for index in group}
         groups = [group for group in steps.values() if len(self._distinct(group)) > 1]
         # Behind a wrong reduction of gradients, a factor is that reduction's doing.
-        self._spoilt: set[int] = set()
+        self._after_wrong_reduction: set[int] = set()
         self._match_shards([group for group in groups if not self.sound.issuperset(group)])
-        finder = Terms(theirs)
+        finder = Terms(other)
         for group in groups:
             term = finder.find(self._distinct(group)) if self.sound.isdisjoint(group) else None
-            if term and (term.divisor == 1 or self._spoilt.isdisjoint(group)):
+            if term and (term.divisor == 1 or self._after_wrong_reduction.isdisjoint(group)):
                 self.terms |= dict.fromkeys(group, term)
         # Nodes that go into a reduction over the ranks, and are only added or packed on the way.
         self.reduced = self._reduced()
@@ -62,21 +62,21 @@ class Wholes:
             for group in groups
             for whole in self._joined(group, scaled=group[0] not in late)
         ]
-        graph = Graph([whole for _, whole in trials], self.theirs.roundoff)
+        graph = Graph([whole for _, whole in trials], self.other.roundoff)
         matches: dict[int, tuple[Node, bool]] = {}
-        for trial, partners in Matching(graph, self.theirs).partners.items():
+        for trial, partners in Matching(graph, self.other).partners.items():
             group, whole = trials[trial]
-            twin = self.theirs.nodes[partners[0]]
+            equal = self.other.nodes[partners[0]]
             # Scaled values have other bits for no reason that is worth naming.
-            bits, scaled = whole.bits or twin.bits, not whole.bits
-            like = dataclasses.replace(twin if len(partners) == 1 else whole, bits=bits)
+            bits, scaled = whole.bits or equal.bits, not whole.bits
+            like = dataclasses.replace(equal if len(partners) == 1 else whole, bits=bits)
             matches.update({index: (like, scaled) for index in group if index not in matches})
         for index, node in enumerate(self.own):
-            behind = not self._spoilt.isdisjoint(node.parents)
+            behind = not self._after_wrong_reduction.isdisjoint(node.parents)
             if index in matches and not (behind and matches[index][1]):
                 self._stand_for(index, matches[index][0])
             if index not in self.sound and (behind or _reduces_gradients(node)):
-                self._spoilt.add(index)
+                self._after_wrong_reduction.add(index)
 
     def _joined(self, group: list[int], *, scaled: bool) -> Iterator[Node]:
         """A loss over one rank's rows has gradients that are some whole times too large."""
@@ -128,16 +128,18 @@ class Wholes:
     def _pass_on(self) -> None:
         """What leaves sound values as they are, or takes them to a reduction, is sound too."""
         # Sound writes into a buffer whose other parts are not.
-        tainted: set[int] = set()
+        partly_wrong: set[int] = set()
         for index, node in enumerate(self.own):
             read = [p for p in node.parents if not (node.partial and p == node.overwrites)]
-            if index not in self.sound and (whole := self._whole_behind(index, read, tainted)):
+            if index not in self.sound and (whole := self._whole_behind(index, read, partly_wrong)):
                 self._stand_for(index, whole)
             earlier = node.overwrites if node.partial else None
             if earlier is not None and not self._is_blank(earlier):
-                tainted |= {index} if earlier in tainted or earlier not in self.sound else set()
+                partly_wrong |= (
+                    {index} if earlier in partly_wrong or earlier not in self.sound else set()
+                )
 
-    def _whole_behind(self, index: int, read: list[int], tainted: set[int]) -> Node | None:
+    def _whole_behind(self, index: int, read: list[int], partly_wrong: set[int]) -> Node | None:
         node = self.own[index]
         sound = [parent for parent in read if parent in self.sound]
         if how := reduction(node):
@@ -154,7 +156,7 @@ class Wholes:
         # DTensor divides a bias among the terms of a sum.
         weight = node.op in SCALINGS and node.place.phase == "forward" and not node.from_input
         if sound and (weight or index in self.reduced) and self._packs(index):
-            clean = all(self._is_blank(p) for p in read if p in tainted or p not in self.sound)
+            clean = all(self._is_blank(p) for p in read if p in partly_wrong or p not in self.sound)
             return self.nodes[sound[0]] if clean else None
         return None
 
@@ -192,6 +194,7 @@ class Wholes:
             fingerprint=whole.fingerprint,
             ordering=whole.ordering,
             bits=whole.bits,
+            sample=b"",
             error=self.own[index].relative_error * whole.scale,
         )
 

@@ -34,7 +34,8 @@ def diagnose(finding: Finding, trial: Trial) -> Finding | None:
         if not suspects:
             return None
         with uncompiled():
-            if not trial.judge().verdict.safe:
+            # That the compiler does not run is meant here, so only the tensors count.
+            if not all(tensor.verdict.safe for tensor in trial.judge().tensors):
                 return None
         index, side, symptom = max(suspects, key=lambda found: max(found[2].wrong.values()))
         bench = Bench(side, symptom, progress)

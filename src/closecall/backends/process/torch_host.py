@@ -5,6 +5,9 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+# A worker without torch must fail here, where the error can say so.
+import torch  # noqa: F401
+
 from closecall.backends.job import Job
 from closecall.backends.registry import open_side
 from closecall.types.trace import Capability, RunRequest, Side, State, Trace

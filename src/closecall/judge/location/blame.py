@@ -71,7 +71,7 @@ def _state(evidence: Evidence, damaged: Sequence[Match]) -> Blame:
     def values(match: Match, side: int) -> Tensor:
         return match.sides[side].join(evidence.plain[side].state.tensors.__getitem__)
 
-    single = [m for m in evidence.pairing.matches if all(len(s.names) == 1 for s in m.sides)]
+    single = [m for m in evidence.pairing.matches if m.is_single]
     reference, candidate = (
         {match.name: trace.state.tensors[match.sides[side].names[0]] for match in single}
         for side, trace in enumerate(evidence.plain)

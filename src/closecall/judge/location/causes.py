@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from closecall.judge.location.divergence import Divergence, Fault, differing_settings, odd_constants
+from closecall.judge.location.op_words import op_list, setting_name, setting_value, with_scalar
 from closecall.types.graph import Node, Origin
 from closecall.types.wording import some
 
@@ -80,13 +81,10 @@ def _settings(found: Divergence) -> str | None:
     if not found.twin and (odd := odd_constants(found.candidate, found.reference)):
         changes = [("the small constant", float(f"{odd[1]:.7g}"), float(f"{odd[2]:.7g}"))]
     return "; ".join(
-        f"{_setting(name)} is {reference!r} in the reference and {candidate!r} in the candidate"
+        f"{setting_name(name)} is {setting_value(found.node.op, name, reference)} in the reference "
+        f"and {setting_value(found.node.op, name, candidate)} in the candidate"
         for name, reference, candidate in changes
     )
-
-
-def _setting(name: str) -> str:
-    return "the scalar" if name == "other" else name
 
 
 def _operands(found: Divergence) -> str | None:
@@ -117,15 +115,17 @@ def _own_backward(found: Divergence) -> str | None:
 
 
 def _ops(found: Divergence) -> str | None:
-    def listed(nodes: tuple[Node, ...]) -> list[str]:
+    def listed(nodes: tuple[Node, ...]) -> str:
         computed = (
             n for n in nodes if n.origin in (Origin.COMPUTED, Origin.UNSHADOWED) and not n.output
         )
-        return [_spelled(node) for node in computed]
+        return op_list(computed)
 
     reference, candidate = listed(found.reference), listed(found.candidate)
     if found.fault is Fault.OMITTED:
-        return f"the reference runs {_spelled(found.node)} here, and the candidate has no such step"
+        return (
+            f"the reference runs {with_scalar(found.node)} here, and the candidate has no such step"
+        )
     same_module = (
         found.candidate
         and found.reference
@@ -136,16 +136,7 @@ def _ops(found: Divergence) -> str | None:
         and candidate != reference
         and candidate
         and reference
-        and max(len(candidate), len(reference)) <= _OPS_LISTED
+        and max(candidate.count(", "), reference.count(", ")) < _OPS_LISTED
     ):
-        return (
-            f"here the reference runs {', '.join(reference)}; "
-            f"the candidate runs {', '.join(candidate)}"
-        )
+        return f"here the reference runs {reference}; the candidate runs {candidate}"
     return None
-
-
-def _spelled(node: Node) -> str:
-    scalar = dict(node.settings).get("other")
-    name = node.op.removeprefix("aten.")
-    return name if scalar is None else f"{name}({scalar!r})"

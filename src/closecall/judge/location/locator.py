@@ -2,14 +2,13 @@
 
 import dataclasses
 import math
-from functools import cached_property
 
-from closecall.align.ranks.wholes import as_wholes
+from closecall.align.alignment import Alignment
 from closecall.align.results import Pair
 from closecall.align.values import Graph, Matching, ancestors
 from closecall.judge.asks import Inquiry
 from closecall.judge.constants import Loose
-from closecall.judge.evidence import Evidence
+from closecall.judge.evidence import Evidence, exact_gap
 from closecall.judge.location import causes, precision_loss
 from closecall.judge.location.culprits import Blame, culprit_at, tensor_culprit
 from closecall.judge.location.divergence import Divergence, Fault, find_divergence, odd_constants
@@ -43,43 +42,42 @@ def _may_be_rounding(found: Divergence, loose: tuple[Loose, Loose]) -> bool:
 class Locator:
     def __init__(self, evidence: Evidence) -> None:
         self._evidence = evidence
-        self._graphs = [
-            Graph(
-                as_wholes(runs.nodes, other.nodes, runs.pinned.precision.roundoff),
-                runs.pinned.precision.roundoff,
-            )
-            for runs, other in (evidence.sides, evidence.sides[::-1])
-        ]
-        self.nodes = self._graphs[CANDIDATE].nodes
+        self._alignment = evidence.alignment
+        self._graphs = self._alignment.graphs
+        self.nodes = self._alignment.nodes[CANDIDATE]
 
-    @cached_property
+    @property
     def matching(self) -> Matching:
-        return Matching(self._graphs[CANDIDATE], self._graphs[REFERENCE])
+        return self._alignment.by_value()
 
     def results(self, pairs: list[Pair], side: int = CANDIDATE) -> list[int]:
-        trace = self._evidence.sides[side].exact
-        return [node for pair in pairs for node in pair.nodes(side, trace)]
+        """The nodes of these results. Of a split weight, only the parts that differ."""
+        sides, found = self._evidence.sides, []
+        for pair in pairs:
+            gap = exact_gap(pair, sides) if len(pair.sides[side].names) > 1 else None
+            found += pair.nodes(side, sides[side].exact, gap)
+        return found
 
     def divergence(self, pairs: list[Pair]) -> Divergence | None:
         """Forward first: whatever differs there makes the gradients differ too."""
         pairs = [pair for pair in pairs if pair.kind is not Kind.GRADIENT] or pairs
-        found = self._divergence(pairs, self._graphs)
+        found = self._divergence(pairs, self._alignment)
         if found is None or not _may_be_rounding(found, self._evidence.loose):
             return found
         # That may be a harmless fold or kernel, so look again with room for its rounding.
-        lenient = [
+        reference, candidate = (
             Graph(graph.nodes, graph.roundoff, *constants)
             for graph, constants in zip(self._graphs, self._evidence.loose, strict=True)
-        ]
-        later = self._divergence(pairs, lenient)
+        )
+        later = self._divergence(pairs, Alignment(reference, candidate, self._alignment.results))
         return later if later and later.node.place != found.node.place else found
 
-    def _divergence(self, pairs: list[Pair], graphs: list[Graph]) -> Divergence | None:
+    def _divergence(self, pairs: list[Pair], alignment: Alignment) -> Divergence | None:
         def suspects(side: int) -> Suspects:
             backward = pairs[0].kind is Kind.GRADIENT
             cotangents = self._evidence.sides[side].exact.cotangents if backward else ()
             results = [self.results([pair], side) for pair in pairs]
-            return Suspects(Matching(graphs[side], graphs[1 - side]), results, cotangents)
+            return Suspects(alignment.by_value(side), results, cotangents)
 
         return find_divergence(suspects(CANDIDATE), suspects(REFERENCE))
 

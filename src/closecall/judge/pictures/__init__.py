@@ -8,9 +8,7 @@ from typing import TypeVar
 from torch import Tensor
 
 from closecall.judge.evidence import Evidence
-from closecall.judge.pictures.counterparts import Counterparts
-from closecall.judge.pictures.curve import Plotter
-from closecall.judge.pictures.gaps import Run
+from closecall.judge.pictures.curve import Plotter, Reference, Run
 from closecall.judge.pictures.maps import error_map
 from closecall.measure.sizes import FAR_OFF
 from closecall.types.finding import Finding, TensorFinding, Verdict
@@ -83,7 +81,7 @@ def _with(
 
 
 def _along(finding: Finding, evidence: Evidence) -> Along:
-    theirs, ours = (
+    reference, candidate = (
         Run(
             runs.nodes,
             runs.pinned.nodes if runs.aligned else runs.nodes,
@@ -94,14 +92,13 @@ def _along(finding: Finding, evidence: Evidence) -> Along:
     )
     measured = {(tensor.kind, tensor.name): tensor for tensor in finding.tensors}
     results: dict[int, TensorFinding] = {}
-    ends = []
     for pair in evidence.pairing.pairs:
-        its, mine = (pair.nodes(runs.side, runs.exact) for runs in evidence.sides)
-        results |= dict.fromkeys(mine, measured[pair.kind, pair.name])
-        if len(mine) == len(its) == 1:
-            ends.append((mine[0], its[0]))
+        made = pair.nodes(CANDIDATE, evidence.sides[CANDIDATE].exact)
+        results |= dict.fromkeys(made, measured[pair.kind, pair.name])
     renamed = {match.name: match.sides[CANDIDATE].names[0] for match in evidence.pairing.matches}
-    plotter = Plotter(finding, ours, results, Counterparts(ours, theirs, ends), renamed)
+    plotter = Plotter(
+        finding, candidate, results, Reference(reference, evidence.alignment), renamed
+    )
     return plotter.curve(replayed=any(runs.replayed for runs in evidence.sides)), plotter.modules()
 
 
@@ -134,6 +131,6 @@ def _map(finding: Finding, evidence: Evidence) -> ErrorMap | None:
     dtypes = reals[REFERENCE].dtype, reals[CANDIDATE].dtype
     # Other maths shows best without the rounding noise, which may be larger.
     if worst.verdict is Verdict.DIFFERENT and worst.exact_difference:
-        theirs, ours = (pair.exact(runs.side, runs.exact) for runs in evidence.sides)
-        return error_map(worst, "exact difference", theirs, ours, dtypes)
+        reference, candidate = (pair.exact(runs.side, runs.exact) for runs in evidence.sides)
+        return error_map(worst, "exact difference", reference, candidate, dtypes)
     return error_map(worst, "observed difference", reals[REFERENCE], reals[CANDIDATE], dtypes)

@@ -1,15 +1,17 @@
 """The sizes of the values along the model, and which of those values is the culprit."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
+from typing import NamedTuple
 
+from closecall.align.alignment import Alignment, public_module
+from closecall.align.gaps import observed_distance
 from closecall.align.values import ancestors
 from closecall.judge.pictures.chain import Chains, thinned
-from closecall.judge.pictures.counterparts import Counterparts, public_module
-from closecall.judge.pictures.gaps import SAME, Run, observed_gap
 from closecall.types.finding import Culprit, Finding, TensorFinding, Verdict
-from closecall.types.graph import Origin
+from closecall.types.graph import Node, Origin
 from closecall.types.pictures import Curve, Point
+from closecall.types.precision import EQUAL_IN_FLOAT64
 from closecall.types.trace import Kind
 
 # Before any fault, constants that were folded or rounded leave gaps of a few rounding errors.
@@ -18,18 +20,41 @@ _FOLDING = 4
 _JUMP = 4
 
 
+class Run(NamedTuple):
+    # With exact values, and with the real values that the plain run's decisions give.
+    nodes: list[Node]
+    reals: list[Node]
+    # Whether code without a shadow lies upstream, so that the exact value is not exact.
+    unshadowed: list[bool]
+    cotangents: Container[int]
+
+    def error(self, index: int) -> float | None:
+        node = self.nodes[index]
+        unrounded = node.origin.stored or node.precision.is_double or index in self.cotangents
+        if self.unshadowed[index] or (unrounded and not node.error):
+            return None
+        return node.relative_error
+
+
+class Reference(NamedTuple):
+    """What the plotted run is compared with. An audit has none."""
+
+    run: Run
+    alignment: Alignment
+
+
 class Plotter:
     def __init__(
         self,
         finding: Finding,
         run: Run,
         results: Mapping[int, TensorFinding],
-        counterparts: Counterparts | None = None,
+        reference: Reference | None = None,
         renamed: Mapping[str, str] | None = None,
     ) -> None:
         """`results` is by node. `renamed` has this side's name for each of the reference's."""
         self._finding, self._run, self._nodes, self._results = finding, run, run.nodes, results
-        self._counterparts = counterparts
+        self._reference = reference
         self._points: dict[int, Point] = {}
         self._culprit = self._node_of(finding.culprit or Culprit(), renamed or {})
         self._chains = Chains(run.nodes, run.cotangents, self._culprit)
@@ -56,7 +81,11 @@ class Plotter:
         culprit = self._finding.culprit or Culprit()
         if marked is None and self._finding.verdict is Verdict.DIFFERENT:
             # A mode, a tie or a step that was left out has no value of its own.
-            apart = [i for i, point in enumerate(points) if (point.exact_difference or 0) > SAME]
+            apart = [
+                i
+                for i, point in enumerate(points)
+                if (point.exact_difference or 0) > EQUAL_IN_FLOAT64
+            ]
             inside = (index for index in apart if points[index].is_within(culprit.module))
             marked = next(inside, apart[0] if apart else None)
         return Curve(
@@ -110,7 +139,7 @@ class Plotter:
             alike = [index for index in alike if index in upstream] or alike
         if (shown := next(filter(self._shows_it, alike), None)) is not None or not alike:
             return shown
-        # A value that is right is not the one meant: that is a namesake which we leave out.
+        # If this value is right, the culprit is the reference's op of that name, which is left out.
         node = self._nodes[alike[0]]
         computes = node.origin is Origin.COMPUTED and node.overwrites is None
         return None if computes and self._finding.verdict is Verdict.DIFFERENT else alike[0]
@@ -118,12 +147,12 @@ class Plotter:
     def _shows_it(self, index: int) -> bool:
         """A line may run many times, and only some of those be at fault."""
         node = self._nodes[index]
-        if self._counterparts is None or self._finding.verdict is Verdict.IMPRECISE:
+        if self._reference is None or self._finding.verdict is Verdict.IMPRECISE:
             before = (self._nodes[parent].relative_error for parent in node.parents)
             return node.relative_error > _JUMP * max(before, default=0.0)
-        found = self._counterparts.find(index, SAME)
+        found = self._reference.alignment.match(index, EQUAL_IN_FLOAT64)
         if self._finding.verdict is Verdict.ROUNDING:
-            return bool(found and self._counterparts.theirs.nodes[found.node].bits != node.bits)
+            return bool(found and self._reference.run.nodes[found.node].bits != node.bits)
         return found is None
 
     def _point(self, index: int) -> Point:
@@ -139,7 +168,7 @@ class Plotter:
         return self._points[index]
 
     def _may_differ(self, index: int) -> bool:
-        """Elsewhere, a value that is far from another is simply not its counterpart."""
+        """Elsewhere, a value that is far from another simply stands for something else."""
         if self._finding.verdict not in (Verdict.DIFFERENT, Verdict.INCONCLUSIVE):
             return False
         if self._culprit is not None:
@@ -148,23 +177,27 @@ class Plotter:
         return phase != "backward" or self._nodes[index].place.phase == phase
 
     def _compared(self, index: int, point: Point) -> Point:
-        if self._counterparts is None:
+        if self._reference is None:
             return point
-        ours, theirs, node = self._run, self._counterparts.theirs, self._nodes[index]
-        free = self._may_differ(index) or ours.tainted[index]
+        candidate, reference, node = self._run, self._reference.run, self._nodes[index]
+        free = self._may_differ(index) or candidate.unshadowed[index]
         within = math.inf if free else _FOLDING * max(node.relative_error, node.roundoff)
-        if (found := self._counterparts.find(index, within)) is None:
-            whole = None if ours.tainted[index] else self._counterparts.as_slice(index)
-            if whole and (free or whole.size <= SAME):
+        if (found := self._reference.alignment.match(index, within)) is None:
+            whole = (
+                None if candidate.unshadowed[index] else self._reference.alignment.as_slice(index)
+            )
+            if whole and (free or whole.size <= EQUAL_IN_FLOAT64):
                 return point._replace(exact_difference=whole.size, exact_at_least=True)
             return point
-        observed = observed_gap(ours.reals[index], theirs.reals[found.node], found.exact)
-        shadowed = not (ours.tainted[index] or theirs.tainted[found.node])
+        observed = observed_distance(
+            candidate.reals[index], reference.reals[found.node], found.exact
+        )
+        shadowed = not (candidate.unshadowed[index] or reference.unshadowed[found.node])
         return Point(
             *point[:3],
             difference=observed and observed.size,
             exact_difference=found.exact.size if shadowed else None,
-            reference_error=theirs.error(found.node),
+            reference_error=reference.error(found.node),
             candidate_error=point.candidate_error,
             difference_at_least=bool(observed and observed.at_least),
             exact_at_least=shadowed and found.exact.at_least,

@@ -98,11 +98,11 @@ def _gap(block: Block, dtypes: tuple[torch.dtype, torch.dtype] | None) -> Tensor
     floats = [dtype for dtype in dtypes or () if dtype.is_floating_point]
     if len(set(floats)) == 2 and gap.max() >= sizes.SENTINEL:
         # "The lowest number there is" means the same in every dtype.
-        theirs, ours = (
+        lowest = [
             (values <= torch.finfo(dtype).min).to(gap.device)
             for values, dtype in zip((first, second), floats, strict=True)
-        )
-        gap.masked_fill_(theirs & ours, 0)
+        ]
+        gap.masked_fill_(lowest[0] & lowest[1], 0)
     return gap
 
 

@@ -13,7 +13,7 @@ from closecall.judge.location.causes import draws_of
 from closecall.judge.location.culprits import Blame, culprit_at, tensor_culprit
 from closecall.judge.location.divergence import Divergence
 from closecall.judge.location.locator import Locator
-from closecall.judge.ranks.strays import find_stray
+from closecall.judge.ranks.outliers import find_outlier
 from closecall.measure import sizes
 from closecall.types.finding import Culprit, Verdict
 from closecall.types.graph import Node
@@ -77,10 +77,10 @@ class _Case:
         known = self._unjoined() or self._terms(culprit) or self._factor(culprit) or self._order()
         if known:
             return known
-        if self._found and (stray := find_stray(self._wholes, self._found.node.place, index)):
-            if stray.node:
-                return Blame(culprit_at(stray.node, self._nodes), stray.cause)
-            return Blame(dataclasses.replace(culprit, rank=stray.rank), stray.cause)
+        if self._found and (outlier := find_outlier(self._wholes, self._found.node.place, index)):
+            if outlier.node:
+                return Blame(culprit_at(outlier.node, self._nodes), outlier.cause)
+            return Blame(dataclasses.replace(culprit, rank=outlier.rank), outlier.cause)
         if index is not None and _takes_statistics_of_a_shard(self._wholes, index):
             cause = "each rank takes the batch statistics of its own rows alone"
             return Blame(culprit, cause, ("use nn.SyncBatchNorm, or compare after eval()",))
@@ -184,8 +184,8 @@ def _takes_statistics_of_a_shard(wholes: Wholes, index: int) -> bool:
     node = wholes.own[index]
     if "batch_norm" not in node.op or not dict(node.settings).get("training"):
         return False
-    twins = (other for other in wholes.theirs.nodes if other.op == node.op and not other.output)
-    return any(twin.shape[1:] == node.shape[1:] and twin.shape > node.shape for twin in twins)
+    shapes = (n.shape for n in wholes.other.nodes if n.op == node.op and not n.output)
+    return any(shape[1:] == node.shape[1:] and shape > node.shape for shape in shapes)
 
 
 def _is_multiple(candidate: Tensor, reference: Tensor, factor: float) -> bool:

@@ -15,6 +15,7 @@ from closecall.recordings.judging import caveats, set_up
 from closecall.recordings.judging.culprits import find_culprit, first_stage
 from closecall.recordings.judging.doubts import Doubts
 from closecall.recordings.judging.gaps import Recorded, noise_sources
+from closecall.recordings.judging.names import with_plain_names
 from closecall.recordings.judging.noise import RecordedSide
 from closecall.recordings.judging.remarks import with_remarks
 from closecall.recordings.judging.results import Results, lay_out
@@ -27,6 +28,7 @@ from closecall.types.wording import some
 
 
 def judge_recordings(recordings: Recordings, options: Options) -> Inquiry[Finding]:
+    recordings = with_plain_names(recordings[0]), with_plain_names(recordings[1])
     starts = pair_sources(recordings, options.names)
     results = lay_out(recordings, starts)
     finding = yield from _judge(recordings, starts, results, options)

@@ -3,7 +3,6 @@
 from enum import Flag, auto
 
 from closecall.align.results import Pair
-from closecall.align.values import Graph, Matching
 from closecall.judge.constants import Loose
 from closecall.judge.evidence import Evidence
 from closecall.judge.location.suspects import Suspects
@@ -36,8 +35,7 @@ class Doubts:
     def __init__(self, recordings: Recordings, evidence: Evidence, starts: list[Start]) -> None:
         self._recordings, self._evidence = recordings, evidence
         self._nodes = [runs.nodes for runs in evidence.sides]
-        graphs = [Graph(runs.nodes, runs.pinned.precision.roundoff) for runs in evidence.sides]
-        self._matchings = [Matching(graphs[side], graphs[1 - side]) for side in (0, 1)]
+        self._matchings = [evidence.alignment.by_value(side) for side in (REFERENCE, CANDIDATE)]
         alone, self._scalars = zip(*evidence.loose, strict=True)
         self._marks: list[list[Doubt]] = []
         loose = []

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
+from closecall.align.structure import NodePair, Structure
 from closecall.judge.accuracy import IMPRECISE
 from closecall.judge.asks import Traces
 from closecall.judge.location.divergence import LARGEST_EPSILON
@@ -19,11 +20,6 @@ from closecall.recordings.records import Recordings
 from closecall.types.graph import Node, Origin
 from closecall.types.roles import CANDIDATE, REFERENCE
 
-# These change no exact value. Other dtypes and devices put them in other places.
-_COPIES = ("aten._to_copy", "aten.clone", "aten.detach", "aten.alias", "aten.lift_fresh")
-
-Nodes = tuple[int, int]
-
 
 class Likeness(NamedTuple):
     # Other ops, other operands, or scalars that may or may not be the same.
@@ -31,7 +27,7 @@ class Likeness(NamedTuple):
     # Op and argument of each number or mode that was set otherwise.
     changes: frozenset[tuple[str, str]] = frozenset()
     # The first pair of nodes with such a change.
-    first: Nodes | None = None
+    first: NodePair | None = None
 
     @property
     def same(self) -> bool:
@@ -44,8 +40,9 @@ _UNLIKE = Likeness(unlike=True)
 class Programs:
     def __init__(self, recordings: Recordings, traces: Traces, starts: list[Start]) -> None:
         self._nodes = traces[REFERENCE].nodes, traces[CANDIDATE].nodes
+        self._structure = Structure(*self._nodes)
         self._known = {(s.sides[0].node, s.sides[1].node): Likeness() for s in starts}
-        self._starts = [{pair[side] for pair in self._known} for side in (REFERENCE, CANDIDATE)]
+        self._starts = {pair[0] for pair in self._known}, {pair[1] for pair in self._known}
         self._reads = [
             (read.time, self._nodes[CANDIDATE][read.node].relative_error)
             for read in recordings[CANDIDATE].reads
@@ -54,7 +51,7 @@ class Programs:
     @cached_property
     def same_epsilons(self) -> bool:
         """A changed epsilon is the commonest bug that hides under float32's noise."""
-        theirs, ours = (
+        reference, candidate = (
             [
                 (f"{value:.5g}", node.place.module)
                 for node in nodes
@@ -65,58 +62,43 @@ class Programs:
             for nodes in self._nodes
         )
         # One side may call its modules more often, or have other names for them.
-        counts = [Counter(value for value, _ in found) for found in (theirs, ours)]
-        return set(theirs) == set(ours) or counts[0] == counts[1]
+        counts = [Counter(value for value, _ in found) for found in (reference, candidate)]
+        return set(reference) == set(candidate) or counts[0] == counts[1]
 
-    def likeness(self, theirs: int, ours: int) -> Likeness:
-        """Walks both graphs in step, without recursion: they can be thousands of ops deep."""
-        top = self._behind_copies(theirs, ours)
-        pending = [top]
+    def likeness(self, reference: int, candidate: int) -> Likeness:
+        """Without recursion: the graphs can be thousands of ops deep."""
+        pending = [(reference, candidate)]
         while pending:
             if (pair := pending[-1]) in self._known:
                 pending.pop()
-            elif (own := self._own(pair)).unlike:
+                continue
+            step = self._structure.operands(pair, self._starts)
+            own = Likeness() if step.copied else self._own(pair) if step.same_op else _UNLIKE
+            if own.unlike:
                 self._known[pair] = own
+            elif unknown := [operand for operand in step.pairs if operand not in self._known]:
+                pending += unknown
             else:
-                parents = (self._nodes[side][pair[side]].parents for side in (REFERENCE, CANDIDATE))
-                operands = [self._behind_copies(*both) for both in zip(*parents, strict=True)]
-                if unknown := [operand for operand in operands if operand not in self._known]:
-                    pending += unknown
-                else:
-                    self._known[pair] = _together([own, *map(self._known.__getitem__, operands)])
-        return self._known[top]
+                self._known[pair] = _together([own, *map(self._known.__getitem__, step.pairs)])
+        return self._known[reference, candidate]
 
-    def _behind_copies(self, theirs: int, ours: int) -> Nodes:
-        def source(side: int, index: int) -> int:
-            nodes = self._nodes[side]
-            while index not in self._starts[side] and nodes[index].op in _COPIES:
-                parents = nodes[index].parents
-                if len(parents) != 1 or bool(nodes[index].roundoff) != bool(
-                    nodes[parents[0]].roundoff
-                ):
-                    break
-                index = parents[0]
-            return index
-
-        return source(REFERENCE, theirs), source(CANDIDATE, ours)
-
-    def _own(self, pair: Nodes) -> Likeness:
-        theirs, ours = self._nodes[REFERENCE][pair[0]], self._nodes[CANDIDATE][pair[1]]
-        if _outline(theirs) != _outline(ours):
+    def _own(self, pair: NodePair) -> Likeness:
+        reference, candidate = self._nodes[REFERENCE][pair[0]], self._nodes[CANDIDATE][pair[1]]
+        if _outline(reference) != _outline(candidate):
             return _UNLIKE
-        if ours.origin.stored or ours.origin is Origin.RANDOM:
-            held = [(node.bits, node.strides) for node in (theirs, ours)]
+        if candidate.origin.stored or candidate.origin is Origin.RANDOM:
+            held = [(node.bits, node.strides) for node in (reference, candidate)]
             is_start = any(pair[side] in self._starts[side] for side in (REFERENCE, CANDIDATE))
-            if is_start or (not ours.parents and held[0] != held[1]):
+            if is_start or (not candidate.parents and held[0] != held[1]):
                 return _UNLIKE
         changes = set()
-        for (name, its), (_, mine) in zip(theirs.settings, ours.settings, strict=True):
-            if (gap := _gap(its, mine)) is None:
+        for (name, first), (_, second) in zip(reference.settings, candidate.settings, strict=True):
+            if (gap := _gap(first, second)) is None:
                 return _UNLIKE
             if LAST_PLACES < gap <= self._drift(pair[CANDIDATE]):
                 return _UNLIKE
             if gap > LAST_PLACES:
-                changes.add((ours.op, name))
+                changes.add((candidate.op, name))
         return Likeness(changes=frozenset(changes), first=pair if changes else None)
 
     def _drift(self, index: int) -> float:
@@ -137,23 +119,29 @@ def _outline(node: Node) -> object:
     names = [name for name, _ in node.settings]
     # Casts to integers and to 8-bit floats are part of the maths.
     dtype = None if node.roundoff or node.origin.stored else node.dtype
-    return node.op, node.output, node.shape, dtype, len(node.parents), names
+    return node.output, node.shape, dtype, names
 
 
-def _gap(theirs: object, ours: object) -> float | None:
+def _gap(reference: object, candidate: object) -> float | None:
     """None where two spellings may mean the same: `dim=-1` and `dim=1`, or two depths of mask."""
-    if repr(theirs) == repr(ours) or theirs == ours:
+    if repr(reference) == repr(candidate) or reference == candidate:
         return 0.0
-    if isinstance(theirs, str) and isinstance(ours, str):
+    if isinstance(reference, str) and isinstance(candidate, str):
         return math.inf
-    if isinstance(theirs, tuple) and isinstance(ours, tuple) and len(theirs) == len(ours):
-        gaps = list(map(_gap, theirs, ours))
+    if (
+        isinstance(reference, tuple)
+        and isinstance(candidate, tuple)
+        and len(reference) == len(candidate)
+    ):
+        gaps = list(map(_gap, reference, candidate))
         return None if None in gaps else max(gap or 0.0 for gap in gaps)
-    if not (isinstance(theirs, float) and isinstance(ours, float)):
+    if not (isinstance(reference, float) and isinstance(candidate, float)):
         return None
-    if not min(abs(theirs), abs(ours)) < sizes.SENTINEL or math.isnan(theirs - ours):
+    if not min(abs(reference), abs(candidate)) < sizes.SENTINEL or math.isnan(
+        reference - candidate
+    ):
         return None
-    return abs(theirs - ours) / min(max(abs(theirs), abs(ours)), sizes.SENTINEL)
+    return abs(reference - candidate) / min(max(abs(reference), abs(candidate)), sizes.SENTINEL)
 
 
 def _together(parts: list[Likeness]) -> Likeness:

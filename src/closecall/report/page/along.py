@@ -89,17 +89,20 @@ def _title(subject: str, culprit: Culprit) -> str:
 
 
 def _series(points: Sequence[Point], verdict: Verdict) -> list[Series]:
-    theirs, ours = ([p.reference_error for p in points], [p.candidate_error for p in points])
+    reference, candidate = (
+        [p.reference_error for p in points],
+        [p.candidate_error for p in points],
+    )
     series = [
         _differences("observed", [(p.difference, p.difference_at_least) for p in points]),
         _differences("exact", [(p.exact_difference, p.exact_at_least) for p in points]),
     ]
     if all(value is None for one in series for value in one.values):
-        series = [Series("own", "error against exact arithmetic", ours)]
+        series = [Series("own", "error against exact arithmetic", candidate)]
     elif verdict is Verdict.IMPRECISE:
         # The candidate's error is the fault here, so it must not pass for noise.
-        band = Series("band", "the reference's rounding noise", theirs)
-        series = [band, Series("own", "the candidate's error", ours), *series]
+        band = Series("band", "the reference's rounding noise", reference)
+        series = [band, Series("own", "the candidate's error", candidate), *series]
     else:
         series.insert(0, Series("band", "rounding noise", [point.noise for point in points]))
     return [one for one in series if any(value is not None for value in one.values)]
@@ -139,7 +142,7 @@ def _marker(finding: Finding) -> str:
     if name != op and op and len(f"{name}, {op}") <= _LONGEST_LABEL:
         name += f", {op}"
     name = clipped(name, _LONGEST_LABEL)
-    return f"bits part in {name}" if finding.verdict is Verdict.ROUNDING else f"starts in {name}"
+    return f"{'first differs' if finding.verdict is Verdict.ROUNDING else 'starts'} in {name}"
 
 
 def _blocks(points: Sequence[Point]) -> Iterator[tuple[str, int, int]]:

@@ -27,7 +27,7 @@ def drift_charts(finding: Finding) -> list[Chart]:
 
     xs, marker = [x(point.steps) for point in points], None
     if blamed is not None:
-        words = "bits part" if finding.verdict is Verdict.ROUNDING else "starts"
+        words = "first differs" if finding.verdict is Verdict.ROUNDING else "starts"
         marker = Label(x(blamed + 1), f"{words} in step {blamed:,}")
     pitch = next(n * 10**e for e in range(20) for n in (1, 2, 5) if n * 10**e * 10 >= last)
     labels = chart.fitting([Label(x(step + 1), f"step {step:,}") for step in range(0, last, pitch)])

@@ -16,16 +16,16 @@ from closecall.types.trace import Key, Kind, Result, RunRequest, Side, State, Tr
 from closecall.types.wording import some
 
 
-class Spread:
-    def __init__(self, trace: Trace, other: Trace, namesakes: Mapping[str, str]) -> None:
-        """From the first plain run of each side. `namesakes` maps our names to the other's."""
+class Sharding:
+    def __init__(self, trace: Trace, other: Trace, name_pairs: Mapping[str, str]) -> None:
+        """From the first plain runs. `name_pairs` maps its names to the other side's."""
         self.count = len(trace.ranks)
         # The ranks that hold a replica unlike that of every earlier rank.
         self.unlike: set[int] = set()
         self._unlike_keys: dict[Key, None] = {}
-        self._ranks, self._theirs = trace.ranks, other.state.tensors
-        self._namesakes = {n: t for n, t in namesakes.items() if holders_of(trace.ranks, n)}
-        self._layout = infer_layout(trace, other, self._namesakes)
+        self._ranks, self._other_tensors = trace.ranks, other.state.tensors
+        self._name_pairs = {n: t for n, t in name_pairs.items() if holders_of(trace.ranks, n)}
+        self._layout = infer_layout(trace, other, self._name_pairs)
         self._state: tuple[list[State], State] | None = None
 
     def find_idle_copies(self, side: Side) -> Inquiry[None]:
@@ -60,18 +60,20 @@ class Spread:
         return trace
 
     def for_ranks(self, request: RunRequest) -> RunRequest:
-        """Each rank gets its part of a seed, under its own name for the tensor."""
+        """Each rank gets its part of an exact override, under its own name for the tensor."""
         sharded = self._layout.pieces or self._layout.own or any(t.pieces for t in self._ranks)
         if sharded and request.input_perturbation and request.input_perturbation.weights:
-            raise SideError("A probe cannot change shards as it changes the whole.")
-        seeds: dict[str | int, Tensor] = {}
-        for name, seed in request.exact_overrides.items():
+            raise SideError("Sharded weights cannot be perturbed as whole ones are.")
+        overrides: dict[str | int, Tensor] = {}
+        for name, exact in request.exact_overrides.items():
             holders = holders_of(self._ranks, name) if isinstance(name, str) else []
             if isinstance(name, int) or not holders or name in self._layout.own:
-                seeds[name] = seed
+                overrides[name] = exact
             else:
-                seeds |= {on_rank(name, rank): self._part(name, rank, seed) for rank in holders}
-        return dataclasses.replace(request, exact_overrides=seeds)
+                overrides |= {
+                    on_rank(name, rank): self._part(name, rank, exact) for rank in holders
+                }
+        return dataclasses.replace(request, exact_overrides=overrides)
 
     def unlike_names(self) -> list[str]:
         results = (
@@ -90,10 +92,10 @@ class Spread:
 
     def damage(self, tensor: str | None) -> tuple[int, str | None] | None:
         """The first rank that holds wrong values for a state tensor, and what the others hold."""
-        names = [n for n, theirs in self._namesakes.items() if tensor in (theirs, n)]
+        names = [n for n, other in self._name_pairs.items() if tensor in (other, n)]
         if not names or names[0] in self._layout.own:
             return None
-        name, whole = names[0], self._theirs[self._namesakes[names[0]]]
+        name, whole = names[0], self._other_tensors[self._name_pairs[names[0]]]
         parts = {r: self._ranks[r].state.tensors[name] for r in holders_of(self._ranks, name)}
         pieces = [self._layout.piece(self._ranks, name, rank) for rank in parts]
         if any(piece and piece.shape != whole.shape for piece in pieces):

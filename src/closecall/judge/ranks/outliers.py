@@ -1,4 +1,4 @@
-"""The rank that goes its own way. A shard cannot be checked alone, but the ops that made it can."""
+"""The rank whose ops are unlike the others'. A shard's values alone would not show it."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -8,45 +8,47 @@ from closecall.align.ranks.wholes import Wholes, reduction
 from closecall.types.graph import Node, Origin, Place
 
 
-class Stray(NamedTuple):
+class Outlier(NamedTuple):
     rank: int
     cause: str
     # None for a step that the rank leaves out.
     node: Node | None = None
 
 
-def find_stray(wholes: Wholes, place: Place, blamed: int | None) -> Stray | None:
+def find_outlier(wholes: Wholes, place: Place, blamed: int | None) -> Outlier | None:
     """In the module of `place`, where the node `blamed`, or else one of the reference's, is."""
     nodes = wholes.own
     here = [index for index, node in enumerate(nodes) if _computes_at(node, place)]
-    theirs = Counter(_spelling(node) for node in wholes.theirs.nodes if _computes_at(node, place))
-    ours = [Counter[tuple[object, ...]]() for _ in range(wholes.count)]
+    other = Counter(_spelling(node) for node in wholes.other.nodes if _computes_at(node, place))
+    by_rank = [Counter[tuple[object, ...]]() for _ in range(wholes.count)]
     for index in here:
-        ours[_rank(nodes[index])][_spelling(nodes[index])] += 1
+        by_rank[_rank(nodes[index])][_spelling(nodes[index])] += 1
     peers = [] if blamed is None else wholes.peers[blamed]
     if blamed is not None and (sound := [index for index in peers if index in wholes.sound]):
         node, right = nodes[blamed], nodes[sound[0]]
         if _spelling(node) != _spelling(right):
             return _runs(node, _rank(right))
         cause = f"rank {_rank(right)} gets a right value here, and rank {_rank(node)} does not"
-        return Stray(_rank(node), cause, node)
-    distances = [((own - theirs) + (theirs - own)).total() for own in ours]
+        return Outlier(_rank(node), cause, node)
+    distances = [((own - other) + (other - own)).total() for own in by_rank]
     rank, nearest = distances.index(max(distances)), distances.index(min(distances))
     if rank == nearest:
         return None
-    odd = ours[rank] - theirs - ours[nearest]
+    odd = by_rank[rank] - other - by_rank[nearest]
     for node in (nodes[index] for index in here if index not in wholes.sound):
         if _rank(node) == rank and _spelling(node) in odd:
             return _runs(node, nearest)
-    if ours[nearest] - ours[rank] and len(peers) < wholes.count:
-        return Stray(rank, f"rank {rank} leaves out a step that rank {nearest} takes")
+    if by_rank[nearest] - by_rank[rank] and len(peers) < wholes.count:
+        return Outlier(rank, f"rank {rank} leaves out a step that rank {nearest} takes")
     return None
 
 
-def _runs(node: Node, right: int) -> Stray:
+def _runs(node: Node, right: int) -> Outlier:
     settings = ", ".join(f"{k}={v!r}" for k, v in node.settings if isinstance(v, float | str))
     spelled = f"{node.op}({settings})" if settings else node.op
-    return Stray(_rank(node), f"rank {_rank(node)} runs {spelled} here, unlike rank {right}", node)
+    return Outlier(
+        _rank(node), f"rank {_rank(node)} runs {spelled} here, unlike rank {right}", node
+    )
 
 
 def _rank(node: Node) -> int:

@@ -1,0 +1,188 @@
+"""The order in which tensors are paired: by name, by value, and last by guesses."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Protocol
+
+from closecall.align.weights.arrangement import (
+    Arrangement,
+    Group,
+    Match,
+    Shape,
+    axis_orders,
+    regrouped,
+)
+from closecall.align.weights.relation import Relation
+from closecall.types.roles import CANDIDATE, REFERENCE
+
+# The names that each side has left, in their stored order.
+Free = tuple[dict[str, None], dict[str, None]]
+# Proposes (reference name, candidate name) for tensors whose values may differ.
+Guess = Callable[[Free, Sequence[Match]], Iterable[tuple[str, str]]]
+
+# Gradients of one tensor agree to this share even in bfloat16. Those of two tensors seldom do.
+AGREEING = 0.1
+# Neighbours in a residual stream can. With a gap below this, no better match need be looked for.
+CERTAIN = 1e-5
+_WEIGHT = re.compile(r"(weight|kernel)(?!.*(weight|kernel))")
+
+
+class Weights(Protocol):
+    """What is known about the stored tensors of two sides."""
+
+    @property
+    def shapes(self) -> Sequence[Mapping[str, Shape]]: ...
+
+    def is_constant(self, side: int, name: str) -> bool: ...
+
+    def pair(self, reference: str, candidate: str) -> Match:
+        """Two tensors that stand for each other, whatever their values."""
+
+    def relation(self, sides: tuple[Arrangement, Arrangement]) -> Relation: ...
+
+    def search(self, side: int, name: str, free: Free, *, parts: bool) -> Match | None:
+        """The other side's best tensor for these values, or its best set of smaller ones."""
+
+    def disagreement(self, match: Match) -> float:
+        """The relative gap between the gradients, or the changed values. Zero if there are none."""
+
+
+def match_all(
+    weights: Weights,
+    namesakes: Mapping[str, str],
+    *,
+    trusted: bool,
+    early_guesses: Sequence[Guess] = (),
+    guesses: Sequence[Guess] = (),
+) -> list[Match]:
+    """The matches, in the order of the reference's tensors.
+
+    namesakes: reference name -> candidate name.
+    trusted: a shared name is no chance, as "2.weight" may be after a layer was removed.
+    early_guesses: are taken before constants, such as zeros, are paired by value.
+    """
+    matcher = _Matcher(weights)
+    named = [weights.pair(*names) for names in namesakes.items()]
+    complete = all(len(shapes) == len(named) for shapes in weights.shapes)
+    for match in named:
+        if match.settled:
+            sure = (trusted and complete) or weights.disagreement(match) <= CERTAIN
+        else:
+            # A tensor of another size may have kept its name as one part of a split layer.
+            sure = trusted and (complete or _same_size(weights, match))
+        if sure:
+            matcher.add(match)
+    equal = [match for match in named if match.settled]
+    matcher.by_value(equal, constants=False)
+    matcher.follow_weights()
+    matcher.guess(early_guesses)
+    matcher.by_value(equal, constants=True)
+    for match in named:
+        matcher.add(match)
+    matcher.guess(guesses)
+    order = {name: index for index, name in enumerate(weights.shapes[REFERENCE])}
+    return sorted(matcher.matches, key=lambda match: order[match.sides[REFERENCE].names[0]])
+
+
+def _same_size(weights: Weights, match: Match) -> bool:
+    both = zip(weights.shapes, match.sides, strict=True)
+    return len({math.prod(shapes[side.names[0]]) for shapes, side in both}) == 1
+
+
+class _Matcher:
+    def __init__(self, weights: Weights) -> None:
+        self._weights = weights
+        self._free: Free = dict.fromkeys(weights.shapes[0]), dict.fromkeys(weights.shapes[1])
+        self.matches: list[Match] = []
+
+    def add(self, match: Match) -> None:
+        """Unless one of its tensors is taken."""
+        held = [(free, n) for free, s in zip(self._free, match.sides, strict=True) for n in s.names]
+        if all(name in free for free, name in held):
+            self.matches.append(match)
+            for free, name in held:
+                del free[name]
+
+    def guess(self, guesses: Sequence[Guess]) -> None:
+        for guess in guesses:
+            for reference, candidate in list(guess(self._free, self.matches)):
+                if reference in self._free[REFERENCE] and candidate in self._free[CANDIDATE]:
+                    self.add(self._weights.pair(reference, candidate))
+
+    def by_value(self, namesakes: list[Match], *, constants: bool) -> None:
+        """Equal tensors abound, so those whose gradients agree best are paired first.
+
+        The rest is paired all the same, or a wrong gradient would go uncompared.
+        """
+        if not all(self._free):
+            return
+        weights = self._weights
+        waiting = [
+            (side, name)
+            for side, free in enumerate(self._free)
+            for name in free
+            if weights.is_constant(side, name) == constants
+        ]
+        doubtful = dict[tuple[int, str], None]()
+        for parts in (False, True):
+            gaps = {each: self._take(*each, parts, CERTAIN) for each in waiting}
+            found = {each: gap for each, gap in gaps.items() if gap is not None}
+            for each in sorted(found, key=found.__getitem__):
+                if found[each] <= AGREEING:
+                    self._take(*each, parts, AGREEING)
+            doubtful |= dict.fromkeys(found)
+        for match in namesakes:
+            if weights.is_constant(REFERENCE, match.name) == constants:
+                self.add(match)
+        for parts in (False, True):
+            for each in doubtful:
+                self._take(*each, parts, math.inf)
+
+    def _take(self, side: int, name: str, parts: bool, limit: float) -> float | None:
+        """Takes the best match if it disagrees by no more than the limit. Returns by how much."""
+        if name not in self._free[side] or not self._free[1 - side]:
+            return None
+        if (match := self._weights.search(side, name, self._free, parts=parts)) is None:
+            return None
+        if (gap := self._weights.disagreement(match)) <= limit:
+            self.add(match)
+        return gap
+
+    def follow_weights(self) -> None:
+        """A zero bias shows no layout of its own. It has that of its layer's weight."""
+        for match in list(self.matches) if all(self._free) else ():
+            names = [[_WEIGHT.sub("bias", name) for name in side.names] for side in match.sides]
+            waiting = all(
+                n in free for own, free in zip(names, self._free, strict=True) for n in own
+            )
+            if not (waiting and match.settled and match.layout_known):
+                continue
+            if self._weights.is_constant(REFERENCE, match.sides[REFERENCE].names[0]):
+                continue
+            options = (Match(s, self._weights.relation(s)) for s in self._biases(match, names))
+            if fitting := [option for option in options if option.settled]:
+                self.add(min(fitting, key=self._weights.disagreement))
+
+    def _biases(
+        self, match: Match, names: list[list[str]]
+    ) -> Iterator[tuple[Arrangement, Arrangement]]:
+        side = CANDIDATE if len(names[REFERENCE]) > 1 else REFERENCE
+        (whole,), parts = (
+            [(n, self._weights.shapes[s][n]) for n in names[s]] for s in (side, 1 - side)
+        )
+        numels = [math.prod(shape) for _, shape in parts]
+        if sum(numels) != math.prod(whole[1]) or not all(numels):
+            return
+        ways = [[Group(1)]]
+        if len(parts) > 1 and (layout := match.sides[1 - side].layout):
+            # A weight that is stored as [in, out] takes all the turns of its bias in each row.
+            ways = [
+                [Group(parts, max(turns // rows, 1)) for parts, turns in layout.groups]
+                for rows in (1, *layout.parts[0][:1])
+            ]
+        for groups in ways:
+            turns = [group.turns for group in groups for _ in range(group.parts)]
+            if not any(numel % each for numel, each in zip(numels, turns, strict=True)):
+                for order in axis_orders(whole[1]):
+                    yield regrouped(side, whole, order, parts, groups)

@@ -1,0 +1,48 @@
+"""Ops and their arguments, in the words that a user writes them in."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+
+from closecall.types.graph import Node
+
+# The dispatcher passes these enums as integers: a part of the op's name, the argument, its values.
+_ENUMS = (
+    ("", "reduction", ("none", "mean", "sum")),
+    ("grid_sampler", "interpolation_mode", ("bilinear", "nearest", "bicubic")),
+    ("grid_sampler", "padding_mode", ("zeros", "border", "reflection")),
+    ("embedding_bag", "mode", ("sum", "mean", "max")),
+    ("_fft_", "normalization", ("unscaled", "1/sqrt(n)", "1/n")),
+)
+_KERNEL_WORDS = re.compile(r"^_+|^_*(native|mkldnn|cudnn|unsafe)_|_(forward|with_indices|data)$|_$")
+_ALIASES = {"constant_pad_nd": "pad", "_safe_softmax": "softmax", "_to_copy": "to"}
+
+
+def op_name(op: str) -> str:
+    """`aten.native_layer_norm` is `layer_norm`."""
+    name = op.removeprefix("aten.")
+    if name.startswith("_scaled_dot_product"):
+        return "sdpa" + "_backward" * name.endswith("backward")
+    return _ALIASES.get(name) or _KERNEL_WORDS.sub("", name)
+
+
+def setting_name(name: str) -> str:
+    return "the scalar" if name in ("other", "self") else name
+
+
+def setting_value(op: str, name: str, value: object) -> str:
+    for part, argument, names in _ENUMS:
+        if argument == name and part in op and type(value) is int and 0 <= value < len(names):
+            return names[value]
+    return str(list(value)) if isinstance(value, tuple) else repr(value)
+
+
+def op_list(nodes: Iterable[Node]) -> str:
+    """Each op once, in the order of its first run: "mul(0.5), tanh (6 times)"."""
+    counts = Counter(map(with_scalar, nodes))
+    return ", ".join(op if n == 1 else f"{op} ({n:,} times)" for op, n in counts.items())
+
+
+def with_scalar(node: Node) -> str:
+    scalar = dict(node.settings).get("other")
+    return op_name(node.op) + ("" if scalar is None else f"({scalar!r})")
