@@ -1,159 +1,86 @@
 """Another runtime as a step in a torch program.
 
-A runtime supplies its results and, if it can, their float64 values. The bridge makes them torch
-tensors with gradients and shadows, so `loss`, `select` and location work as for any other side.
+A runtime supplies its results and, if it can, their gradients and float64 values. The bridge turns
+them into torch tensors with shadows, so `loss`, `select` and location work as for any other side.
 """
 
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, Protocol
+import abc
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from closecall.shadow import private
-from closecall.shadow.call import widen
-from closecall.shadow.memory import UnshadowedOp
+from closecall.backends.recorder import Recorder, Value
+from closecall.shadow import private, pytrees
 from closecall.shadow.observer import Observer
 from closecall.shadow.op_list import OpList
-from closecall.types.graph import Origin, Place
-from closecall.types.precision import FLOAT64, is_float, precision_of
-
-# A rounded constant all but never lands on a decimal this short.
-_SHORT_DIGITS = 4
+from closecall.types.errors import SideError
+from closecall.types.trace import Capability
 
 
-class Value(NamedTuple):
-    real: Tensor
-    # Float64 for a float; an integer's own values.
-    exact: Tensor
-    # None for a number that needs no node.
-    node: int | None
+class Runtime(abc.ABC):
+    """Subclass this, write `forward`, and give an instance to `RuntimeSide`.
 
+    Every other method is optional, and gives the judge more evidence.
+    """
 
-def _nodes(values: Iterable[Value]) -> tuple[int, ...]:
-    return tuple(value.node for value in values if value.node is not None)
+    # Names the runtime in a report, as in "no float64 shadow for ONNX Runtime".
+    label = "the runtime"
+    # The weights, by name. They are paired with the other side's and compared.
+    parameters: Mapping[str, Tensor] = {}
+    buffers: Mapping[str, Tensor] = {}
+    # Whether `forward` gets the weights, after the arguments. They need that to get gradients.
+    takes_weights = False
+    # Remarks for the report, such as that an input was cast.
+    notes: Sequence[str] = ()
 
-
-class Recorder:
-    """Enters a runtime's values in the graph of the observed run."""
-
-    def __init__(self, observer: Observer) -> None:
-        self._memory, self._decisions = observer.memory, observer.decisions
-        self.place, _ = observer.places.here(len(self._memory.nodes))
-
-    def given(self, tensor: Tensor) -> Value:
-        tensor = tensor.detach()
-        node = self._memory.node_of(tensor, self.place)
-        return Value(tensor, self._memory.exact(tensor), node)
-
-    def constant(self, real: Tensor, name: str | None = None, *, weight: bool = False) -> Value:
-        """Use the exact value that this returns: the judge may have seeded or shaken it."""
-        outer, self._memory.latest_unshadowed = self._memory.latest_unshadowed, None
-        index = self._memory.node_of(real := real.detach(), self.place)
-        self._memory.latest_unshadowed = outer
-        node = self._memory.nodes[index]
-        node.name = name
-        if weight and is_float(real):
-            node.origin, node.live = Origin.PARAMETER, True
-        return Value(real, self._memory.exact(real), index)
-
-    def number(self, real: Tensor) -> Value:
-        """A scalar in the program. One like 0.5 is exact; any other is some number's rounding."""
-        if real.is_complex() or (
-            real.is_floating_point() and float(f"{real.item():.{_SHORT_DIGITS}g}") != real.item()
-        ):
-            return self.constant(real)
-        return Value(real, widen(real), None)
-
-    def terms(self, value: Value) -> Tensor:
-        """The exact value as a long sum's operand. A perturbation imitates the sum's roundings."""
-        perturber, exact = self._memory.perturber, value.exact
-        if not (perturber and is_float(exact)):
-            return exact
-        perturbation, precision = perturber.perturbation, precision_of(value.real.dtype)
-        if perturbation.as_if and perturbation.as_if[0] == precision:
-            precision = perturbation.as_if[1]
-        unit = precision.roundoff
-        size = perturbation.rounding * unit / 2 or perturbation.float64 * 2 * FLOAT64.roundoff
-        if not size:
-            return exact
-        seed = hash((perturbation.seed, len(self._memory.nodes), value.node or 0))
-        draw = torch.randn(exact.shape, generator=torch.Generator().manual_seed(seed), device="cpu")
-        return exact + (exact * draw.to(exact.device) * size).nan_to_num(0.0, 0.0, 0.0)
-
-    def decided(self) -> None:
-        """An op has jumped on a float, so a near-tie may fall either way."""
-        self._decisions.taken = True
-
-    def opaque(self, op: str, place: Place, parents: Sequence[Value], real: Tensor) -> Value:
-        """A result that has no float64 form. The shadow starts again from it."""
-        real = real.clone(memory_format=torch.contiguous_format)
-        cell = self._memory.start(real)
-        self._memory.restart(real, UnshadowedOp(op, place, _nodes(parents)))
-        return Value(real, self._memory.exact(real), cell.node)
-
-    def step(
-        self,
-        op: str,
-        place: Place,
-        parents: Sequence[Value],
-        exact: Tensor,
-        real: Tensor,
-        *,
-        moved: bool = False,
-        **details: Any,
-    ) -> Value:
-        """One op's result. If its real value is unknown, pass `exact` cast to the real dtype.
-
-        `details` are further fields of `Node`, such as `settings` and `output`. Go on with the
-        exact value that this returns.
-        """
-        real, perturber = real.clone(memory_format=torch.contiguous_format), self._memory.perturber
-        cell = self._memory.start(real)
-        if is_float(real):
-            if perturber and not moved:
-                live = any(self._memory.nodes[parent].live for parent in _nodes(parents))
-                # Whole numbers may be about to serve as indices.
-                whole = exact.real == exact.real.round()
-                exact = exact.where(whole, perturber.result(exact, real.dtype, live))
-            cell.write(real, exact)
-        origin = Origin.MOVED if moved else Origin.COMPUTED
-        self._memory.written(real, op, origin, place, _nodes(parents), **details)
-        return Value(real, self._memory.exact(real) if is_float(real) else exact, cell.node)
-
-    def deliver(self, label: str, real: Tensor, value: Value | None, given: list[Value]) -> Tensor:
-        """The tensor that the torch program gets: the runtime's real result, with its shadow."""
-        if value is None or (is_float(real) and value.exact.shape != real.shape):
-            return self.opaque(label, self.place, given, real).real
-        made = None if value.node is None else self._memory.nodes[value.node]
-        op, place = (made.op, made.place) if made else (label, self.place)
-        # Integers have no shadow, so the program follows the exact ones.
-        real = real if is_float(real) else value.exact.to(real.dtype)
-        return self.step(op, place, [value], value.exact, real, moved=True, replayed=True).real
-
-
-class Runtime(Protocol):
-    # Names it in a report, as in "no float64 shadow for ONNX Runtime".
-    label: str
-    differentiable: bool
-
-    def forward(self, inputs: list[Tensor]) -> list[Tensor]: ...
+    @abc.abstractmethod
+    def forward(self, inputs: list[Tensor]) -> list[Tensor]:
+        """The runtime's own results, in memory that it will not write to again."""
 
     def backward(self, inputs: list[Tensor], cotangents: list[Tensor]) -> list[Tensor | None]:
         """A gradient for each input. There is a cotangent for each output, zero if unused."""
+        raise NotImplementedError
 
     def exact_forward(self, inputs: list[Value], recorder: Recorder) -> list[Value] | None:
-        """None if the runtime has no float64 form."""
+        """The results in float64, each step entered with `recorder.step`. None if it cannot."""
+        return None
 
     def exact_backward(
         self, inputs: list[Value], cotangents: list[Value], recorder: Recorder
-    ) -> list[Value | None] | None: ...
+    ) -> list[Value | None] | None:
+        return None
 
+    def load_weights(self, changed: Mapping[str, Tensor]) -> None:
+        """Unless `takes_weights`: use these in place of the stored ones. Empty puts all back."""
+        raise SideError(f"{self.label} cannot run with other weights.")
 
-def call_runtime(runtime: Runtime, inputs: list[Tensor]) -> list[Tensor]:
-    if runtime.differentiable:
-        return list(_Bridge.apply(runtime, *inputs))  # type: ignore[no-untyped-call]
-    return _forward(runtime, inputs)
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], weights: list[Tensor]) -> Any:
+        """From the user's arguments to the result that the user sees, by way of `apply`.
+
+        By default `forward` gets the arguments' tensors in order, and one output is no tuple.
+        """
+        leaves = pytrees.argument_leaves(args, kwargs).values()
+        inputs = [tensor for tensor in map(pytrees.as_tensor, leaves) if tensor is not None]
+        results = self.apply([*inputs, *weights])
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def apply(self, inputs: list[Tensor]) -> list[Tensor]:
+        """`forward`, with results that carry their gradients and shadows."""
+        if Capability.GRADIENTS in self.capabilities:
+            return list(_Bridge.apply(self, *inputs))  # type: ignore[no-untyped-call]
+        return _forward(self, inputs)
+
+    @property
+    def capabilities(self) -> Capability:
+        """They follow from the methods that the subclass has written."""
+        found = Capability.RERUNS
+        if type(self).backward is not Runtime.backward:
+            found |= Capability.GRADIENTS
+        if type(self).exact_forward is not Runtime.exact_forward:
+            found |= Capability.EXACT_VALUES
+        return found
 
 
 def _forward(runtime: Runtime, inputs: Sequence[Tensor]) -> list[Tensor]:

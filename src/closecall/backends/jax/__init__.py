@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from closecall.backends.jax.arguments import with_tensors
 from closecall.backends.job import Job
 from closecall.types.trace import Side
 
@@ -15,6 +16,9 @@ def try_open(role: str, side: Any, job: Job, stack: contextlib.ExitStack) -> Sid
     if sys.modules.get("jax") is None or isinstance(side, nn.Module) or not callable(side):
         return None
     from closecall.backends.jax.recognition import is_jax
-    from closecall.backends.jax.side import JaxSide
+    from closecall.backends.jax.runtime import JaxRuntime
+    from closecall.backends.runtime_side import RuntimeSide
 
-    return JaxSide(role, side, job) if is_jax(role, side, job) else None
+    if not is_jax(role, side, job):
+        return None
+    return RuntimeSide(role, JaxRuntime(role, side), with_tensors(job, numpy_too=True))

@@ -9,9 +9,9 @@ import torch
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 from torch import Tensor
 
-from closecall.backends.bridge import Recorder, Value
 from closecall.backends.jax import primitives
 from closecall.backends.jax.trees import dtype_of, holds_numbers
+from closecall.backends.recorder import Recorder, Value
 from closecall.shadow.call import widen
 from closecall.types.arrays import to_tensor
 from closecall.types.finding import Phase
@@ -151,7 +151,7 @@ class Interpreter:
 
         def record(index: int, real: Tensor) -> Value:
             if exacts is None:
-                return recorder.opaque(label, place, parents, real)
+                return recorder.unshadowed(label, place, parents, real)
             exact = widen(exacts[index])
             if name in primitives.STEPS or (reads_floats and not is_float(real)):
                 recorder.decided()

@@ -1,41 +1,40 @@
-"""An ONNX file on ONNX Runtime. Importing this package imports neither."""
+"""An ONNX file on ONNX Runtime. Importing this package imports neither library."""
 
 import contextlib
 import os
 from pathlib import Path
 
-from closecall.backends.jax.arguments import with_tensors
+from closecall.backends.files import FileKind, as_path
 from closecall.backends.job import Job
 from closecall.backends.onnx.file import OnnxFile
-from closecall.types.errors import Error
+from closecall.backends.runtime_side import RuntimeSide
 from closecall.types.trace import Side
 
+FILE_KIND = FileKind("ONNX", (".onnx",), needs=("onnx", "onnxruntime"), extra="onnx")
 
-def as_onnx_file(side: object) -> OnnxFile | None:
-    if isinstance(side, str | os.PathLike):
-        return OnnxFile(Path(side).expanduser())
-    return side if isinstance(side, OnnxFile) else None
+
+def as_onnx_file(given: object) -> OnnxFile | None:
+    if isinstance(given, OnnxFile):
+        return given
+    path = FILE_KIND.path_of(given) or _by_content(given)
+    return OnnxFile(path) if path else None
+
+
+def _by_content(given: object) -> Path | None:
+    """ONNX files are saved under other names too. Each starts with its IR version, as field 1."""
+    if (path := as_path(given)) is None or not os.path.isfile(path):
+        return None
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return path if file.read(1) == b"\x08" and path.suffix != ".safetensors" else None
+    return None
 
 
 def try_open(role: str, given: object, job: Job, stack: contextlib.ExitStack) -> Side | None:
     if (file := as_onnx_file(given)) is None:
         return None
-    if not os.path.isfile(file.path):
-        found = "a folder" if os.path.isdir(file.path) else "not there"
-        raise Error(
-            f"The {role} is the path {str(file.path)!r}, which is {found}. "
-            "A path as a side must name an ONNX file."
-        )
     # ONNX Runtime reads this once, when it is imported.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    try:
-        import onnx  # noqa: F401
-        import onnxruntime  # noqa: F401
-    except ImportError as error:
-        raise Error(
-            f"The {role} is a file, and running ONNX files needs {error.name}. "
-            "Run: pip install 'closecall[onnx]'"
-        ) from error
-    from closecall.backends.onnx.side import OnnxSide
+    FILE_KIND.require(role)
+    from closecall.backends.onnx.runtime import OnnxRuntime
 
-    return OnnxSide(role, file, with_tensors(job))
+    return RuntimeSide(role, OnnxRuntime(file), job)

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from closecall.backends.bridge import Recorder, Value
 from closecall.backends.onnx import rules
 from closecall.backends.onnx.audit import SOUND_KERNEL, Audit, Auditor, fits, flat, roundings
 from closecall.backends.onnx.graph import Step
 from closecall.backends.onnx.rules import mapped
 from closecall.backends.onnx.walk import Item, plain
+from closecall.backends.recorder import Recorder, Value
 from closecall.shadow.call import widen
 from closecall.types.precision import is_float
 
@@ -85,7 +85,9 @@ class Shadowed:
         exacts = rules.evaluate(step, self._opsets, attributes, self._exacts(step, operands), dtype)
         if exacts is None or not self._trusted(step, inputs, reals, exacts):
             return [
-                mapped(lambda real: recorder.opaque(step.label, step.place, parents, real), result)
+                mapped(
+                    lambda real: recorder.unshadowed(step.label, step.place, parents, real), result
+                )
                 for result in reals
             ]
         if step.op in rules.STEPS or (reads_floats and not all(map(is_float, flat(reals)))):

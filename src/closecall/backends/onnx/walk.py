@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from closecall.backends.bridge import Value
 from closecall.backends.onnx.graph import Body, Step
+from closecall.backends.recorder import Value
 
 Item = Value | list[Value] | None
 

@@ -1,4 +1,4 @@
-"""One call of a worker's callable on arrays, as a runtime of the bridge."""
+"""A worker's callable on arrays, as a runtime of the bridge."""
 
 from typing import Any
 
@@ -6,37 +6,64 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from closecall.backends.bridge import Recorder, Value
-from closecall.backends.process.array_records import Abilities, Slot, Step
+from closecall.backends.bridge import Runtime
+from closecall.backends.process.array_records import Abilities, Slot, Step, filled
+from closecall.backends.recorder import Recorder, Value
+from closecall.shadow import pytrees
 from closecall.types.arrays import to_tensor
 from closecall.types.errors import Error
 from closecall.types.graph import Place
 from closecall.types.precision import is_float
+from closecall.types.trace import Capability
 from closecall.workers.packing import Array
 from closecall.workers.worker import Worker
 
 
-class ArrayRuntime:
-    def __init__(self, worker: Worker, abilities: Abilities, arguments: dict[Slot, Any]) -> None:
-        self.label, self.differentiable = abilities.label, abilities.vjp
-        # The arguments that are the bridge's inputs, in its order.
-        self.slots = [slot for slot, value in arguments.items() if isinstance(value, Tensor)]
-        self.outline: Any = None
-        self._worker, self._abilities, self._arguments = worker, abilities, arguments
-        self._device = arguments[self.slots[0]].device if self.slots else torch.device("cpu")
+class ArrayRuntime(Runtime):
+    takes_weights = True
+
+    def __init__(self, worker: Worker, abilities: Abilities) -> None:
+        self.label, self._worker, self._abilities = abilities.label, worker, abilities
+        self.parameters = {name: to_tensor(array) for name, array in abilities.parameters.items()}
+        self.buffers = {name: to_tensor(array) for name, array in abilities.buffers.items()}
+        # The rest describes the latest call. `_slots` are the arguments that are tensors.
+        self._arguments: dict[Slot, Any] = {}
+        self._slots: list[Slot] = []
+        self._outline: Any = None
+        self._device = torch.device("cpu")
         self._outputs: list[Tensor] = []
         self._gradients: list[Tensor | None] = []
 
+    @property
+    def capabilities(self) -> Capability:
+        return Capability.TORCH if self._abilities.vjp else Capability.TORCH & ~Capability.GRADIENTS
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], weights: list[Tensor]) -> Any:
+        named = zip((*self.parameters, *self.buffers), weights, strict=True)
+        self._arguments = dict([*enumerate(args), *named, *kwargs.items()])
+        for slot, value in self._arguments.items():
+            inside = () if isinstance(value, Tensor) else pytrees.leaves(value, "")
+            if any(isinstance(leaf, Tensor) for _, leaf in inside):
+                raise Error(
+                    f'Argument {slot!r} has tensors inside. With arrays="numpy", '
+                    "pass each tensor as an argument of its own."
+                )
+        inputs = {slot: t for slot, t in self._arguments.items() if isinstance(t, Tensor)}
+        self._slots = list(inputs)
+        self._device = next((tensor.device for tensor in inputs.values()), self._device)
+        outputs = self.apply(list(inputs.values()))
+        return filled(self._outline, outputs)
+
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
-        self.outline, arrays = self._call("forward", False, inputs)
+        self._outline, arrays = self._call("forward", False, inputs)
         self._outputs = list(map(self._tensor, arrays))
         return [output.clone() for output in self._outputs]
 
     def backward(self, inputs: list[Tensor], cotangents: list[Tensor]) -> list[Tensor | None]:
-        found = self._call("backward", False, inputs, self.outline, cotangents)
+        found = self._call("backward", False, inputs, self._outline, cotangents)
         self._gradients = [
             self._tensor(found[slot]).to(like) if slot in found and is_float(like) else None
-            for slot, like in zip(self.slots, inputs, strict=True)
+            for slot, like in zip(self._slots, inputs, strict=True)
         ]
         return self._gradients
 
@@ -68,21 +95,23 @@ class ArrayRuntime:
             return None
         inputs, cotangents = _perturbed(inputs, recorder), _perturbed(cotangents, recorder)
         exacts, upstream = ([value.exact for value in group] for group in (inputs, cotangents))
-        found = self._call("backward", True, exacts, self.outline, upstream)
+        found = self._call("backward", True, exacts, self._outline, upstream)
         place = Place("backward", function=f"{self.label}.vjp")
         return [
             recorder.step("vjp", place, [*cotangents, *inputs], self._tensor(found[slot]), real)
             if real is not None and slot in found
             else None
-            for slot, real in zip(self.slots, self._gradients, strict=True)
+            for slot, real in zip(self._slots, self._gradients, strict=True)
         ]
 
     def _record_steps(self, inputs: list[Value], recorder: Recorder) -> list[tuple[Array, Value]]:
         exacts: dict[str, Step] = self._call("steps", True, [value.exact for value in inputs])
         reals: dict[str, Step] = self._call("steps", False, [value.real for value in inputs])
-        if clashes := [name for name, step in exacts.items() if name in self.slots and step.inputs]:
+        if clashes := [
+            name for name, step in exacts.items() if name in self._slots and step.inputs
+        ]:
             raise Error(f"{clashes[0]} names both an argument and an intermediate. Rename one.")
-        known = dict(zip(self.slots, inputs, strict=True))
+        known = dict(zip(self._slots, inputs, strict=True))
         dtype = next((t.dtype for t in self._outputs if t.is_floating_point()), torch.float32)
         recorded: list[tuple[Array, Value]] = []
         for name, step in exacts.items():
@@ -103,7 +132,7 @@ class ArrayRuntime:
         return recorded
 
     def _call(self, method: str, exact: bool, inputs: list[Tensor], *more: object) -> Any:
-        arguments = self._arguments | dict(zip(self.slots, inputs, strict=True))
+        arguments = self._arguments | dict(zip(self._slots, inputs, strict=True))
         return self._worker.call(method, exact, arguments, *more)
 
     def _tensor(self, array: Array) -> Tensor:

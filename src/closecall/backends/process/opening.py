@@ -6,7 +6,8 @@ import sys
 
 from closecall.backends.jax.arguments import with_tensors
 from closecall.backends.job import Job
-from closecall.backends.process.array_side import ArraySide
+from closecall.backends.process.array_runtime import ArrayRuntime
+from closecall.backends.runtime_side import RuntimeSide
 from closecall.host.flags import PLACEMENT, changed_flags
 from closecall.types.errors import Error
 from closecall.types.trace import Capability, RunRequest, Side, State, Trace
@@ -38,7 +39,7 @@ def callers_flags() -> bytes:
 def start_side(role: str, spec: Process, job: Job, worker: Worker, greeting: Greeting) -> Side:
     abilities = worker.call("start", role, *payloads(role, spec, job, greeting))
     if spec.arrays == "numpy":
-        return ArraySide(role, worker, abilities, job)
+        return RuntimeSide(role, ArrayRuntime(worker, abilities), job)
     return RemoteSide(worker, abilities)
 
 

@@ -11,14 +11,11 @@ from closecall.types.errors import Error
 from closecall.types.trace import Side
 
 
-def try_open(role: str, given: object, job: Job, stack: contextlib.ExitStack) -> Side:
+def try_open(role: str, given: object, job: Job, stack: contextlib.ExitStack) -> Side | None:
     if isinstance(given, torch.export.ExportedProgram):
         given = given.module()
     if isinstance(given, type) and issubclass(given, torch.nn.Module):
         raise Error(f"The {role} is the class {given.__name__}. Pass an instance of it.")
     if not callable(given):
-        raise Error(
-            f"The {role} is a {type(given).__name__}, which cannot be called. Pass the module or "
-            "function that computes the result, and its inputs as args."
-        )
+        return None
     return TorchSide(role, given, with_tensors(job))

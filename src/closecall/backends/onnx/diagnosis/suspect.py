@@ -10,7 +10,7 @@ from torch import Tensor
 from closecall.backends.jax.arguments import with_tensors
 from closecall.backends.onnx.file import OnnxFile
 from closecall.backends.onnx.graph import Step
-from closecall.backends.onnx.side import OnnxRuntime
+from closecall.backends.onnx.runtime import OnnxRuntime
 from closecall.backends.trial import Trial
 from closecall.types.errors import Error
 from closecall.types.finding import Culprit, Finding, Verdict

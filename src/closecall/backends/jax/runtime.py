@@ -9,31 +9,42 @@ import torch
 from jax.extend.core import ClosedJaxpr
 from torch import Tensor
 
-from closecall.backends.bridge import Recorder, Value, call_runtime
-from closecall.backends.jax.arguments import with_tensors
+from closecall.backends.bridge import Runtime
 from closecall.backends.jax.interpreter import Interpreter
 from closecall.backends.jax.trees import Frame, is_array, is_inexact, stand_in, take_out, to_jax
-from closecall.backends.job import Job
-from closecall.backends.torch.side import TorchSide
+from closecall.backends.recorder import Recorder, Value
 from closecall.types.arrays import to_tensor
 from closecall.types.finding import Phase
 from closecall.types.graph import Place
-from closecall.types.trace import Capability, RunRequest, Trace
 from closecall.types.wording import dtype_name
 
 
-class _Runtime:
-    """The function for one layout of arguments, on flat lists of arrays."""
-
+class JaxRuntime(Runtime):
     label = "JAX"
-    differentiable = True
 
-    def __init__(self, function: Callable[..., Any], arguments: Frame) -> None:
-        self._function, self._arguments = function, arguments
+    def __init__(self, role: str, function: Callable[..., Any]) -> None:
+        self._role, self._function = role, function
         self._jaxprs: dict[object, ClosedJaxpr] = {}
         self._constants: dict[int, Any] = {}
-        self.returned = Frame(None, [], [])
-        self.notes: set[str] = set()
+        # The latest call's arguments and result, without their arrays.
+        self._arguments = self._returned = Frame(None, [], [])
+        self.notes: list[str] = []
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], weights: list[Tensor]) -> Any:
+        self._arguments, tensors = take_out((args, kwargs), lambda leaf: isinstance(leaf, Tensor))
+        results = self.apply(list(map(self._canonical, tensors)))
+        return self._returned.filled(results)
+
+    def _canonical(self, tensor: Tensor) -> Tensor:
+        """JAX narrows 64-bit arguments in silence, unless x64 is on."""
+        given = dtype_name(tensor.dtype)
+        taken = jax.dtypes.canonicalize_dtype(np.dtype(given)).name
+        if taken != given and tensor.is_floating_point():
+            self._note(f"JAX's x64 flag is off, so the {self._role} computes in {taken}")
+        return tensor.to("cpu", getattr(torch, taken))
+
+    def _note(self, note: str) -> None:
+        self.notes = list(dict.fromkeys((*self.notes, note)))
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
         return list(map(to_tensor, self._forward(*map(to_jax, inputs))))
@@ -53,7 +64,7 @@ class _Runtime:
 
     def _forward(self, *arrays: Any) -> list[Any]:
         args, kwargs = self._arguments.filled(arrays)
-        self.returned, results = take_out(self._function(*args, **kwargs), is_array)
+        self._returned, results = take_out(self._function(*args, **kwargs), is_array)
         return results
 
     def _backward(self, arrays: list[Any], cotangents: list[Any]) -> list[Any]:
@@ -85,42 +96,10 @@ class _Runtime:
         except Exception as error:
             # It has just run for real, so it is only the tracing that fails.
             reason = type(error).__name__
-            self.notes.add(f"the JAX function has no float64 form: tracing it gave {reason}")
+            self._note(f"the JAX function has no float64 form: tracing it gave {reason}")
             return None
 
 
 def _for_floats(inputs: Sequence[Tensor], gradients: Sequence[Any]) -> list[Any]:
     remaining = iter(gradients)
     return [next(remaining) if t.is_floating_point() or t.is_complex() else None for t in inputs]
-
-
-class JaxSide:
-    # A JAX function keeps its constants in their own dtypes.
-    capabilities = Capability.TORCH & ~Capability.WIDER_DTYPE
-
-    def __init__(self, role: str, function: Callable[..., Any], job: Job) -> None:
-        self._role, self._function = role, function
-        self._runtime: _Runtime | None = None
-        self._notes: set[str] = set()
-        # A torch model that a port takes its weights from is not the port's state.
-        self._side = TorchSide(role, self._call, with_tensors(job, numpy_too=True), roots={})
-
-    def run(self, request: RunRequest) -> Trace:
-        trace = self._side.run(request)
-        trace.notes += sorted(self._notes | (self._runtime.notes if self._runtime else set()))
-        return trace
-
-    def _call(self, *args: Any, **kwargs: Any) -> Any:
-        frame, tensors = take_out((args, kwargs), lambda leaf: isinstance(leaf, Tensor))
-        # Every run has the same arguments, so the traces of the first serve them all.
-        runtime = self._runtime = self._runtime or _Runtime(self._function, frame)
-        results = call_runtime(runtime, list(map(self._canonical, tensors)))
-        return runtime.returned.filled(results)
-
-    def _canonical(self, tensor: Tensor) -> Tensor:
-        """JAX narrows 64-bit arguments in silence, unless x64 is on."""
-        given = dtype_name(tensor.dtype)
-        taken = jax.dtypes.canonicalize_dtype(np.dtype(given)).name
-        if taken != given and tensor.is_floating_point():
-            self._notes.add(f"JAX's x64 flag is off, so the {self._role} computes in {taken}")
-        return tensor.to("cpu", getattr(torch, taken))

@@ -1,0 +1,88 @@
+"""A new runtime is one short file and one line in the registry."""
+
+import sys
+import types
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import closecall
+from closecall.backends import registry
+from closecall.backends.bridge import Runtime
+from closecall.backends.files import FileKind
+from closecall.backends.job import Job
+from closecall.backends.runtime_side import RuntimeSide
+from closecall.types.errors import SideError
+from closecall.types.trace import Capability, InputPerturbation, RunRequest
+
+FILE_KIND = FileKind("toy", (".toy",))
+
+
+class Toy(Runtime):
+    """A file that holds the matrix of tanh(x @ matrix.T)."""
+
+    label = "Toy"
+
+    def __init__(self, path):
+        self.matrix = np.loadtxt(path, np.float32)
+
+    def forward(self, inputs):
+        return [torch.from_numpy(np.tanh(inputs[0].numpy() @ self.matrix.T))]
+
+
+def try_open(role, given, job, stack):
+    path = FILE_KIND.path_of(given)
+    return RuntimeSide(role, Toy(path), job) if path else None
+
+
+@pytest.fixture(autouse=True)
+def registered(monkeypatch):
+    module = types.SimpleNamespace(FILE_KIND=FILE_KIND, try_open=try_open)
+    monkeypatch.setitem(sys.modules, "closecall.backends.toy", module)
+    monkeypatch.setattr(registry, "BACKENDS", ("toy", *registry.BACKENDS))
+
+
+@pytest.fixture
+def model():
+    return nn.Sequential(nn.Linear(16, 16, bias=False), nn.Tanh())
+
+
+def saved(folder, matrix):
+    np.savetxt(folder / "model.toy", matrix.detach().numpy())
+    return folder / "model.toy"
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "rounding"), (1.001, "different")])
+def test_forward_is_enough(tmp_path, model, factor, verdict):
+    path = saved(tmp_path, model[0].weight * factor)
+    report = closecall.compare(model, path, torch.randn(32, 16))
+    assert report.verdict == verdict
+    assert "no float64 shadow for Toy" in str(report.to_dict()["checked"])
+
+
+def test_capabilities_follow_from_the_methods(tmp_path, model):
+    class Differentiable(Toy):
+        def backward(self, inputs, cotangents):
+            return [None]
+
+    path = saved(tmp_path, model[0].weight)
+    assert Toy(path).capabilities == Capability.RERUNS
+    assert Differentiable(path).capabilities == Capability.RERUNS | Capability.GRADIENTS
+
+
+def test_a_runtime_that_keeps_its_weights_refuses_others(tmp_path, model):
+    runtime = Toy(saved(tmp_path, model[0].weight))
+    runtime.parameters = {"0.weight": torch.tensor(runtime.matrix)}
+    side = RuntimeSide("candidate", runtime, Job(args=(torch.randn(4, 16),), kwargs={}))
+    assert side.run(RunRequest()).state.tensors.keys() == {"0.weight"}
+    with pytest.raises(SideError, match="other weights"):
+        side.run(RunRequest(input_perturbation=InputPerturbation(integers=True, weights=True)))
+    assert side.run(RunRequest(input_perturbation=InputPerturbation(jitter=1, weights=True)))
+
+
+def test_an_unknown_file_gets_the_list_of_kinds(tmp_path, model):
+    (tmp_path / "model.tflite").write_bytes(b"\x1c\0\0\0TFL3")
+    with pytest.raises(closecall.Error, match=r"no kind of file.*toy \(\.toy\).*ONNX \(\.onnx\)"):
+        closecall.compare(model, tmp_path / "model.tflite", torch.randn(4, 16))
