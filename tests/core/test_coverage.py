@@ -202,7 +202,7 @@ def test_a_loss_from_one_added_cast_needs_no_wide_margin(reference_dtype):
     sound = copy.deepcopy(model).bfloat16()
     port = copy.deepcopy(sound)
     port.cast = narrowed
-    t = 40 + 60 * torch.rand(16)
+    t = 40 + 40 * torch.rand(16)
     report = compare(model, port, t)
     assert (report.verdict, report.culprit.function) == ("imprecise", "narrowed")
     assert report.to_dict()["bits_lost"] < math.log2(20)

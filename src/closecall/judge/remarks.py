@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from closecall.align.results import Pair, Pairing
-from closecall.align.values import vanishes
 from closecall.align.weights import Relation
 from closecall.judge.accuracy import IMPRECISE
 from closecall.judge.asks import Traces
@@ -86,7 +85,7 @@ def on_evidence(
 
 def _flips(runs: Observed) -> Iterator[str]:
     if runs.pinned.flips:
-        decided = [n for n in runs.pinned.nodes if n.flips and n.error and not vanishes(n)]
+        decided = [n for n in runs.pinned.nodes if n.flips and 0 < n.relative_error < 1]
         first = next((n for n in decided if n.place.phase == "forward"), None)
         where = (
             f", first after {_named(first)}, within {size(first.relative_error)} of a tie"

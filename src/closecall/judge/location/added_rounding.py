@@ -13,7 +13,7 @@ from closecall.judge.location.culprits import Blame, culprit_at
 from closecall.judge.location.locator import Locator
 from closecall.measure import sizes
 from closecall.types.finding import Verdict
-from closecall.types.graph import Node, Origin
+from closecall.types.graph import Origin
 from closecall.types.roles import CANDIDATE
 from closecall.types.trace import Capability, Kind, Watch
 
@@ -76,30 +76,29 @@ def _added_steps(evidence: Evidence, locator: Locator, pair: Pair) -> list[froze
     nodes, precision = locator.nodes, evidence.sides[CANDIDATE].precision
     # A side that declares a coarser precision rounds all its data; only its casts are its choice.
     declared_coarser = as_if(*evidence.sides) is not None
+    # For each value: the step that most of its error comes from, if there is one.
     steps: dict[int, frozenset[int]] = {}
     harm: dict[frozenset[int], float] = {}
     for index in sorted(ancestors(nodes, locator.results([pair]))):
         node = nodes[index]
-        if vanishes(node) or not node.error or node.origin.stored:
+        if vanishes(node) or not node.error or not node.parents:
             continue
-        error = node.relative_error
-        carriers = [p for p in node.parents if WITHIN_NOISE * nodes[p].relative_error >= error]
-        for parent in node.parents:
-            if parent in steps and parent not in carriers:
-                harm[steps[parent]] = max(harm.get(steps[parent], 0.0), error)
-        if not all(parent in steps for parent in carriers):
-            continue
-        step = frozenset({index}).union(*(steps[parent] for parent in carriers))
-        if node.origin is Origin.VIEW:
-            steps[index] = step
-        elif _is_narrowed(locator, index) and node.place.source:
+        error, parent = (
+            node.relative_error,
+            max(node.parents, key=lambda p: nodes[p].relative_error),
+        )
+        jumps = error > WITHIN_NOISE * nodes[parent].relative_error
+        inherited, harmful = steps.get(parent, frozenset()), jumps and parent in steps
+        if node.origin is not Origin.VIEW and node.place.source and _is_narrowed(locator, index):
+            step = inherited | {index}
             ops = sum(nodes[member].origin is Origin.COMPUTED for member in step)
-            if ops <= (0 if declared_coarser and node.live else _OPS_IN_A_STEP):
-                steps[index] = step
-                if node.precision.coarser_than(precision):
-                    harm[step] = max(harm.get(step, 0.0), error)
-        elif _widens(node, nodes) and carriers:
-            steps[index] = step
+            short = ops <= (0 if declared_coarser and node.live else _OPS_IN_A_STEP)
+            if short and not harmful and (jumps or inherited):
+                inherited, harmful = step, node.precision.coarser_than(precision)
+        if inherited:
+            steps[index] = inherited
+        if harmful:
+            harm[inherited] = max(harm.get(inherited, 0.0), error)
     return sorted(harm, key=lambda step: (harm[step], len(step)), reverse=True)
 
 
@@ -107,9 +106,3 @@ def _is_narrowed(locator: Locator, index: int) -> bool:
     """Whether the reference has this value too, and only in a finer precision."""
     node, holders = locator.nodes[index], locator.matching.holders(index)
     return bool(holders) and all(node.precision.coarser_than(other.precision) for other in holders)
-
-
-def _widens(node: Node, nodes: list[Node]) -> bool:
-    return node.origin is Origin.MOVED and all(
-        not node.precision.coarser_than(nodes[parent].precision) for parent in node.parents
-    )
