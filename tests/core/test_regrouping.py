@@ -15,7 +15,7 @@ from closecall.align.weights.tensors import TensorWeights
 
 
 def matched(reference, candidate, effects=({}, {})):
-    return match_all(TensorWeights((reference, candidate), effects), {}, trusted=False)
+    return match_all(TensorWeights((reference, candidate), effects), {}, trusted=())
 
 
 @st.composite

@@ -1,8 +1,10 @@
 """Bringing the candidate's tensor and module names into the reference's terms."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 
 from closecall.types.errors import Error, SideError
+from closecall.types.wording import some
 
 Names = Mapping[str, str] | Callable[[str], str | None]
 
@@ -40,6 +42,45 @@ def pair_by_name(
             pairs[name] = target
             del free[target]
     return {name: pairs[name] for name in candidate_names if name in pairs}
+
+
+def pair_names(
+    reference: list[str], candidate: list[str], names: Names | None
+) -> tuple[dict[str, str], str | None]:
+    """The pairs, and a note if a prefix had to be set aside to find any."""
+    pairs = pair_by_name(reference, candidate, names)
+    if pairs or names is not None:
+        wrapped = next((new for new, old in pairs.items() if new != old), None)
+        if names is None and wrapped:
+            return pairs, f"Wrapper prefixes were ignored: {wrapped} is {pairs[wrapped]}."
+        return pairs, None
+    old, new = ([unwrapped(name) for name in side] for side in (reference, candidate))
+    added, dropped = _wrapper_prefixes(new, old), _wrapper_prefixes(old, new)
+    role, prefixes = ("candidate", added) if added else ("reference", dropped)
+    if not prefixes:
+        return pairs, None
+    if len(prefixes) > 1:
+        keys = some(f"--key {prefix.removesuffix('.')}" for prefix in prefixes)
+        return pairs, f"The {role} holds several sets of such weights. Choose one: {keys}."
+    prefix = prefixes[0]
+
+    def translate(name: str) -> str:
+        return unwrapped(name).removeprefix(prefix) if added else prefix + unwrapped(name)
+
+    return pair_by_name(reference, candidate, translate), (
+        f"The {role}'s tensors are renamed with the prefix '{prefix}', which was taken for a "
+        "wrapper and ignored. load_state_dict would not ignore it."
+    )
+
+
+def _wrapper_prefixes(outer: list[str], inner: list[str]) -> list[str]:
+    """The prefixes under which `outer` holds most of `inner`, as a wrapping module adds one."""
+    wanted = set(inner)
+    found: dict[str, int] = defaultdict(int)
+    for name in outer:
+        for at in (at + 1 for at, letter in enumerate(name) if letter == "."):
+            found[name[:at]] += name[at:] in wanted
+    return [prefix for prefix, hits in found.items() if 2 * hits > len(inner)]
 
 
 def _translate(name: str, names: Names | None) -> str:

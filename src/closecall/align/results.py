@@ -15,9 +15,6 @@ from closecall.types.roles import REFERENCE
 from closecall.types.trace import Key, Kind, Result, Trace
 from closecall.types.wording import tensor_title
 
-# Beside a fault in one part of a split weight, the other parts' gaps are below this share of it.
-_NEGLIGIBLE = 1e-3
-
 
 @dataclass(frozen=True)
 class Pair:
@@ -53,10 +50,7 @@ class Pair:
 
     def nodes(self, side: int, trace: Trace, gap: Tensor | None = None) -> list[int]:
         """With the gap between the sides, only those of the parts that have a share in it."""
-        names = self.sides[side].names
-        if gap is not None and (parts := self.sides[side].split(gap)):
-            least = _NEGLIGIBLE * sizes.peak(gap)
-            names = tuple(name for name in names if not parts[name].max() < least)
+        names = self.sides[side].names if gap is None else self.sides[side].sharing_in(gap)
         results = (self._result(trace, name) for name in names)
         return [result.node for result in results if result and result.node is not None]
 

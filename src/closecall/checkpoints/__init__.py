@@ -9,7 +9,7 @@ from pathlib import Path
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from closecall.align.names import Names, pair_by_name
+from closecall.align.names import Names, pair_by_name, pair_names
 from closecall.checkpoints.readers import (
     Contents,
     Format,
@@ -20,7 +20,7 @@ from closecall.checkpoints.readers import (
 )
 from closecall.checkpoints.readers.formats import reading
 from closecall.host.progress import Progress
-from closecall.judge.weights import judge_state, pair_names, same_tensors, tied_names
+from closecall.judge.weights import judge_state, same_tensors, tied_names
 from closecall.judge.weights.settings import brief, with_settings
 from closecall.report.report import Report
 from closecall.types.coverage import Coverage

@@ -1,11 +1,13 @@
 """Finding the constants that only one side has: stored tables, folded weights and typed digits."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from closecall.align.weights.sums import SumIndex
 from closecall.judge.observed import Observed, Sides
 from closecall.types.graph import Node, Origin
 
@@ -74,12 +76,11 @@ def scalars(nodes: list[Node]) -> Iterator[float]:
 
 def _regrouped(wholes: list[Node], parts: list[Node]) -> set[int]:
     """Values that were only regrouped, as in an interleaved QKV, are exact."""
-    hashes, found = {node.bits for node in wholes}, set[int]()
-    for rank in {len(node.shape) for node in parts}:
-        alike = [node.bits for node in parts if len(node.shape) == rank]
-        for group in (alike[i : i + n] for n in (2, 3, 4) for i in range(len(alike))):
-            if (total := sum(group) % 2**64) in hashes:
-                found |= {total, *group}
+    named = {str(at): node for at, node in enumerate(parts)}
+    index, found = SumIndex(named), set[int]()
+    for whole in wholes:
+        for names, _ in itertools.islice(index.runs(whole), 1):
+            found |= {whole.bits, *(named[name].bits for name in names)}
     return found
 
 

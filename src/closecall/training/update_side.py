@@ -15,7 +15,7 @@ from closecall.judge.location.culprits import tensor_culprit
 from closecall.training.models import Model, TrainState
 from closecall.training.optimizers import Optimizer
 from closecall.training.screen import within_roundings
-from closecall.training.twins import Tensors
+from closecall.training.shared_state import Tensors
 from closecall.types.finding import Culprit, Finding, Verdict
 from closecall.types.graph import Origin
 from closecall.types.roles import ROLES

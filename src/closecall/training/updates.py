@@ -5,13 +5,13 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from closecall.training import twins
+from closecall.training import shared_state
 from closecall.training.bias import Rounding
 from closecall.training.log import Check, Log
 from closecall.training.models import Model, Pass, TrainState
 from closecall.training.optimizers import Optimizer
 from closecall.training.screen import Pairs, Screen, all_equal
-from closecall.training.twins import WEIGHT, Tensors
+from closecall.training.shared_state import WEIGHT, Tensors
 from closecall.training.update_side import Start, UpdateSide, judge_update
 from closecall.training.weight_sync import WeightSync, overwrite
 from closecall.types.roles import CANDIDATE, REFERENCE
@@ -31,10 +31,10 @@ class Updates:
     ) -> None:
         self._models, self._optimizers, self._tether = models, optimizers, tether
         self._screen, self._min_effect = screen, min_effect
-        self._twins: dict[str, str] = {}
+        self._shared: dict[str, str] = {}
         first = [model.original.values for model in models]
         finest = first[REFERENCE], tether.across(first[REFERENCE], first[CANDIDATE])
-        ours, theirs = map(twins.master_copies, self._state(), first, finest)
+        ours, theirs = map(shared_state.master_copies, self._state(), first, finest)
         # State that only one side has cannot be shared. Then exact values are carried from step to
         # step instead: they depend on nothing but the gradients, which are shared.
         self._carried = ours, theirs
@@ -43,8 +43,8 @@ class Updates:
     def rounding(self) -> Rounding:
         if self._optimizers[CANDIDATE].built_in:
             return Rounding.DROPS
-        masters = any(name.startswith(WEIGHT) for name in self._twins.values())
-        keeps = masters or twins.unshared(self._state(), self._twins)[CANDIDATE]
+        masters = any(name.startswith(WEIGHT) for name in self._shared.values())
+        keeps = masters or shared_state.unshared(self._state(), self._shared)[CANDIDATE]
         return Rounding.MAY_KEEP if keeps else Rounding.UNKNOWN
 
     def take(self, moments: Moments, passes: tuple[Pass, Pass], seed: int, log: Log) -> Moments:
@@ -54,8 +54,8 @@ class Updates:
         ours, theirs = (s.weights_of(m.values) for s, m in zip(starts, after, strict=True))
         pairs = {Key(Kind.OUTPUT, name): (weight, theirs[name]) for name, weight in ours.items()}
         state = self._state()
-        targets = twins.with_weights(state[REFERENCE], ours)
-        self._twins = twins.equal_twins(state) or self._twins
+        targets = shared_state.with_weights(state[REFERENCE], ours)
+        self._shared = shared_state.equal_state(state) or self._shared
         path = hash((*state[REFERENCE], *state[CANDIDATE], *gradients))
         if check := self._plain_check(pairs, targets, path):
             self._carried = {}, {}
@@ -68,39 +68,39 @@ class Updates:
             exact = [side.exact_after() for side in sides]
             for snapshot in done:
                 snapshot.restore()
-            self._find_twins(exact, targets)
+            self._match_state(exact, targets)
             if finding.verdict.safe:
-                self._screen.learn(pairs | self._twin_pairs(targets), path, ())
+                self._screen.learn(pairs | self._state_pairs(targets), path, ())
         log.updates[check] += 1
-        for other, name in self._twins.items():
+        for other, name in self._shared.items():
             overwrite(state[CANDIDATE][other], targets[name])
         return after
 
     def _state(self) -> tuple[Tensors, Tensors]:
         return self._optimizers[REFERENCE].tensors(), self._optimizers[CANDIDATE].tensors()
 
-    def _twin_pairs(self, targets: Tensors) -> dict[Key, tuple[Tensor, Tensor]]:
+    def _state_pairs(self, targets: Tensors) -> dict[Key, tuple[Tensor, Tensor]]:
         own = self._optimizers[CANDIDATE].tensors()
-        self._twins = {o: n for o, n in self._twins.items() if o in own and n in targets}
-        return {Key(Kind.AFTER, o): (targets[n], own[o]) for o, n in self._twins.items()}
+        self._shared = {o: n for o, n in self._shared.items() if o in own and n in targets}
+        return {Key(Kind.AFTER, o): (targets[n], own[o]) for o, n in self._shared.items()}
 
     def _plain_check(self, weights: Pairs, targets: Tensors, path: int) -> Check | None:
-        pairs = {**weights, **self._twin_pairs(targets)}
-        if any(twins.unshared(self._state(), self._twins)):
+        pairs = {**weights, **self._state_pairs(targets)}
+        if any(shared_state.unshared(self._state(), self._shared)):
             return None
         if all_equal(pairs):
             return Check.EQUAL
         return Check.SCREENED if self._screen.passes(pairs, path) else None
 
-    def _find_twins(self, exact: list[tuple[Tensors, Tensors, bool]], targets: Tensors) -> None:
+    def _match_state(self, exact: list[tuple[Tensors, Tensors, bool]], targets: Tensors) -> None:
         (weights, ours, seen), (_, theirs, also_seen) = exact
         state = self._state()
-        exacts = (twins.with_weights(ours, weights), theirs) if seen and also_seen else None
-        self._twins = twins.find_twins((targets, state[CANDIDATE]), exacts)
+        exacts = (shared_state.with_weights(ours, weights), theirs) if seen and also_seen else None
+        self._shared = shared_state.match_state((targets, state[CANDIDATE]), exacts)
         self._carried = {}, {}
-        if any(twins.unshared(state, self._twins)):
+        if any(shared_state.unshared(state, self._shared)):
             across = self._tether.across(weights, self._models[CANDIDATE].parameters)
-            shared = {other: (exacts or (targets,))[0][n] for other, n in self._twins.items()}
+            shared = {other: (exacts or (targets,))[0][n] for other, n in self._shared.items()}
             self._carried = weights | ours, across | theirs | shared
 
     def _gradients(self, passes: tuple[Pass, Pass]) -> Tensors:
@@ -133,9 +133,9 @@ class Updates:
             return our_weights(self._tether.back(weights, reference))
 
         weights = moments[REFERENCE].values
-        targets = twins.with_weights(self._state()[REFERENCE], weights)
+        targets = shared_state.with_weights(self._state()[REFERENCE], weights)
         # Copies, because the reference is about to write to its own.
-        finer = {other: targets[name].clone() for other, name in self._twins.items()}
+        finer = {other: targets[name].clone() for other, name in self._shared.items()}
         finer |= self._tether.across(weights, candidate)
         exact = self._carried[REFERENCE], finer | self._carried[CANDIDATE]
         ways = (our_gradients, our_weights), (their_gradients, their_weights)

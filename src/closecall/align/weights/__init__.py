@@ -6,6 +6,6 @@
 
 from closecall.align.weights.arrangement import Arrangement, Match
 from closecall.align.weights.relation import Relation, relate
-from closecall.align.weights.tensors import match_weights
+from closecall.align.weights.tensors import match_renamed, match_weights
 
-__all__ = ["Arrangement", "Match", "Relation", "match_weights", "relate"]
+__all__ = ["Arrangement", "Match", "Relation", "match_renamed", "match_weights", "relate"]

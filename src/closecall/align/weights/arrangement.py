@@ -10,12 +10,15 @@ import torch
 from torch import Tensor
 
 from closecall.align.weights.relation import Relation
-from closecall.types.roles import REFERENCE
+from closecall.measure import sizes
+from closecall.types.roles import CANDIDATE, REFERENCE
 
 Shape = tuple[int, ...]
 
 # The orders of five axes, as in a 3-D convolution, number 120. Six would be 720.
 _MOST_AXES = 5
+# Beside a fault in one part of a split weight, the other parts' gaps are below this share of it.
+_NEGLIGIBLE = 1e-3
 
 
 class Group(NamedTuple):
@@ -89,6 +92,11 @@ class Arrangement:
             parts += group.reshape(turns, -1).split(runs, 1)
         return dict(zip(self.names, map(torch.reshape, parts, layout.parts), strict=True))
 
+    def sharing_in(self, gap: Tensor) -> tuple[str, ...]:
+        """The parts that have a share in a gap between the two sides."""
+        least, parts = _NEGLIGIBLE * sizes.peak(gap), self.split(gap)
+        return tuple(n for n in self.names if not (n in parts and (parts[n] < least).all()))
+
 
 @dataclass(frozen=True)
 class Match:
@@ -110,6 +118,19 @@ class Match:
     @property
     def is_single(self) -> bool:
         return all(len(side.names) == 1 for side in self.sides)
+
+    @property
+    def is_plain(self) -> bool:
+        """One tensor on each side, in one layout."""
+        return self.layout_known and all(side.layout is None for side in self.sides)
+
+    @property
+    def is_doubtful_layout(self) -> bool:
+        """Flattening or squeezing is safe. A transpose is not, nor [in, out] read as [out, in]."""
+        if (layout := self.sides[CANDIDATE].layout) is None:
+            return False
+        old, new = ([n for n in shape if n > 1] for shape in (layout.shape, layout.parts[0]))
+        return layout.is_permuted or (old != new and len(old) == len(new))
 
 
 def as_they_are(reference: str, candidate: str) -> tuple[Arrangement, Arrangement]:

@@ -2,13 +2,14 @@
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from closecall.measure import sizes
 from closecall.types.bits import section
 
 Array = np.ndarray[Any, Any]
@@ -52,6 +53,9 @@ class Tolerance(NamedTuple):
         reach: Array = self.share * np.abs(values) + self.floor
         return reach
 
+    def allows(self, first: Array, second: Array) -> bool:
+        return bool((np.abs(first - second) <= self.reach(first)).all())
+
 
 class Hit(NamedTuple):
     # Tensors of one size whose samples are equal, in their stored order.
@@ -64,8 +68,9 @@ class Hit(NamedTuple):
 class Index:
     """Hits are likely matches, which the caller confirms. Only samples are read."""
 
-    def __init__(self, tensors: Mapping[str, Tensor], tolerance: Tolerance) -> None:
-        self._tolerance = tolerance
+    def __init__(self, tensors: Mapping[str, Tensor], others: Iterable[Tensor] = ()) -> None:
+        """`others` are those that will be looked up, which may have coarser dtypes."""
+        self.tolerance = Tolerance.of({t.dtype for t in (*tensors.values(), *others)})
         # Fresh norm layers have thousands of equals, which share a row here.
         rows: dict[tuple[int, bytes], OrderedDict[str, None]] = {}
         for name, tensor in tensors.items():
@@ -86,7 +91,7 @@ class Index:
         yield from _still_free(
             same := self._rows.get((tensor.numel(), sample.tobytes()), OrderedDict()), free
         )
-        reach = self._tolerance.reach(sample) + slack
+        reach = self.tolerance.reach(sample) + slack
         rows = self._starting_with(sample[0], reach[0])
         rows = rows[self._numels[rows] == tensor.numel()]
         # Few tensors pass a second and a third element, so the rest is seldom read.
@@ -101,7 +106,7 @@ class Index:
     def parts_at(self, whole: Tensor, start: int, free: Container[str]) -> Iterator[Hit]:
         """Those that may begin at this element of the whole, the longest match first."""
         head = _padded(numbers(section(whole, start, start + _SAMPLED)))
-        reach = self._tolerance.reach(head)
+        reach = self.tolerance.reach(head)
         rows = self._starting_with(head[0], reach[0])
         rows = rows[self._numels[rows] < whole.numel()]
         numels = self._numels[rows]
@@ -118,6 +123,25 @@ class Index:
     def _starting_with(self, value: float, reach: float) -> Array:
         low = np.searchsorted(self._firsts, value - reach)
         return np.arange(low, np.searchsorted(self._firsts, value + reach, "right"))
+
+
+def find_copies(
+    originals: Mapping[str, Tensor],
+    copies: Mapping[str, Tensor],
+    same: Callable[[Tensor, Tensor], bool],
+) -> dict[str, str]:
+    """Copy -> an original of its shape that passes the test. Several copies may have one."""
+    index, found = Index(originals, copies.values()), {}
+    for name, tensor in copies.items():
+        peak = sizes.peak(tensor)
+        # A test may allow for rounding at the scale of the whole tensor.
+        by_value = index.equal_to(tensor, originals, index.tolerance.share * peak)
+        # All zeros are alike by chance, unless the name is the same too.
+        for other in itertools.chain([name] * (name in originals), by_value if peak else ()):
+            if originals[other].shape == tensor.shape and same(originals[other], tensor):
+                found[name] = other
+                break
+    return found
 
 
 def _sample(tensor: Tensor) -> Array:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 from closecall.align.weights.arrangement import (
@@ -52,14 +52,15 @@ def match_all(
     weights: Weights,
     namesakes: Mapping[str, str],
     *,
-    trusted: bool,
+    trusted: Container[str],
     early_guesses: Sequence[Guess] = (),
     guesses: Sequence[Guess] = (),
 ) -> list[Match]:
     """The matches, in the order of the reference's tensors.
 
     namesakes: reference name -> candidate name.
-    trusted: a shared name is no chance, as "2.weight" may be after a layer was removed.
+    trusted: those of the reference's names that are not shared by chance, as "2.weight" may be
+        after a layer was removed.
     early_guesses: are taken before constants, such as zeros, are paired by value.
     """
     matcher = _Matcher(weights)
@@ -67,10 +68,10 @@ def match_all(
     complete = all(len(shapes) == len(named) for shapes in weights.shapes)
     for match in named:
         if match.settled:
-            sure = (trusted and complete) or weights.disagreement(match) <= CERTAIN
+            sure = (match.name in trusted and complete) or weights.disagreement(match) <= CERTAIN
         else:
             # A tensor of another size may have kept its name as one part of a split layer.
-            sure = trusted and (complete or _same_size(weights, match))
+            sure = match.name in trusted and (complete or _same_size(weights, match))
         if sure:
             matcher.add(match)
     equal = [match for match in named if match.settled]

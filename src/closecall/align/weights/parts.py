@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from closecall.align.weights.arrangement import Group, axis_orders
-from closecall.align.weights.index import Index, Tolerance, numbers, spread
+from closecall.align.weights.index import Index, numbers, spread
 from closecall.align.weights.relation import Relation
 from closecall.types.bits import CACHED_ELEMENTS, section
 
@@ -36,7 +36,6 @@ class Pool:
     effects: Mapping[str, Tensor]
     free: Container[str]
     index: Index
-    tolerance: Tolerance
     # Of a region of the whole, and a part.
     relate: Callable[[Tensor, Tensor], Relation]
 
@@ -167,7 +166,7 @@ class Walk:
             stop = min(done + min(8 * done + 64, CACHED_ELEMENTS), most)
             here = numbers(section(self.whole, start + done, start + stop))
             there = numbers(section(part, offset + done, offset + stop))
-            if (apart := np.abs(here - there) > self.pool.tolerance.reach(here)).any():
+            if (apart := np.abs(here - there) > self.pool.index.tolerance.reach(here)).any():
                 return done + int(apart.argmax())
             done = stop
         return done

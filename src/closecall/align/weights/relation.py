@@ -32,14 +32,14 @@ def relate(reference: Tensor, candidate: Tensor, *, detours: bool = True) -> Rel
     if reference.shape != candidate.shape:
         return Relation.DIFFERS
     candidate = candidate.to(reference.device)
-    if same_bits(reference, candidate) or _same_values(reference, candidate, reference.dtype):
+    if same_bits(reference, candidate) or _equal_as(reference, candidate, reference.dtype):
         return Relation.EQUAL
     if not (reference.is_floating_point() and candidate.is_floating_point()):
         return Relation.DIFFERS
     narrower = (torch.float32, torch.float16, torch.bfloat16) if detours else ()
-    if any(_same_values(reference, candidate, dtype) for dtype in (candidate.dtype, *narrower)):
+    if any(_equal_as(reference, candidate, dtype) for dtype in (candidate.dtype, *narrower)):
         return Relation.CANDIDATE_ROUNDED
-    if _same_values(candidate, reference, reference.dtype):
+    if _equal_as(candidate, reference, reference.dtype):
         return Relation.REFERENCE_ROUNDED
     units = precision_of(reference.dtype).roundoff, precision_of(candidate.dtype).roundoff
     if reference.dtype != candidate.dtype:
@@ -60,10 +60,24 @@ def relate(reference: Tensor, candidate: Tensor, *, detours: bool = True) -> Rel
     return Relation.REFERENCE_ROUNDED if units[0] > units[1] else Relation.CANDIDATE_ROUNDED
 
 
-def _same_values(first: Tensor, second: Tensor, cast: torch.dtype) -> bool:
+def _equal_as(first: Tensor, second: Tensor, cast: torch.dtype) -> bool:
     """Whether `first`, after that cast, holds the numbers of `second`."""
     pairs = ((block.to(cast), other) for block, other in blocks_of(first, second))
     return all(same_bits(*pair) or not sizes.distance(*pair).any() for pair in pairs)
+
+
+def same_values(reference: Tensor, candidate: Tensor) -> bool:
+    """Up to a cast."""
+    return relate(reference, candidate, detours=False) is not Relation.DIFFERS
+
+
+def is_constant(tensor: Tensor) -> bool:
+    if not tensor.numel():
+        return True
+    first, last = (tensor[(end,) * tensor.ndim] for end in (0, -1))
+    if sizes.distance(first, last).any():
+        return False
+    return not any(sizes.distance(block, first).any() for (block,) in blocks_of(tensor))
 
 
 def combined(relations: Iterable[Relation]) -> Relation:

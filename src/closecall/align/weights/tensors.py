@@ -1,6 +1,7 @@
 """Matching tensors whose elements can be read: those of live models, and of checkpoints."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -18,12 +19,12 @@ from closecall.align.weights.arrangement import (
     facing,
     regrouped,
 )
-from closecall.align.weights.index import Index, Tolerance, numbers, spread
+from closecall.align.weights.guesses import by_correlation, by_pattern
+from closecall.align.weights.index import Index, Tolerance, spread
 from closecall.align.weights.matcher import CERTAIN, Free, match_all
 from closecall.align.weights.parts import EFFECT_SAMPLES, TOLD_APART, TRIED, Pool, walks
-from closecall.align.weights.relation import Relation, combined, relate
+from closecall.align.weights.relation import Relation, combined, is_constant, relate
 from closecall.measure import sizes
-from closecall.types.bits import blocks_of
 from closecall.types.roles import CANDIDATE, REFERENCE
 from closecall.types.trace import Kind, Trace
 
@@ -42,8 +43,20 @@ def match_weights(reference: Trace, candidate: Trace, names: Names | None) -> li
         left = [[weights.shapes[side][name] for name in free[side]] for side in (0, 1)]
         return zip(*free, strict=True) if left[0] == left[1] and not namesakes else ()
 
-    trusted = names is not None or len(namesakes) in map(len, tensors)
+    trusted = namesakes if names is not None or len(namesakes) in map(len, tensors) else ()
     return match_all(weights, namesakes, trusted=trusted, guesses=[by_position])
+
+
+def match_renamed(reference: Tensors, candidate: Tensors) -> list[Match]:
+    """Tensors that have no namesake, as in two checkpoints. They may have been changed too."""
+    tensors = reference, candidate
+    return match_all(
+        TensorWeights(tensors),
+        {},
+        trusted=(),
+        early_guesses=[functools.partial(by_pattern, tensors)],
+        guesses=[functools.partial(by_correlation, tensors)],
+    )
 
 
 def _effects(trace: Trace, backward: bool) -> Tensors:
@@ -68,6 +81,7 @@ class TensorWeights:
         """`effects` are gradients or changed values, which tell equal tensors apart."""
         self._tensors, self._effects, self._drifted = tensors, effects, drifted
         self.shapes = [{name: tuple(t.shape) for name, t in side.items()} for side in tensors]
+        self._tolerance = Tolerance.of({t.dtype for own in tensors for t in own.values()})
         self._pools: dict[int, Pool] = {}
         self._constant: dict[tuple[int, str], bool] = {}
 
@@ -93,19 +107,12 @@ class TensorWeights:
         found = self._best(itertools.chain(*ways), self.is_constant(REFERENCE, reference))
         if found is None:
             return Match(plain, Relation.DIFFERS)
-        layout = found.sides[CANDIDATE].layout
-        long_axes = [
-            [n for n in self.shapes[s][name] if n > 1]
-            for s, name in enumerate((reference, candidate))
-        ]
-        # Flattening or squeezing is safe. [in, out] read as [out, in] is a transpose gone wrong.
-        misread = long_axes[0] != long_axes[1] and len(long_axes[0]) == len(long_axes[1])
-        return dataclasses.replace(found, suspect=misread or bool(layout and layout.is_permuted))
+        return dataclasses.replace(found, suspect=found.is_doubtful_layout)
 
     def search(self, side: int, name: str, free: Free, *, parts: bool) -> Match | None:
         pool, tensor = self._pool(1 - side, free), self._tensors[side][name]
         if not tensor.numel():
-            empty = (n for n in free[1 - side] if self.shapes[1 - side][n] == tensor.shape)
+            empty = (n for n in free[1 - side] if self.shapes[1 - side].get(n) == tensor.shape)
             options = (Match(facing(side, *as_they_are(name, n)), Relation.EQUAL) for n in empty)
             return None if parts else next(options, None)
         if not parts:
@@ -137,12 +144,11 @@ class TensorWeights:
                 for name in free[side]
                 if name in self._tensors[side]
             }
-            tolerance = Tolerance.of(t.dtype for own in self._tensors for t in own.values())
             test: Callable[[Tensor, Tensor], Relation] = (
                 relate if side == CANDIDATE else lambda whole, part: relate(part, whole)
             )
-            index = Index(held, tolerance)
-            self._pools[side] = Pool(held, self._effects[side], free[side], index, tolerance, test)
+            index = Index(held, self._tensors[1 - side].values())
+            self._pools[side] = Pool(held, self._effects[side], free[side], index, test)
         return self._pools[side]
 
     def _single(self, side: int, name: str, pool: Pool) -> Match | None:
@@ -174,6 +180,11 @@ class TensorWeights:
     ) -> Iterator[tuple[Arrangement, Arrangement]]:
         whole, part = (name, self.shapes[side][name]), (other, self.shapes[1 - side][other])
         orders = list(axis_orders(whole[1])) if order is None else [order]
+        if order is None and not self.is_constant(side, name):
+            tensor, sample = self._tensors[side][name], spread(self._tensors[1 - side][other])
+            orders = [
+                o for o in orders if self._tolerance.allows(spread(tensor.permute(o)), sample)
+            ]
         if whole[1] == part[1] and self.is_constant(side, name):
             # Nothing says that it was transposed, and that would excuse a transposed gradient.
             orders = orders[:1]
@@ -207,12 +218,3 @@ class TensorWeights:
             if best is None or gap < least:
                 best, least = option, gap
         return best
-
-
-def is_constant(tensor: Tensor) -> bool:
-    if not tensor.numel():
-        return True
-    first = tensor[(0,) * tensor.ndim]
-    if (numbers(tensor[(-1,) * tensor.ndim]) != numbers(first)).any():
-        return False
-    return not any(sizes.distance(block, first).any() for (block,) in blocks_of(tensor))

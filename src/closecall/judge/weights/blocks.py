@@ -89,24 +89,6 @@ def equal_values(first: Array, second: Array) -> Array:
     return equal
 
 
-def same_values(first: Tensor, second: Tensor) -> bool:
-    """Whether the tensors are equal, but for a cast."""
-    if first.shape != second.shape:
-        return False
-    via = shared_dtype(first.dtype, second.dtype)
-    return all(
-        same_bits(one.cpu().to(via), other.cpu().to(via))
-        for one, other in zip(pieces(first), pieces(second), strict=True)
-    )
-
-
-def is_constant(tensor: Tensor) -> bool:
-    if tensor.numel() == 0:
-        return True
-    first = doubles(tensor[(0,) * tensor.dim()])
-    return all(equal_values(doubles(piece), first).all() for piece in pieces(tensor))
-
-
 def same_tensors(first: Tensor, second: Tensor) -> bool:
     """`same_bits` for tensors of any kind. Unreadable ones are never the same."""
     one, other = plain(first), plain(second)

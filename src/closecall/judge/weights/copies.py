@@ -1,11 +1,13 @@
 """Tensors that hold another tensor's values."""
 
+import itertools
 from collections.abc import Mapping
 
 from torch import Tensor
 
-from closecall.judge.weights.blocks import is_constant, same_values
-from closecall.judge.weights.index import Index
+from closecall.align.weights.index import Index
+from closecall.align.weights.parts import TRIED
+from closecall.align.weights.relation import is_constant, same_values
 from closecall.judge.weights.story import Story
 
 _CHECK_NAMES = "Check the mapping of names in the code that converts or loads the weights."
@@ -16,7 +18,9 @@ def copy_stories(
 ) -> dict[str, Story]:
     """`damaged` holds the candidate's tensors under the reference's names."""
     # Among equal sources, one that is damaged itself is the likelier.
-    index = Index({name: reference[name] for name in (*damaged, *reference)})
+    sizes = {tensor.numel() for tensor in damaged.values()}
+    names = (name for name in (*damaged, *reference) if reference[name].numel() in sizes)
+    index = Index({name: reference[name] for name in names}, damaged.values())
     stories: dict[str, Story] = {}
     for name, tensor in damaged.items():
         # Zeros and ones are everywhere, so only the other half of a swap can vouch for them.
@@ -24,7 +28,7 @@ def copy_stories(
             continue
         sources = [
             source
-            for source in index.find(tensor)
+            for source in itertools.islice(index.equal_to(tensor, reference), TRIED)
             if source != name and same_values(reference[source], tensor)
         ]
         for source in sources:

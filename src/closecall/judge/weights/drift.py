@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from closecall.align.weights.guesses import RELATED
 from closecall.judge.weights.blocks import equal_values
 from closecall.judge.weights.casts import spacing
 from closecall.judge.weights.pair import Pair
@@ -21,8 +22,6 @@ _STATE_CEILING = 2.0**-7
 _OUTPUT_CEILING = 0.1
 # The largest of a billion normal errors is about 6 times their RMS.
 _PEAK_TO_RMS = 6
-# Below this correlation the reference explains under a quarter of the candidate's variance.
-RELATED = 0.5
 # Independent values correlate by 1/sqrt(n), and rarely by this many times that.
 _CHANCE_SIGMAS = 4
 # No training or initialisation is this far off; stray bytes read as floats are.

@@ -1,18 +1,18 @@
 """The right values in the wrong places: transposed, reshaped, permuted, cut or padded."""
 
 from collections.abc import Iterator
-from itertools import permutations
+from itertools import islice
 
 import numpy as np
 from torch import Tensor
 
-from closecall.judge.weights.blocks import MIXER, Array, bits, is_constant, same_values
+from closecall.align.weights.arrangement import axis_orders
+from closecall.align.weights.relation import is_constant, same_values
+from closecall.judge.weights.blocks import MIXER, Array, bits
 from closecall.judge.weights.pair import Pair
 from closecall.judge.weights.story import Story, axis_name
 from closecall.types.wording import some
 
-# The orders of five axes, as in a 3-D convolution, number 120. Six would be 720.
-_MOST_AXES = 5
 # Moving elements changes their float64 sum of squares only by the order of summation.
 _SUM_SLACK = 1e-9
 
@@ -20,11 +20,7 @@ _CHECK_LAYOUT = "Check which layout each side expects: nn.Linear stores [out, in
 
 
 def _orders(tensor: Tensor) -> Iterator[tuple[int, ...]]:
-    axes = tuple(range(tensor.dim()))
-    moving = [axis for axis in axes if tensor.shape[axis] > 1]
-    for order in permutations(axes) if len(axes) <= _MOST_AXES else ():
-        if [axis for axis in order if axis in moving] != moving:
-            yield order
+    return islice(axis_orders(tensor.shape), 1, None)
 
 
 def transposed(reference: Tensor, candidate: Tensor) -> Story | None:

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from closecall.align.names import Names
+from closecall.align.names import Names, pair_names
 from closecall.judge.pictures import illustrated_state
 from closecall.judge.weights.blocks import plain
 from closecall.judge.weights.common import in_common
 from closecall.judge.weights.explain import explain
-from closecall.judge.weights.matching import Matching, match_values, pair_names
 from closecall.judge.weights.memory import tie_stories
+from closecall.judge.weights.renamed import Matching, match_values
 from closecall.judge.weights.statistics import array_tables
 from closecall.judge.weights.story import Story
 from closecall.judge.weights.summary import Entry, is_damage, summarise

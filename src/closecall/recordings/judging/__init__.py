@@ -19,7 +19,7 @@ from closecall.recordings.judging.names import with_plain_names
 from closecall.recordings.judging.noise import RecordedSide
 from closecall.recordings.judging.remarks import with_remarks
 from closecall.recordings.judging.results import Results, lay_out
-from closecall.recordings.judging.starts import Kinship, Start, pair_sources
+from closecall.recordings.judging.starts import Start, pair_sources
 from closecall.recordings.records import Recordings
 from closecall.types.finding import Finding
 from closecall.types.roles import REFERENCE
@@ -32,13 +32,13 @@ def judge_recordings(recordings: Recordings, options: Options) -> Inquiry[Findin
     starts = pair_sources(recordings, options.names)
     results = lay_out(recordings, starts)
     finding = yield from _judge(recordings, starts, results, options)
-    if all(start.kinship is Kinship.SAME for start in starts):
+    if all(start.equal for start in starts):
         finding = caveats.if_bits_agree(finding, results)
     if finding.passed:
         finding = caveats.if_incomplete(finding, recordings, results)
     else:
         finding = caveats.if_out_of_step(finding, recordings)
-    return with_remarks(finding, recordings, starts, results)
+    return with_remarks(finding.covering(results.coverage), recordings, starts, results)
 
 
 def _judge(

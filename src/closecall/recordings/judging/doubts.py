@@ -7,7 +7,7 @@ from closecall.judge.constants import Loose
 from closecall.judge.evidence import Evidence
 from closecall.judge.location.suspects import Suspects
 from closecall.recordings.judging.programs import floats_of
-from closecall.recordings.judging.starts import Kinship, Start
+from closecall.recordings.judging.starts import Start
 from closecall.recordings.records import Recordings
 from closecall.types.graph import Node, Origin
 from closecall.types.roles import CANDIDATE, REFERENCE
@@ -40,14 +40,14 @@ class Doubts:
         self._marks: list[list[Doubt]] = []
         loose = []
         for side, nodes in enumerate(self._nodes):
-            kinships = {start.sides[side].node: start.kinship for start in starts}
-            near = {index for index, kinship in kinships.items() if kinship is Kinship.NEAR}
+            paired = {start.sides[side].node for start in starts if not start.differs}
+            near = {start.sides[side].node for start in starts if start.near}
             stored = {
                 index
                 for index, node in enumerate(nodes)
                 if node.origin is Origin.INPUT or (node.origin.stored and node.bits in alone[side])
                 if not _is_round(node)
-                if kinships.get(index, Kinship.OTHER) is Kinship.OTHER
+                if index not in paired
             }
             self._marks.append(self._mark(side, near, stored))
             bits = frozenset(nodes[index].bits for index in near | stored)

@@ -20,7 +20,7 @@ from closecall.recordings.judging.noise import RecordedSide
 from closecall.recordings.judging.programs import Likeness, Programs
 from closecall.recordings.judging.reasons import FLIPPED, UNLUCKY, Reason, reason_for
 from closecall.recordings.judging.results import Results
-from closecall.recordings.judging.starts import Kinship, Start
+from closecall.recordings.judging.starts import Start
 from closecall.recordings.judging.updates import changed_settings, first_update
 from closecall.recordings.records import Recordings
 from closecall.types.finding import Verdict
@@ -63,7 +63,7 @@ class Recorded:
         self._sides = [RecordedSide(trace) for trace in results.traces]
         self._updated = first_update(results)
         self._coarsest = coarsest(trace.precision for trace in results.traces)
-        moved = max((s.gap for s in starts if s.kinship is Kinship.NEAR), default=0.0)
+        moved = max((s.gap for s in starts if s.near), default=0.0)
         # What the starting values differ by, in roundings.
         self._moved = moved / self._coarsest.roundoff
         self._programs = Programs(recordings, results.traces, starts)

@@ -7,7 +7,7 @@ from closecall.align.values import ancestors
 from closecall.recordings.judging import values
 from closecall.recordings.judging.reasons import FLIPPED
 from closecall.recordings.judging.results import Results, Row
-from closecall.recordings.judging.starts import Kinship, Start
+from closecall.recordings.judging.starts import Start
 from closecall.recordings.records import Recordings, Role
 from closecall.types.finding import Finding, Table, TensorFinding, Verdict
 from closecall.types.graph import Origin
@@ -91,7 +91,7 @@ def _checked(recordings: Recordings, starts: list[Start], results: Results) -> I
 
 
 def _on_starts(starts: list[Start]) -> Iterator[str]:
-    near = {s.sides[REFERENCE].name: s for s in starts if s.kinship is Kinship.NEAR}
+    near = {s.sides[REFERENCE].name: s for s in starts if s.near}
     if near:
         gap = size(max(start.gap for start in near.values()))
         casts = any(len({s.value.dtype for s in start.sides}) > 1 for start in near.values())

@@ -13,8 +13,10 @@ from closecall.judge.asks import Traces
 from closecall.measure import sizes
 from closecall.recordings.judging import values
 from closecall.recordings.judging.joining import joined_over_ranks
-from closecall.recordings.judging.starts import Kinship, Start, rank_pairs
+from closecall.recordings.judging.regrouped_results import Regrouped
+from closecall.recordings.judging.starts import Start, rank_pairs
 from closecall.recordings.records import Outcome, Recording, Recordings, Source, step_of
+from closecall.types.coverage import Coverage
 from closecall.types.finding import Phase
 from closecall.types.graph import Origin
 from closecall.types.pieces import on_rank
@@ -55,6 +57,7 @@ class Results:
     # Outputs that only that side has.
     unshared: tuple[list[str], list[str]] = field(default_factory=lambda: ([], []))
     notes: list[str] = field(default_factory=list)
+    coverage: Coverage = field(default_factory=Coverage)
 
     @property
     def are_few(self) -> bool:
@@ -66,11 +69,15 @@ def lay_out(recordings: Recordings, starts: list[Start]) -> Results:
     outcomes = joined_over_ranks(recordings, results.traces, results.notes)
     steps = min(max(outcome.step for outcome in own) for own in outcomes) + 1
     found: list[tuple[Outcome, Outcome]] = []
+    regrouped = Regrouped(results.traces)
     for ranks in rank_pairs(recordings):
         own = [[o for o in outcomes[side] if o.rank == ranks[side]] for side in (0, 1)]
         found += _outputs(own, results)
         here = [s for s in starts if tuple(source.rank for source in s.sides) == ranks]
+        found += regrouped.take(own, here, steps)
+        here = [start for start in here if start.match.is_plain]
         found += _of_sources(recordings, own, here, steps, results.notes)
+    results.coverage |= regrouped.coverage
     seen = set()
     for theirs, ours in found:
         # A replica with the bits of an earlier one has nothing to add.
@@ -104,7 +111,7 @@ def _of_sources(
     backward = [{step for kind, _, step in side if kind is Kind.GRADIENT} for side in free]
     found, unlike = [], dict[str, None]()
     for start in starts:
-        if start.kinship is Kinship.OTHER or len({s.value.shape for s in start.sides}) > 1:
+        if start.differs or len({s.value.shape for s in start.sides}) > 1:
             for side, source in zip(free, start.sides, strict=True):
                 for key in [key for key in side if key[1] == source.name]:
                     del side[key]
@@ -181,7 +188,7 @@ def _trace(recording: Recording, starts: list[Start], side: int) -> Trace:
     ]
     for start in starts:
         source = start.sides[side]
-        if start.kinship is Kinship.NEAR:
+        if start.near:
             # The sides part here for no fault of the code. Location makes room for a constant.
             nodes[source.node] = dataclasses.replace(
                 nodes[source.node], origin=Origin.CONSTANT, parents=(), live=True, error=0.0

@@ -6,7 +6,7 @@ import math
 from closecall.align.names import unwrapped
 from closecall.judge.location.culprits import tensor_culprit
 from closecall.recordings.judging import values
-from closecall.recordings.judging.starts import Kinship, Start
+from closecall.recordings.judging.starts import Start
 from closecall.recordings.records import Recording, Recordings, Role, step_of
 from closecall.types.finding import Culprit, Finding, TensorFinding, Verdict
 from closecall.types.roles import CANDIDATE, REFERENCE
@@ -39,7 +39,7 @@ def unlike_starts(recordings: Recordings, starts: list[Start]) -> list[Start]:
     unlike = [
         start
         for start in starts
-        if start.kinship is Kinship.OTHER
+        if start.differs
         and any(source.node in own for source, own in zip(start.sides, reached, strict=True))
     ]
     roles = list(_WORDS)

@@ -1,5 +1,6 @@
 """Two stored values, in a form that both have and that the judge can read."""
 
+import dataclasses
 import math
 
 import torch
@@ -65,6 +66,16 @@ def relative_gap(first: Value, second: Value) -> float:
     if theirs.shape != ours.shape:
         return math.inf
     return sizes.relative(sizes.distance(theirs, ours), theirs)
+
+
+def reshaped(value: Value, shape: tuple[int, ...]) -> Value:
+    """Digests and sketches go by reading order, so they stay as they are."""
+    whole = value.whole
+    if whole is not None and value.shape != shape:
+        whole = Numbers(
+            whole.real.reshape(shape), None if whole.exact is None else whole.exact.reshape(shape)
+        )
+    return dataclasses.replace(value, shape=shape, whole=whole)
 
 
 def zeros_like(value: Value) -> Value:

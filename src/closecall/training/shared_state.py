@@ -1,0 +1,65 @@
+"""Sharing optimizer state, whatever each optimizer calls it.
+
+A tensor matches one of the other side's if a step leaves both with the same exact values. Names
+prove nothing: two sound optimizers can keep other things under `momentum_buffer`.
+"""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from closecall.align.weights.index import find_copies
+from closecall.measure.sizes import peak
+from closecall.training.screen import largest_gap, within_roundings
+from closecall.types.bits import same_bits
+
+Tensors = dict[str, Tensor]
+
+# Between float64's noise, with room for cancellation, and anything that float32 can show.
+_SAME_EXACT = 1e-12
+# Marks a match that is one of the reference's weights, as a master copy's is.
+WEIGHT = "<weight>"
+
+
+def with_weights(state: Tensors, weights: Tensors) -> Tensors:
+    return state | {WEIGHT + name: weight for name, weight in weights.items()}
+
+
+def match_state(
+    reals: tuple[Tensors, Tensors], exacts: tuple[Tensors, Tensors] | None
+) -> dict[str, str]:
+    """Candidate name -> reference name. Without exact values, nearly equal real ones must do."""
+
+    def same_exact(reference: Tensor, candidate: Tensor) -> bool:
+        return largest_gap(reference, candidate) <= _SAME_EXACT * peak(candidate)
+
+    return find_copies(*(exacts or reals), same_exact if exacts else within_roundings)
+
+
+def equal_state(reals: tuple[Tensors, Tensors]) -> dict[str, str] | None:
+    """Where both optimizers keep the very same state."""
+    reference, candidate = reals
+    same = reference.keys() == candidate.keys() and all(
+        same_bits(tensor, candidate[name]) for name, tensor in reference.items()
+    )
+    return {name: name for name in reference} if same else None
+
+
+def unshared(reals: tuple[Tensors, Tensors], matches: Mapping[str, str]) -> tuple[bool, bool]:
+    """Whether each side has state of its own, in which rounding errors build up."""
+
+    def any_left(tensors: Tensors, shared: set[str]) -> bool:
+        return any(name not in shared and not _counts(t) for name, t in tensors.items())
+
+    return any_left(reals[0], set(matches.values())), any_left(reals[1], set(matches))
+
+
+def master_copies(state: Tensors, own: Tensors, finest: Tensors) -> Tensors:
+    """A copy of a weight, made when the optimizer was, means what that weight means."""
+    weights = {name: value for name, value in own.items() if name in finest}
+    copies = find_copies(weights, state, lambda weight, held: not largest_gap(weight, held))
+    return {name: finest[weight] for name, weight in copies.items()}
+
+
+def _counts(tensor: Tensor) -> bool:
+    return tensor.numel() == 1 and peak(tensor).is_integer()
