@@ -62,10 +62,10 @@ def test_a_flipped_bit_is_refused(scratch, position, bit):
 
 def test_newer_foreign_and_missing_files_are_named(tmp_path):
     newer, foreign = tmp_path / "newer.closecall", tmp_path / "weights.safetensors"
-    newer.write_bytes(GOOD.replace(b'"version":"1"', b'"version":"2"'))
+    newer.write_bytes(GOOD.replace(b'"version":"1"', b'"version":"3"'))
     safetensors.torch.save_file({"weight": torch.ones(2)}, foreign)
     for path, words in (
-        (newer, "version 2.*Upgrade closecall"),
+        (newer, "version 3.*Upgrade closecall"),
         (foreign, "no closecall recording"),
         (tmp_path / "absent", "No such file"),
         (tmp_path, "no ordinary file"),

@@ -23,10 +23,13 @@ def record(
             min=1, help="Stop the script after this many optimizer steps, or calls of its model."
         ),
     ] = 3,
+    skip: Annotated[
+        int, typer.Option(min=0, help="Run this many steps unobserved before recording.")
+    ] = 0,
 ) -> None:
     """Run an unchanged script and record it, for `closecall diff`."""
     from closecall.recordings import record_script
 
     with errors_as_messages():
-        written = record_script(script, arguments or (), output, steps)
+        written = record_script(script, arguments or (), output, steps, skip)
     print(printable(f"closecall: wrote {written}"), file=sys.stderr)

@@ -6,11 +6,13 @@ from typing import Any
 
 import pytest
 
+from closecall.host import passes
 from closecall.pytest_plugin.failures import attach_reports
 from closecall.pytest_plugin.snapshots import UPDATE_FLAG, Snapshots
-from closecall.pytest_plugin.summary import Summary
+from closecall.pytest_plugin.summary import Summary, note_limits
 
 _REPORT_FOLDER = pytest.StashKey[Path | None]()
+_LIMITS = pytest.StashKey[dict[str, None]]()
 _SNAPSHOTS = pytest.StashKey[Snapshots]()
 
 
@@ -30,6 +32,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.stash[_REPORT_FOLDER] = _report_folder(config)
+    limits = config.stash[_LIMITS] = {}
+    config.add_cleanup(passes.subscribe(limits.setdefault))
     config.pluginmanager.register(Summary(), "closecall-summary")
 
 
@@ -55,6 +59,10 @@ def pytest_runtest_makereport(
     outcome = (yield).get_result()
     if outcome.failed and call.excinfo:
         attach_reports(outcome, call.excinfo.value, item, item.config.stash[_REPORT_FOLDER])
+    limits = item.config.stash[_LIMITS]
+    if outcome.passed:
+        note_limits(outcome, list(limits))
+    limits.clear()
     if _SNAPSHOTS in item.stash:
         item.stash[_SNAPSHOTS].follow(outcome)
 

@@ -96,7 +96,7 @@ class _Block:
         self._recording.__exit__(kind, error, traceback)
         if error is not None:
             return
-        # Against itself, so that no snapshot is stored that could never pass.
+        # A new snapshot is compared with itself, so that none is stored that could never pass.
         reference = self._fresh if self._updating else self._stored
         hints = () if self._updating else (f"If the change is meant: {self._update_command}",)
         try:

@@ -9,6 +9,7 @@ from types import TracebackType
 from closecall.align.names import Names
 from closecall.comparison.arguments import make_options
 from closecall.judge.driver import drive
+from closecall.recordings.capture.hooks import hooked
 from closecall.recordings.capture.merging import merge_recordings
 from closecall.recordings.capture.scope import users_frame
 from closecall.recordings.capture.script import run_script
@@ -32,13 +33,16 @@ class Recorder:
 
     def __enter__(self) -> "Recorder":
         session = Session(users_frame())
-        self._running.enter_context(session.running())
+        with ExitStack() as starting:
+            starting.enter_context(hooked(session))
+            starting.enter_context(session.watching())
+            self._running = starting.pop_all()
         self._session = session
         return self
 
     def keep(self, /, **results: object) -> None:
-        """Mark tensors, or nests of them, as the results. They are read as they are now."""
-        if self._session is None or not private.is_active(self._session.witness):
+        """Mark tensors, or containers of them, as the results. They are read as they are now."""
+        if self._session is None or not private.is_active(self._session.mode):
             raise Error("Call keep() inside `with closecall.record(path) as run:`, on its thread.")
         if not results:
             raise Error("keep() was given nothing. Name each result: keep(loss=loss).")
@@ -77,15 +81,17 @@ def record(path: str | os.PathLike[str]) -> Recorder:
     return Recorder(_writable(path))
 
 
-def record_script(script: Path, arguments: Sequence[str], path: Path, steps: int) -> Path:
-    """Returns the file that was written."""
+def record_script(
+    script: Path, arguments: Sequence[str], path: Path, steps: int, skip: int = 0
+) -> Path:
+    """Records `steps` steps after the first `skip`. Returns the file that was written."""
     target = _writable(path)
     if target == script.absolute() or (
         target.exists() and script.exists() and target.samefile(script)
     ):
         raise Error(f"--output would overwrite {script}. Choose another file.")
     hint = f"{script} called no torch.nn.Module. For other code use closecall.record in it."
-    return _save(target, run_script(script, arguments, steps), hint)
+    return _save(target, run_script(script, arguments, steps, skip), hint)
 
 
 def compare_recordings(

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import bisect
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import TYPE_CHECKING, NamedTuple
 
+from closecall.types.coverage import Gap
 from closecall.types.graph import Fingerprint, Node, Origin, Place, Read
 from closecall.types.trace import Kind
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+# Of the file format.
+VERSION = 2
 # A sketch has this many numbers in each of its bands. A tensor that has no more is kept whole.
 SKETCH_WIDTH = 256
 SKETCH_BANDS = 3
+# The name in a file of a tensor that no variable or module holds.
+UNNAMED = "an unnamed tensor"
 # As the file format spells them.
 ORIGIN_NAMES = {origin: origin.name.lower() for origin in Origin} | {Origin.UNSHADOWED: "opaque"}
 
@@ -37,6 +43,9 @@ class Value:
     digest: str
     whole: Numbers | None = None
     sketch: Numbers | None = None
+    # Of an output that is too large to keep whole: one weighted sum per sample, or per token.
+    # Unlike sketches, those of several batches can be joined.
+    positions: Numbers | None = None
     # For part of a DTensor, laid into zeros: the ranks whose values add up to the whole.
     group: tuple[int, ...] = ()
 
@@ -60,6 +69,10 @@ class Source:
     value: Value
     trainable: bool = False
     rank: int = 0
+    # The step that first read it. A loader may have made it earlier.
+    step: int = 0
+    # It was given to a model call that training did not depend on.
+    evaluation: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,6 +85,21 @@ class Outcome:
     node: int
     value: Value
     rank: int = 0
+    # It came from a model call that training did not depend on.
+    evaluation: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    """What an optimizer's schedulers will do to its learning rates."""
+
+    kind: str
+    settings: Mapping[str, str]
+    # [step, parameter group]: the recorded rates, followed by a forecast.
+    rates: Tensor
+    # It did not advance while recording, as when it runs once an epoch. `rates` then has a row
+    # for each of the scheduler's steps, not the optimizer's.
+    idle: bool = False
 
 
 class Step(NamedTuple):
@@ -79,6 +107,13 @@ class Step(NamedTuple):
     end: int
     optimizer: str | None = None
     settings: Mapping[str, str] = {}
+    # The names of the weights in each parameter group.
+    groups: tuple[tuple[str, ...], ...] = ()
+    # Before the step: the size of each kind of optimizer state, such as "exp_avg" or "step".
+    state: Mapping[str, float] = {}
+    schedule: Schedule | None = None
+    # This step's row in the schedule's rates.
+    position: int = 0
 
 
 class Rank(NamedTuple):
@@ -98,7 +133,17 @@ class Recording:
     # Nodes whose op can jump, and those where it did or where it sits on an exact tie.
     jumps: frozenset[int] = frozenset()
     flipped: frozenset[int] = frozenset()
+    # Node -> at how many near-ties its shadow took the exact side and the real run the other.
+    diverged: Mapping[int, int] = field(default_factory=dict)
     reads: tuple[Read, ...] = ()
+    # The nodes that `backward` was called on.
+    losses: tuple[int, ...] = ()
+    # How many steps were skipped before the first recorded one.
+    first_step: int = 0
+    # The script would have gone on after the last step.
+    stopped: bool = False
+    # What the run did that could not be recorded.
+    gaps: tuple[Gap, ...] = ()
     # The coarsest dtype among weights, inputs and autocast.
     declared: str = "float32"
     # Module name -> whether it was in training mode at its first call.
@@ -110,9 +155,15 @@ class Recording:
     notes: tuple[str, ...] = ()
     # Of merged recordings: the first rank's.
     rank: Rank = field(default_factory=Rank)
+    version: int = VERSION
 
 
 Recordings = tuple[Recording, Recording]
+
+
+def stem_of(name: str) -> str:
+    """A name without the number that tells its repeats apart: `x #3` is the third `x`."""
+    return re.sub(r" #\d+$", "", name)
 
 
 def step_of(steps: list[Step], node: int) -> int:

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from rich.console import Console, ConsoleOptions, RenderResult
 
+from closecall.host import passes
 from closecall.host.atomic import write_atomically
 from closecall.report import documents, markdown, page, terminal
 from closecall.report.surroundings import with_surroundings
@@ -32,6 +33,7 @@ class Report:
 
     def __init__(self, finding: Finding) -> None:
         self._finding = with_surroundings(finding)
+        passes.announce(finding)
 
     @property
     def verdict(self) -> Verdict:

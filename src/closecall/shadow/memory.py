@@ -118,6 +118,18 @@ class ShadowMemory:
             )
         return shadow.views.get(geometry(tensor), shadow.node) if shadow.views else shadow.node
 
+    def is_unread_slice(self, tensor: Tensor) -> bool:
+        """Whether it shares the storage of a stored tensor, and no op of this run made it."""
+        shadow = self._shadows.get(tensor.untyped_storage())
+        if shadow is None or not shadow.views or shadow.dtype != component(tensor.dtype):
+            return False
+        return self.nodes[shadow.node].origin.stored and geometry(tensor) not in shadow.views
+
+    def add_slice(self, tensor: Tensor, place: Place) -> None:
+        shadow = self.shadow_of(tensor)
+        origin = self.nodes[shadow.node].origin
+        shadow.views[geometry(tensor)] = self._add_stored(tensor, "", origin, place)
+
     def about_to_write(self, tensor: Tensor, place: Place) -> int:
         """Returns the node that will be overwritten."""
         self.node_of(tensor, place)

@@ -1,4 +1,4 @@
-"""An observer for a run that happens only once, with tensors that nobody has listed beforehand."""
+"""The observer of a recording, which sees a run once and finds its tensors as they are used."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -21,7 +21,7 @@ else:
 
 
 class RecordingMode(Observer):
-    """Pinned, so the program only ever gets its real values."""
+    """Dispatch mode for `record()`; never changes results."""
 
     def __init__(
         self,
@@ -36,7 +36,10 @@ class RecordingMode(Observer):
         self._process = os.getpid()
         self.jumps: set[int] = set()
         self.flipped: set[int] = set()
+        self.diverged: dict[int, int] = {}
         self.reads: list[Read] = []
+        # The nodes that `backward` was called on.
+        self.losses: list[int] = []
         self._is_new, self._meet, self._drawn = is_new, meet, drawn
         self._unshadowed = _Escapes(self)
 
@@ -88,6 +91,8 @@ class RecordingMode(Observer):
         elif call.plan.seeded:
             for index in filter(lambda index: _is_pure_draw(nodes[index]), sorted(made)):
                 self._drawn(call.outputs(returned)[nodes[index].output], index)
+        if call.plan.family == "ones_like" and _is_loss(args[0]) and self.memory.knows(args[0]):
+            self.losses.append(self.memory.node_of(args[0], Place("forward"), verify=False))
         if isinstance(returned, bool | int | float | complex) and call.plan.reads_values:
             for tensor in filter(private.has_storage, operands):
                 self.reads.append(Read(self.memory.node_of(tensor, Place("forward")), len(nodes)))
@@ -100,19 +105,24 @@ class RecordingMode(Observer):
         return returned
 
 
+def _is_loss(tensor: Tensor) -> bool:
+    """`backward` starts by making ones in the shape of its scalar."""
+    return tensor.requires_grad and tensor.numel() == 1 and private.has_storage(tensor)
+
+
 def _is_pure_draw(node: Node) -> bool:
     is_mask = node.op == "aten.native_dropout" and node.output == 1
     return node.origin is Origin.RANDOM and (is_mask or not node.parents)
 
 
 class _Escapes(UnshadowedCode):
-    def __init__(self, witness: RecordingMode) -> None:
-        super().__init__(witness.memory, witness.places)
-        self._witness = witness
+    def __init__(self, mode: RecordingMode) -> None:
+        super().__init__(mode.memory, mode.places)
+        self._mode = mode
 
     def escaped(self, tensor: Tensor, label: str) -> None:
         if self._watched:
-            self._witness.introduce(tensor)
+            self._mode.introduce(tensor)
             super().escaped(tensor, label)
 
     def launched(self, label: str, operands: list[Tensor], run: Callable[[], Any]) -> Any:
@@ -120,9 +130,9 @@ class _Escapes(UnshadowedCode):
             return run()
         with private.unwatched():
             for tensor in operands:
-                self._witness.introduce(tensor)
+                self._mode.introduce(tensor)
         return super().launched(label, operands, run)
 
     @property
     def _watched(self) -> bool:
-        return self._witness.awake and not self._witness.forked
+        return self._mode.awake and not self._mode.forked

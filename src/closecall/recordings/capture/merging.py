@@ -41,6 +41,12 @@ def merge_recordings(ranks: Sequence[Recording]) -> Recording:
         jumps=frozenset(at[index] for rank, at in both for index in rank.jumps),
         flipped=frozenset(at[index] for rank, at in both for index in rank.flipped),
         reads=tuple(Read(at[r.node], after(r.time, at)) for rank, at in both for r in rank.reads),
+        diverged={at[i]: flips for rank, at in both for i, flips in rank.diverged.items()},
+        losses=tuple(sorted(at[index] for rank, at in both for index in rank.losses)),
+        first_step=first.first_step,
+        stopped=all(rank.stopped for rank in ranks),
+        gaps=tuple(dict.fromkeys(gap for rank in ranks for gap in rank.gaps)),
+        version=first.version,
         declared=coarsest(precision_of(rank.declared) for rank in ranks).name,
         training=first.training,
         uncompiled=any(rank.uncompiled for rank in ranks),
@@ -59,7 +65,7 @@ def _environment(ranks: Sequence[Recording]) -> dict[str, str]:
 
 
 def _entries(ranks: list[list[Entry]], moved: list[list[int]], nodes: list[Node]) -> list[Entry]:
-    """Each rank gets the whole of what it holds a part of."""
+    """All ranks' entries, with each part of a DTensor replaced by the whole tensor."""
 
     def key(entry: Entry) -> object:
         return (entry.kind, entry.name, entry.step) if isinstance(entry, Outcome) else entry.name
@@ -91,7 +97,8 @@ def _entries(ranks: list[list[Entry]], moved: list[list[int]], nodes: list[Node]
 def _sum(parts: list[Value]) -> Value:
     digest = hashlib.sha256(repr([part.digest for part in parts]).encode()).hexdigest()
     whole, sketch = _added([p.whole for p in parts]), _added([p.sketch for p in parts])
-    return Value(parts[0].shape, parts[0].dtype, digest, whole, sketch)
+    positions = _added([part.positions for part in parts])
+    return Value(parts[0].shape, parts[0].dtype, digest, whole, sketch, positions)
 
 
 def _added(given: list[Numbers | None]) -> Numbers | None:

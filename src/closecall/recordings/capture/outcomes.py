@@ -1,5 +1,6 @@
 """Collecting the results of a recorded run: kept tensors, outputs, gradients and changed state."""
 
+import dataclasses
 import functools
 from collections import Counter
 from contextlib import ExitStack
@@ -11,20 +12,22 @@ from torch import Tensor
 
 from closecall.recordings.capture.sources import Sources
 from closecall.recordings.capture.tensors import is_readable, local
-from closecall.recordings.records import Outcome, Step, step_of
+from closecall.recordings.records import Outcome, Step, stem_of, step_of
 from closecall.shadow import private, pytrees
 from closecall.shadow.memory import UnshadowedOp
+from closecall.types.coverage import Gap
 from closecall.types.errors import Error
 from closecall.types.graph import Place
 from closecall.types.trace import Kind
+from closecall.types.wording import some
 
 # Outputs are kept whole while they fit into this many elements, which take 3 MB in float32.
 _WHOLE_ELEMENTS = 2**18
 _CLEARING = ("aten.zero_", "aten._foreach_zero_")
 
 
-class _Claim(IntEnum):
-    """To be a result. Only outputs with the highest claim are."""
+class _Priority(IntEnum):
+    """Where an output came from. Only those of the highest priority are results."""
 
     # Such as a transform in a data set.
     OTHER = auto()
@@ -36,11 +39,12 @@ class Outcomes:
     def __init__(self, frame: FrameType | None, cleanup: ExitStack) -> None:
         self.sources = Sources(frame, self._watch)
         self.steps: list[Step] = []
+        self._unreadable: dict[str, None] = {}
         self._cleanup = cleanup
-        self._witness, self._memory = self.sources.witness, self.sources.witness.memory
+        self._mode, self._memory = self.sources.mode, self.sources.mode.memory
         self._read = self.sources.reader.read
         self._outputs: list[Outcome] = []
-        self._claim = _Claim.OTHER
+        self._priority = _Priority.OTHER
         self._room = _WHOLE_ELEMENTS
         self._uses: Counter[tuple[str, int]] = Counter()
         # Leaves that have got a gradient in this step, and that gradient: `zero_grad` drops it.
@@ -52,6 +56,16 @@ class Outcomes:
     def found(self) -> list[Outcome]:
         return [*self._outputs, *self._of_sources.values()]
 
+    @property
+    def gaps(self) -> list[Gap]:
+        what = f"{some(self._unreadable)} could not be read"
+        advice = "turn the results into ordinary tensors, and pass them to keep()"
+        return [Gap(what, advice)] if self._unreadable else []
+
+    @property
+    def has_gradients(self) -> bool:
+        return bool(self._pending) or any(key[0] is Kind.GRADIENT for key in self._of_sources)
+
     def keep(self, name: str, value: object) -> None:
         tensors = {label: self._kept(label, leaf) for label, leaf in pytrees.leaves(value, name)}
         if not tensors:
@@ -59,18 +73,25 @@ class Outcomes:
                 f"keep({name}=...) got a {type(value).__name__} with no tensors, arrays or numbers "
                 "inside. Pass the values that should agree."
             )
-        self._outrank(_Claim.KEPT)
+        self._outrank(_Priority.KEPT)
         for label, tensor in tensors.items():
             self._add_output(label, tensor)
 
-    def returned(self, name: str, value: object, *, by_a_model: bool) -> None:
-        for label, leaf in () if self._claim is _Claim.KEPT else pytrees.leaves(value, name):
-            if not is_readable(leaf):
+    def returned(self, name: str, value: object, *, by_a_model: bool) -> tuple[int, ...]:
+        """Takes what a module returned. Returns the nodes of those values that are results."""
+        nodes = []
+        for label, leaf in () if self._priority is _Priority.KEPT else pytrees.leaves(value, name):
+            live = False
+            if is_readable(leaf):
+                self._mode.introduce(leaf)
+                live = self._memory.nodes[self._memory.node_of(local(leaf), Place("forward"))].live
+            if not self._outrank(_Priority.MODEL if by_a_model or live else _Priority.OTHER):
                 continue
-            self._witness.introduce(leaf)
-            node = self._memory.nodes[self._memory.node_of(local(leaf), Place("forward"))]
-            if self._outrank(_Claim.MODEL if by_a_model or node.live else _Claim.OTHER):
-                self._add_output(label, leaf)
+            if (tensor := self._as_tensor(leaf)) is None:
+                self._unreadable[label] = None
+            else:
+                nodes.append(self._add_output(label, tensor))
+        return tuple(nodes)
 
     def take_gradients(self) -> None:
         for name, (leaf, accumulated) in self._pending.items():
@@ -79,7 +100,8 @@ class Outcomes:
                 self._put(Outcome(Kind.GRADIENT, name, len(self.steps), node, value))
         self._pending.clear()
 
-    def end_step(self, optimizer: str | None, settings: dict[str, str]) -> None:
+    def end_step(self, step: Step | None = None) -> None:
+        """`step` describes the optimizer, if one ends it."""
         self.take_gradients()
         last = {source.name: source.node for source in self.sources.found} | self._last_nodes
         for name, tensor in self.sources.current().items():
@@ -88,44 +110,73 @@ class Outcomes:
             if self._memory.node_of(local(tensor), Place("forward")) != last[name]:
                 value, self._last_nodes[name] = self._read(tensor)
                 self._put(Outcome(Kind.AFTER, name, len(self.steps), self._last_nodes[name], value))
-        self.steps.append(Step(len(self._memory.nodes), optimizer, settings))
+        self.steps.append((step or Step(0))._replace(end=len(self._memory.nodes)))
+        self.sources.step = len(self.steps)
 
-    def _outrank(self, claim: _Claim) -> bool:
-        """Drops outputs with a lesser claim, and says whether this one counts."""
-        if claim > self._claim:
-            self._claim, self._outputs, self._room = claim, [], _WHOLE_ELEMENTS
+    def reopen(self) -> None:
+        """The steps so far only evaluated. Make them the start of the first training step."""
+        self.steps.clear()
+        self.sources.step, self._room = 0, _WHOLE_ELEMENTS
+        self.sources.found[:] = (dataclasses.replace(s, step=0) for s in self.sources.found)
+        outputs, changes = self._outputs, list(self._of_sources.values())
+        self._outputs, self._of_sources = [], {}
+        self._uses.clear()
+        for output in outputs:
+            self._outputs.append(self._numbered(dataclasses.replace(output, step=0)))
+        for change in changes:
+            self._put(dataclasses.replace(change, step=0))
+
+    def _outrank(self, priority: _Priority) -> bool:
+        """Drops outputs of a lower priority, and says whether this one counts."""
+        if priority > self._priority:
+            self._priority, self._outputs, self._room = priority, [], _WHOLE_ELEMENTS
             self._uses.clear()
-        return claim is self._claim
+            self._unreadable.clear()
+        return priority is self._priority
 
     def _put(self, outcome: Outcome) -> None:
         self._of_sources[outcome.kind, outcome.name, outcome.step] = outcome
 
-    def _add_output(self, name: str, tensor: Tensor) -> None:
-        self._witness.introduce(tensor)
+    def _add_output(self, name: str, tensor: Tensor) -> int:
+        self._mode.introduce(tensor)
         whole = tensor.numel() <= self._room
         self._room -= tensor.numel() * whole
-        value, node = self._read(tensor, whole=whole)
+        value, node = self._read(tensor, whole=whole, positions=True)
         # A loss that is kept after the optimizer's step belongs to the step that computed it.
         step = step_of(self.steps, node)
-        self._uses[name, step] += 1
-        name += f" #{self._uses[name, step]}" * (self._uses[name, step] > 1)
-        self._outputs.append(Outcome(Kind.OUTPUT, name, step, node, value))
+        self._outputs.append(self._numbered(Outcome(Kind.OUTPUT, name, step, node, value)))
+        return node
+
+    def _numbered(self, output: Outcome) -> Outcome:
+        name = stem_of(output.name)
+        self._uses[name, output.step] += 1
+        uses = self._uses[name, output.step]
+        return dataclasses.replace(output, name=name + f" #{uses}" * (uses > 1))
 
     def _kept(self, name: str, leaf: object) -> Tensor:
+        if (tensor := self._as_tensor(leaf)) is not None:
+            return tensor
         if isinstance(leaf, Tensor):
-            if leaf.is_meta or private.is_subclass(local(leaf)):
-                raise Error(f"{name} has no plain values to keep. Turn it into an ordinary tensor.")
-            return leaf
+            raise Error(f"{name} has no plain values to keep. Turn it into an ordinary tensor.")
+        raise Error(f"{name} is a {type(leaf).__name__}. Keep tensors, arrays or numbers.")
+
+    def _as_tensor(self, leaf: object) -> Tensor | None:
+        """None if its values cannot be read."""
+        if isinstance(leaf, Tensor):
+            inner = local(leaf)
+            if inner.is_meta or private.is_subclass(inner):
+                return None
+            return leaf if is_readable(leaf) or not private.has_storage(inner) else None
         if isinstance(leaf, str | bytes):
-            text = leaf.encode() if isinstance(leaf, str) else leaf
+            text = leaf.encode(errors="surrogatepass") if isinstance(leaf, str) else leaf
             tensor: Tensor | None = torch.tensor(list(text), dtype=torch.uint8, device="cpu")
         else:
             tensor = pytrees.as_tensor(leaf)
         if tensor is None:
-            raise Error(f"{name} is a {type(leaf).__name__}. Keep tensors, arrays or numbers.")
+            return None
         self._memory.start(tensor)
         # It may have come from any value that was read so far.
-        read_nodes = tuple(read.node for read in self._witness.reads[-1:])
+        read_nodes = tuple(read.node for read in self._mode.reads[-1:])
         behind = self._memory.latest_unshadowed.parents if self._memory.latest_unshadowed else ()
         maker = UnshadowedOp(
             "a number or array made in Python", Place("forward"), read_nodes + behind

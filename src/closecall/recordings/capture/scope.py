@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from closecall.shadow.pytrees import children
 
-_OURS = str(Path(__file__).parents[2]) + os.sep
+_PACKAGE = str(Path(__file__).parents[2]) + os.sep
 # A batch is a small container; a larger one is a data set, and not worth a search.
 _CONTAINER_ITEMS = 64
 
@@ -19,7 +19,7 @@ _CONTAINER_ITEMS = 64
 def users_frame() -> FrameType | None:
     """The innermost frame outside closecall, where the `with` statement stands."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code.co_filename.startswith((_OURS, contextlib.__file__)):
+    while frame and frame.f_code.co_filename.startswith((_PACKAGE, contextlib.__file__)):
         frame = frame.f_back
     return frame
 
@@ -36,7 +36,7 @@ def outermost_module(holds: Callable[[nn.Module], bool], top: FrameType | None) 
     found: dict[int, nn.Module] = {}
     frame: FrameType | None = sys._getframe(1)
     while frame:
-        if not frame.f_code.co_filename.startswith(_OURS):
+        if not frame.f_code.co_filename.startswith(_PACKAGE):
             values = (v for _, v in _variables(frame)) if frame is top else frame.f_locals.values()
             found |= {id(v): v for v in values if issubclass(type(v), nn.Module)}  # type: ignore[misc]
         frame = None if frame is top else frame.f_back

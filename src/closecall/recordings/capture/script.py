@@ -1,88 +1,41 @@
-"""Recording an unchanged script, from its first module call to a limit on steps."""
+"""Recording a window of an unchanged script's steps."""
 
-import gc
+import contextlib
+import dataclasses
 import os
 import runpy
 import sys
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-import torch
 from torch import nn
+from torch.optim import Optimizer
 
-from closecall.recordings.capture.session import Session
+from closecall.recordings.capture.hooks import hooked
+from closecall.recordings.capture.script_steps import ScriptSession, Stop, has_optimizer
 from closecall.recordings.capture.sources import has_weights
 from closecall.recordings.records import Recording
 from closecall.types.errors import Error, SideError
 from closecall.types.wording import count
 
-# Gradients are seldom accumulated over more batches. Beyond that the loop is not training.
-_CALLS_PER_STEP = 64
-# A module without weights may be a transform, which is called for each sample of a batch.
-_SAMPLES_PER_STEP = 4096
 _UNWRITTEN = "No recording was written."
 
 
-class _Stop(BaseException):
-    """Passes through the script's own `except Exception`."""
-
-
-class _ScriptSession(Session):
-    def __init__(self, limit: int) -> None:
-        super().__init__(None)
-        # Imports and loading are no part of the computation, and would take long to observe.
-        self.witness.awake = False
-        self._limit = limit
-        self._calls: Counter[int] = Counter()
-
-    def top_level_call(self, module: nn.Module) -> None:
-        calls = self._calls[id(module)]
-        if has_weights(module):
-            again = calls >= _CALLS_PER_STEP or (calls and not _is_being_trained(module))
-        else:
-            again = calls >= _SAMPLES_PER_STEP
-        if again:
-            self.outcomes.end_step(None, {})
-            self._calls.clear()
-        self._stop_at_the_limit()
-        self._calls[id(module)] += 1
-        self.witness.awake = True
-
-    def step_ended(self) -> None:
-        self._calls.clear()
-        self._stop_at_the_limit()
-
-    def _stop_at_the_limit(self) -> None:
-        if len(self.outcomes.steps) >= self._limit:
-            self.witness.awake = False
-            self._calls.clear()
-            self.notes.append(f"the script was stopped after {count(self._limit, 'step')}")
-            raise _Stop
-
-
-def _is_being_trained(module: nn.Module) -> bool:
-    if not torch.is_grad_enabled():
-        return False
-    weights = set(module.parameters())
-    optimizers = (o for o in gc.get_objects() if issubclass(type(o), torch.optim.Optimizer))
-    groups = (
-        group for optimizer in optimizers for group in vars(optimizer).get("param_groups", ())
-    )
-    return any(not weights.isdisjoint(group["params"]) for group in groups)
-
-
-def run_script(script: Path, arguments: Sequence[str], steps: int) -> Recording:
+def run_script(script: Path, arguments: Sequence[str], steps: int, skip: int) -> Recording:
     """The script runs as `python script` would run it, so this process is not fit for much else."""
     if not script.is_file():
         raise Error(f"There is no file {script}. Give the Python script to record.")
-    session = _ScriptSession(steps)
+    window = _Window(steps, skip)
     sys.argv = [os.fspath(script), *arguments]
     sys.path.insert(0, str(script.resolve().parent))
     try:
-        with session.running():
+        with hooked(window), window.watching:
+            if not skip:
+                window.open()
             runpy.run_path(os.fspath(script), run_name="__main__")
-    except _Stop:
+    except Stop:
         pass
     except SystemExit as ending:
         if ending.code not in (None, 0):
@@ -91,4 +44,60 @@ def run_script(script: Path, arguments: Sequence[str], steps: int) -> Recording:
         raise
     except Exception as error:
         raise SideError(f"{script} raised {type(error).__name__}: {error}. {_UNWRITTEN}") from error
-    return session.finish()
+    if window.session is None or (skip and not window.session.outcomes.found):
+        raise Error(
+            f"{script} ended after {count(window.skipped, 'step')}, so --skip {skip} left none "
+            f"to record. {_UNWRITTEN}"
+        )
+    return dataclasses.replace(window.session.finish(), first_step=skip)
+
+
+class _Window:
+    """Counts the skipped steps, during which no op is observed, and then starts a session."""
+
+    def __init__(self, steps: int, skip: int) -> None:
+        self._steps, self._skip = steps, skip
+        self._updates = 0
+        self._calls: Counter[int] = Counter()
+        self.session: ScriptSession | None = None
+        self.watching = contextlib.ExitStack()
+
+    @property
+    def skipped(self) -> int:
+        return self._updates or max(self._calls.values(), default=0)
+
+    def open(self) -> None:
+        self.session = ScriptSession(self._steps)
+        self.watching.enter_context(self.session.watching())
+
+    def before_call(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        if self.session is None and not self._updates and has_weights(module):
+            if self._calls[id(module)] == self._skip and not has_optimizer(module):
+                self.open()
+            else:
+                self._calls[id(module)] += 1
+        if self.session:
+            self.session.before_call(module, args, kwargs)
+
+    def after_call(self, module: nn.Module, returned: Any) -> None:
+        if self.session:
+            self.session.after_call(module, returned)
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        if self.session:
+            self.session.before_update(optimizer)
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        self._updates += 1
+        if self.session and self._updates > self._skip:
+            self.session.after_update(optimizer)
+            return
+        # Calls were taken for steps if they came before the optimizer was made.
+        self.watching.close()
+        self.session = None
+        if self._updates == self._skip:
+            self.open()
+
+    def on_other_thread(self) -> None:
+        if self.session:
+            self.session.on_other_thread()

@@ -1,4 +1,4 @@
-"""A few numbers that stand for a large tensor, and that any change to it moves.
+"""Random projections, which stand in for a tensor that is too large to store.
 
 A sketch is linear, so the difference of two sketches is the sketch of the difference, and it has
 about the same RMS. The weights are part of the file format: docs/recordings.md defines them.
@@ -25,6 +25,8 @@ _SHIFT = 40_503
 _LARGE = 8191.37
 # Sums of values beyond this could overflow.
 _HUGE = 1e300
+# Their sums take 256 kB.
+_MOST_POSITIONS = 2**14
 # In the last band, which counts what is no ordinary number.
 _NAN, _PLUS_INFINITY, _MINUS_INFINITY = 1.0, 2.0, 4.0
 
@@ -42,6 +44,28 @@ def summarise(real: Tensor, exact: Tensor | None, *, whole: bool) -> Value:
         digest.update(words.contiguous().view(torch.uint8).numpy(force=True).data)
     sketch = None if small else _sketch(real, exact)
     return Value(tuple(real.shape), dtype_name(real.dtype), digest.hexdigest(), kept, sketch)
+
+
+def by_position(numbers: Numbers) -> Numbers | None:
+    """One weighted sum for each row of a matrix, or for each place along the first two axes."""
+    real, exact = numbers
+    shape = real.shape[: min(real.ndim - 1, 2)]
+    if not (real.is_floating_point() and real.numel() and real.ndim > 1):
+        return None
+    if math.prod(shape) > _MOST_POSITIONS:
+        return None
+    sums = []
+    for tensor in (real,) if exact is None else (real, exact):
+        rows = tensor.detach().reshape(math.prod(shape), -1)
+        width = rows.shape[1]
+        weights = _weights().repeat(math.ceil(width / len(_weights())))[:width] / math.sqrt(width)
+        parts = []
+        for block in rows.split(max(_BLOCK // width, 1)):
+            if not (wide := block.cpu().double()).abs().max() < _LARGE:
+                return None
+            parts.append((wide * weights).sum(1))
+        sums.append(torch.cat(parts).view(shape))
+    return Numbers(*sums)
 
 
 def _copy(tensor: Tensor) -> Tensor:

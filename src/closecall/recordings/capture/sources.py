@@ -1,8 +1,10 @@
 """Finding, naming and summarising the tensors that a recorded run starts from."""
 
+import dataclasses
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import FrameType
+from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
@@ -10,14 +12,17 @@ from torch.utils.weak import WeakIdKeyDictionary
 from closecall.backends.torch.discovery import Holdings
 from closecall.recordings.capture import scope
 from closecall.recordings.capture.tensors import Reader, is_readable, local
-from closecall.recordings.records import Role, Source, Value
+from closecall.recordings.records import UNNAMED, Role, Source
 from closecall.shadow import private
 from closecall.shadow.memory import Named
 from closecall.shadow.recording_mode import RecordingMode
 from closecall.shadow.storage import covers_storage
 from closecall.types.graph import Origin, Place
+from closecall.types.precision import is_float
 
 _NOWHERE = Place("forward")
+# Token ids and masks are kept whole up to this many in all, because they show what is padding.
+_WHOLE_INTEGERS = 2**17
 
 
 class Sources:
@@ -25,24 +30,52 @@ class Sources:
         """`frame` has the user's variables. `on_leaf` gets each tensor that may get a gradient."""
         self.found: list[Source] = []
         self.training: dict[str, bool] = {}
+        self.step = 0
         self._frame, self._on_leaf = frame, on_leaf
         self._module_names: dict[int, str] = {}
         self._roots: dict[str, nn.Module] = {}
         self._weight_names = WeakIdKeyDictionary()
+        # Tensor -> its index in `found`.
         self._met = WeakIdKeyDictionary()
+        # A tensor of an optimizer's state -> its key there, and its weight.
+        self._optimizer_state = WeakIdKeyDictionary()
+        self._room = _WHOLE_INTEGERS
         # Inputs and DTensors. FSDP puts stand-ins for the latter into their modules.
         self._held: dict[str, Tensor] = {}
         self._variables: set[int] = set()
         self._uses: Counter[str] = Counter()
-        self.witness = RecordingMode(self._module_names, self._is_new, self._meet, self._drawn)
-        self.reader = Reader(self.witness)
-        self._memory = self.witness.memory
+        self.mode = RecordingMode(self._module_names, self._is_new, self._meet, self._drawn)
+        self.reader = Reader(self.mode)
+        self._memory = self.mode.memory
 
     def name_of(self, module: nn.Module) -> str:
         if id(module) not in self._module_names:
             root = scope.outermost_module(lambda m: module in set(m.modules()), self._frame)
             self._adopt(module if root is None else root)
         return self._module_names[id(module)]
+
+    def name_of_weight(self, weight: Tensor) -> str | None:
+        name: str | None = self._weight_names.get(weight)
+        return name
+
+    def note_modes(self, module: nn.Module) -> None:
+        self.training |= {
+            self._module_names[id(part)]: part.training
+            for part in module.modules()
+            if id(part) in self._module_names
+        }
+
+    def expect_state(self, state: Mapping[Tensor, Any]) -> None:
+        """An optimizer's tensors are named after their weights."""
+        for weight, entries in state.items():
+            for key, tensor in entries.items() if isinstance(entries, dict) else ():
+                if isinstance(tensor, Tensor):
+                    self._optimizer_state[tensor] = key, weight
+
+    def guard(self, tensors: Iterable[Tensor]) -> None:
+        """Keep a copy of these weights, so that a write which no op shows is noticed."""
+        for weight in filter(self._memory.knows, map(local, filter(is_readable, tensors))):
+            self._memory.shadow_of(weight).remember(weight)
 
     def take_arguments(self, arguments: Mapping[str, Tensor]) -> None:
         """What a top-level module is given is an input, unless the recorded code computed it."""
@@ -55,7 +88,7 @@ class Sources:
         for name, tensor in plain.items():
             if tensor in self._met:
                 continue
-            index = start = memory.node_of(tensor, _NOWHERE)
+            index = start = self._node_of(tensor, _NOWHERE)
             while nodes[start].origin in (Origin.VIEW, Origin.MOVED) and nodes[start].parents:
                 start = nodes[start].parents[0]
             computed = nodes[index].live and nodes[start].origin is not Origin.INPUT
@@ -77,10 +110,16 @@ class Sources:
         return found | self._held
 
     def _is_new(self, tensor: Tensor) -> bool:
-        if not self._memory.knows(tensor):
+        if not self._memory.knows(tensor) or self._memory.is_unread_slice(tensor):
             return True
         is_leaf = tensor.requires_grad and tensor.is_leaf
-        if not (is_leaf or tensor in self._weight_names) or tensor in self._met:
+        if (index := self._met.get(tensor)) is not None:
+            if is_leaf and not (source := self.found[index]).trainable:
+                # It was unfrozen after its first use.
+                self.found[index] = dataclasses.replace(source, trainable=True)
+                self._on_leaf(source.name, tensor)
+            return False
+        if not (is_leaf or tensor in self._weight_names):
             return False
         if isinstance(tensor, nn.Parameter) and tensor not in self._weight_names:
             # Its module is being built or initialised.
@@ -99,16 +138,25 @@ class Sources:
         elif (variable := scope.variable_holding(tensor, self._frame)) is not None:
             name = self._unique(variable)
             memory.name([] if known else [Named(name, Origin.INPUT, tensor)])
-            self._add(name, Role.INPUT, tensor, index := memory.node_of(tensor, place))
+            self._add(name, Role.INPUT, tensor, index := self._node_of(tensor, place))
             memory.nodes[index].live |= tensor.requires_grad
             self._variables.add(index)
-        elif memory.nodes[index := memory.node_of(tensor, place)].origin.stored or known:
-            self._add(self._unique("an unnamed tensor"), Role.CONSTANT, tensor, index)
+        elif memory.nodes[index := self._node_of(tensor, place)].origin.stored or known:
+            key, weight = self._optimizer_state.get(tensor, (None, None))
+            owner_name = key and self.name_of_weight(weight)
+            name = f"the optimizer's {key} of {owner_name}" if owner_name else UNNAMED
+            self._add(self._unique(name), Role.CONSTANT, tensor, index)
+
+    def _node_of(self, tensor: Tensor, place: Place) -> int:
+        """Batches that were cut from one tensor before the recording each get their own node."""
+        if self._memory.is_unread_slice(tensor):
+            self._memory.add_slice(tensor, place)
+        return self._memory.node_of(tensor, place)
 
     def _weight_node(self, name: str, weight: Tensor, place: Place) -> int:
         """A weight that was made or loaded inside the recording starts from its real values."""
         memory, origin, tensor = self._memory, _origin(weight), local(weight)
-        node = memory.nodes[memory.node_of(tensor, place)]
+        node = memory.nodes[self._node_of(tensor, place)]
         if not (node.live or node.name == name) and covers_storage(tensor):
             memory.start(tensor)
             memory.written(tensor, "stored", origin, place, (), name=name)
@@ -116,19 +164,21 @@ class Sources:
 
     def _drawn(self, tensor: Tensor, node: int) -> None:
         name = self._unique(self._memory.nodes[node].op)
-        self.found.append(Source(name, Role.DRAW, node, self._value(tensor)))
+        self.found.append(
+            Source(name, Role.DRAW, node, self.reader.read(tensor)[0], step=self.step)
+        )
 
     def _add(self, name: str, role: Role, tensor: Tensor, node: int) -> None:
-        self._met[tensor] = True
+        self._met[tensor] = len(self.found)
         trainable = tensor.requires_grad and tensor.is_leaf
-        self.found.append(Source(name, role, node, self._value(tensor), trainable))
+        whole = role is Role.INPUT and not is_float(tensor) and tensor.numel() <= self._room
+        self._room -= tensor.numel() * whole
+        value, _ = self.reader.read(tensor, whole=whole)
+        self.found.append(Source(name, role, node, value, trainable, step=self.step))
         if role is Role.INPUT or private.is_subclass(tensor):
             self._held[name] = tensor
         if trainable:
             self._on_leaf(name, tensor)
-
-    def _value(self, tensor: Tensor) -> Value:
-        return self.reader.read(tensor)[0]
 
     def _adopt(self, root: nn.Module) -> None:
         """The first model has the names of its own `state_dict`; later ones add their class."""

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from closecall.recordings.capture.sketch import summarise
-from closecall.recordings.records import Value
+from closecall.recordings.capture.sketch import by_position, summarise
+from closecall.recordings.records import Numbers, Value
 from closecall.shadow import private, pytrees
 from closecall.shadow.recording_mode import RecordingMode
 from closecall.types.pieces import Piece, assemble
@@ -34,23 +34,27 @@ def is_readable(value: object) -> bool:
 
 
 class Reader:
-    def __init__(self, witness: RecordingMode) -> None:
-        self._witness = witness
+    def __init__(self, mode: RecordingMode) -> None:
+        self._mode = mode
         self._pieces: dict[object, Piece] = {}
 
-    def read(self, tensor: Tensor, *, whole: bool = False) -> tuple[Value, int]:
-        """The value and its node."""
+    def read(
+        self, tensor: Tensor, *, whole: bool = False, positions: bool = False
+    ) -> tuple[Value, int]:
+        """The value and its node. The flags ask for those forms beside a sketch."""
         with private.unwatched(), torch.no_grad():
-            found = self._witness.result(local(tensor))
+            found = self._mode.result(local(tensor))
             assert found.node is not None
             real = pytrees.dense(found.real)
-            exact = None if self._witness.memory.nodes[found.node].origin.stored else found.exact
-            if (piece := self._piece(tensor)) is None or len(piece.group) == 1:
-                return summarise(real, exact, whole=whole), found.node
-            # Sketches are linear, so those of the parts, each laid into zeros, add up.
-            exact = None if exact is None else assemble([(piece, exact)])
-            value = summarise(assemble([(piece, real)]), exact, whole=whole)
-            return dataclasses.replace(value, group=piece.group), found.node
+            exact = None if self._mode.memory.nodes[found.node].origin.stored else found.exact
+            group: tuple[int, ...] = ()
+            if (piece := self._piece(tensor)) is not None and len(piece.group) > 1:
+                # Sketches are linear, so those of the parts, each laid into zeros, add up.
+                exact = None if exact is None else assemble([(piece, exact)])
+                real, group = assemble([(piece, real)]), piece.group
+            value = summarise(real, exact, whole=whole)
+            sums = by_position(Numbers(real, exact)) if positions and not value.whole else None
+            return dataclasses.replace(value, group=group, positions=sums), found.node
 
     def _piece(self, tensor: Tensor) -> Piece | None:
         """Remembered, because a script may have closed its process group by the last read."""

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from closecall.host.atomic import write_atomically
+from closecall.recordings.records import VERSION
 from closecall.types.errors import Error
 
-VERSION = 1
 _FORMAT = "closecall-recording"
 _MANIFEST = "manifest"
 # Safetensors puts the metadata first, so even a file that was cut short can be told by it.
@@ -38,9 +38,14 @@ def is_recording(path: Path) -> bool:
 
 
 def pack(path: Path, manifest: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    """Write the manifest and the tensors, atomically."""
     text = json.dumps(manifest, allow_nan=False, separators=(",", ":")).encode()
     tensors = tensors | {_MANIFEST: torch.frombuffer(bytearray(text), dtype=torch.uint8)}
-    metadata = {"format": _FORMAT, "version": str(VERSION), "sha256": _checksum(tensors)}
+    metadata = {
+        "format": _FORMAT,
+        "version": str(manifest.get("version", 1)),
+        "sha256": _checksum(tensors),
+    }
     write_atomically(path, safetensors.torch.save(tensors, metadata))
 
 

@@ -1,14 +1,15 @@
-"""From a file to a recording. Nothing in the file is taken on trust."""
+"""From a file to a recording. msgspec checks the types, and this checks that the parts fit."""
 
 import math
+from collections.abc import Iterable
 from pathlib import Path
-from typing import cast, get_args
 
+import msgspec
 import torch
 from torch import Tensor
 
 from closecall.recordings.files.container import Damage, unpack
-from closecall.recordings.files.fields import Fields
+from closecall.recordings.files.manifest import Manifest, NodeRow, Number, Scalar, ValueRow
 from closecall.recordings.records import (
     ORIGIN_NAMES,
     SKETCH_BANDS,
@@ -17,13 +18,14 @@ from closecall.recordings.records import (
     Outcome,
     Rank,
     Recording,
-    Role,
+    Schedule,
     Source,
     Step,
     Value,
+    step_of,
 )
+from closecall.types.coverage import Gap
 from closecall.types.errors import Error
-from closecall.types.finding import Phase
 from closecall.types.graph import Fingerprint, Node, Origin, Place, Read
 from closecall.types.precision import precision_of
 from closecall.types.trace import Kind
@@ -36,145 +38,172 @@ Tensors = dict[str, Tensor]
 
 def read_recording(path: Path) -> Recording:
     try:
-        manifest, tensors = unpack(path)
-        return _recording(Fields(manifest, "the manifest"), tensors)
-    except Damage as damage:
+        data, tensors = unpack(path)
+        return _recording(msgspec.convert(data, Manifest), tensors)
+    except (Damage, msgspec.ValidationError, UnicodeError) as damage:
         raise Error(f"{path} is damaged: {damage}. Copy it again, or record it again.") from None
 
 
-def _recording(top: Fields, tensors: Tensors) -> Recording:
-    rows = top.records("nodes")
-    nodes = _nodes(rows, [_place(f, i) for i, f in enumerate(top.records("places"))], tensors)
-    steps = [
-        Step(
-            f.number("end", len(nodes) + 1),
-            f.optional("optimizer", str),
-            f.mapping("settings", str),
-        )
-        for f in top.records("steps")
-    ]
-    ends = [step.end for step in steps]
-    if ends != sorted(ends) or ends[-1:] != [len(nodes)]:
-        raise top.wrong("steps")
-    sources = [
-        Source(
-            f.get("name", str),
-            Role(f.choice("role", set(Role))),
-            f.number("node", len(nodes)),
-            _value(f, f"sources.{index}", tensors),
-            f.get("trainable", bool),
-        )
-        for index, f in enumerate(top.records("sources"))
-    ]
-    outcomes = [
-        Outcome(
-            Kind(f.choice("kind", set(Kind))),
-            f.get("name", str),
-            f.number("step", len(steps)),
-            f.number("node", len(nodes)),
-            _value(f, f"results.{index}", tensors),
-        )
-        for index, f in enumerate(top.records("results"))
-    ]
-    names = {source.name for source in sources}
-    if not outcomes or any(o.kind is not Kind.OUTPUT and o.name not in names for o in outcomes):
-        raise top.wrong("results")
-    if not precision_of(declared := top.get("declared", str)).roundoff:
-        raise top.wrong("declared")
-    world_size = top.number("world_size")
+def _require(condition: object, what: str) -> None:
+    if not condition:
+        raise Damage(f"its {what} do not fit the rest")
+
+
+def _require_below(indices: Iterable[int | None], limit: int, what: str) -> None:
+    _require(all(index is None or index < limit for index in indices), what)
+
+
+def _recording(manifest: Manifest, tensors: Tensors) -> Recording:
+    nodes, steps = _nodes(manifest, tensors), _steps(manifest, tensors)
+    held = (*manifest.sources, *manifest.results)
+    _require_below((row.node for row in held), len(nodes), "sources or results")
+    _require_below(
+        [*(s.step for s in manifest.sources), *(r.step for r in manifest.results)],
+        len(steps),
+        "steps",
+    )
+    _require_below((*manifest.losses, *(r.node for r in manifest.reads)), len(nodes), "reads")
+    _require_below((read.time for read in manifest.reads), len(nodes) + 1, "reads")
+    _require_below([manifest.rank], manifest.world_size, "rank and world size")
+    _require(precision_of(manifest.declared).rounds, "declared dtypes")
+    names = {source.name for source in manifest.sources}
+    _require(all(r.kind is Kind.OUTPUT or r.name in names for r in manifest.results), "results")
     return Recording(
-        environment=top.mapping("environment", str),
+        environment=manifest.environment,
         nodes=nodes,
-        sources=sources,
-        outcomes=outcomes,
+        sources=[
+            Source(
+                *(row.name, row.role, row.node, _value(row, f"sources.{index}", tensors)),
+                trainable=row.trainable,
+                step=step_of(steps, row.node) if row.step is None else row.step,
+                evaluation=row.evaluation,
+            )
+            for index, row in enumerate(manifest.sources)
+        ],
+        outcomes=[
+            Outcome(
+                *(row.kind, row.name, row.step, row.node, _value(row, f"results.{index}", tensors)),
+                evaluation=row.evaluation,
+            )
+            for index, row in enumerate(manifest.results)
+        ],
         steps=steps,
-        jumps=frozenset(i for i, row in enumerate(rows) if "jumps" in row.data["flags"]),
-        flipped=frozenset(i for i, row in enumerate(rows) if "flipped" in row.data["flags"]),
-        reads=tuple(
-            Read(f.number("node", len(nodes)), f.number("time", len(nodes) + 1))
-            for f in top.records("reads")
-        ),
-        declared=declared,
-        training=top.mapping("training", bool),
-        uncompiled=top.get("uncompiled", bool),
-        other_threads=top.get("other_threads", bool),
-        notes=top.several("notes", str),
-        rank=Rank(top.number("rank", world_size), world_size, top.get("launch", str)),
+        jumps=frozenset(i for i, row in enumerate(manifest.nodes) if "jumps" in row.flags),
+        flipped=frozenset(i for i, row in enumerate(manifest.nodes) if "flipped" in row.flags),
+        diverged={i: row.diverged for i, row in enumerate(manifest.nodes) if row.diverged},
+        reads=tuple(Read(row.node, row.time) for row in manifest.reads),
+        losses=manifest.losses,
+        first_step=manifest.first_step,
+        stopped=manifest.stopped,
+        gaps=tuple(Gap(row.what, row.advice) for row in manifest.gaps),
+        declared=manifest.declared,
+        training=manifest.training,
+        uncompiled=manifest.uncompiled,
+        other_threads=manifest.other_threads,
+        notes=manifest.notes,
+        rank=Rank(manifest.rank, manifest.world_size, manifest.launch),
+        version=manifest.version,
     )
 
 
-def _place(fields: Fields, index: int) -> Place:
-    return Place(
-        phase=cast(Phase, fields.choice("phase", get_args(Phase))),
-        module=fields.optional("module", str),
-        function=fields.optional("function", str),
-        source=fields.optional("source", str),
-        call_path=index,
-        autograd_node=fields.optional("autograd_node", str),
-    )
+def _steps(manifest: Manifest, tensors: Tensors) -> list[Step]:
+    ends = [row.end for row in manifest.steps]
+    _require(ends == sorted(ends) and ends[-1] == len(manifest.nodes), "steps")
+    _require_below((row.schedule for row in manifest.steps), len(manifest.schedules), "schedules")
+    schedules = []
+    for index, entry in enumerate(manifest.schedules):
+        rates = tensors.get(f"schedules.{index}.rates", torch.empty(0))
+        _require(rates.ndim == 2 and rates.dtype is torch.float64, "learning rates")
+        schedules.append(Schedule(entry.kind, entry.settings, rates, entry.idle))
+    steps = []
+    for row in manifest.steps:
+        if schedule := None if row.schedule is None else schedules[row.schedule]:
+            rows, columns = schedule.rates.shape
+            _require(row.position < rows and columns == len(row.groups), "learning rates")
+        steps.append(
+            Step(
+                row.end, row.optimizer, row.settings, row.groups, row.state, schedule, row.position
+            )
+        )
+    return steps
 
 
-def _nodes(rows: list[Fields], places: list[Place], tensors: Tensors) -> list[Node]:
+def _nodes(manifest: Manifest, tensors: Tensors) -> list[Node]:
+    rows = manifest.nodes
+    places = [
+        Place(row.phase, row.module, row.function, row.source, index, row.autograd_node)
+        for index, row in enumerate(manifest.places)
+    ]
     sums = _tensor(tensors, "nodes.sums", torch.float64, (len(rows), 6))
     if (sums[:, [1, 2, 4]] < 0).any():
         raise Damage("a sum of magnitudes is negative")
-    lengths = [row.number("sample") for row in rows]
-    samples = _tensor(tensors, "nodes.samples", torch.float64, (sum(lengths),)).split(lengths)
+    lengths = [row.sample for row in rows]
+    samples = _tensor(tensors, "nodes.samples", torch.float64, (sum(lengths),)).numpy()
     nodes: list[Node] = []
+    start = 0
     for index, (row, measured) in enumerate(zip(rows, sums.tolist(), strict=True)):
+        _require(_fits(row, index, len(places)), f"node {index}'s fields")
         total, magnitude, energy, ordering, error, kernel_error = measured
-        numel, flags = row.number("numel"), row.several("flags", str)
         node = Node(
-            op=row.get("op", str),
-            origin=_ORIGINS[row.choice("origin", _ORIGINS)],
-            place=places[row.number("place", len(places))],
-            parents=row.numbers("parents", index),
-            shape=row.numbers("shape"),
-            strides=row.numbers("strides"),
-            precision=precision_of(row.get("dtype", str)),
-            fingerprint=Fingerprint(
-                numel, total, magnitude, energy, row.number("extremes", numel + 1)
-            ),
+            op=row.op,
+            origin=_ORIGINS[row.origin],
+            place=places[row.place],
+            parents=row.parents,
+            shape=row.shape,
+            strides=row.strides,
+            precision=precision_of(row.dtype),
+            fingerprint=Fingerprint(row.numel, total, magnitude, energy, row.extremes),
             ordering=ordering,
-            bits=int(row.hexadecimal("bits", 16), 16),
+            bits=int(row.bits, 16),
             error=error,
-            sample=samples[index].numpy().tobytes(),
-            settings=tuple((k, _setting(v, row)) for k, v in row.get("settings", dict).items()),
-            output=row.number("output"),
-            name=row.optional("name", str),
-            forward_index=row.optional_number("forward_index", index + 1),
-            overwrites=row.optional_number("overwrites", index),
-            partial="partial" in flags,
-            flips=row.number("flips"),
+            sample=samples[start : (start := start + row.sample)].tobytes(),
+            settings=tuple((name, _setting(value)) for name, value in row.settings.items()),
+            output=row.output,
+            name=row.name,
+            forward_index=row.forward_index,
+            overwrites=row.overwrites,
+            partial="partial" in row.flags,
+            flips=row.flips,
             kernel_error=kernel_error,
-            kernel_wrong="kernel_wrong" in flags,
-            from_input="from_input" in flags,
-            live="live" in flags,
+            kernel_wrong="kernel_wrong" in row.flags,
+            tf32=row.tf32,
+            from_input="from_input" in row.flags,
+            live="live" in row.flags,
         )
-        if node.origin is Origin.VIEW and not node.parents:
-            raise row.wrong("parents")
         if node.origin is Origin.VIEW and nodes[node.parents[0]].fingerprint == node.fingerprint:
             node.sample = node.sample or nodes[node.parents[0]].sample
-        if len(node.shape) != len(node.strides) or lengths[index] % 2:
-            raise row.wrong("strides or sample")
         nodes.append(node)
     return nodes
 
 
-def _setting(value: object, row: Fields, *, nested: bool = False) -> object:
-    if isinstance(value, list) and not nested:
-        return tuple(_setting(part, row, nested=True) for part in value)
-    if not isinstance(value, dict | list):
+def _fits(row: NodeRow, index: int, places: int) -> bool:
+    """A node may refer only to earlier ones."""
+    earlier = row.parents if row.overwrites is None else (*row.parents, row.overwrites)
+    return (
+        row.origin in _ORIGINS
+        and (_ORIGINS[row.origin] is not Origin.VIEW or bool(row.parents))
+        and all(other < index for other in earlier)
+        and (row.forward_index or 0) <= index
+        and row.place < places
+        and row.extremes <= row.numel
+        and len(row.shape) == len(row.strides)
+    )
+
+
+def _setting(value: Scalar | list[Scalar]) -> object:
+    if isinstance(value, list):
+        return tuple(map(_setting, value))
+    if not isinstance(value, Number):
         return value
-    text = Fields(value, row.where).get("number", str)
     try:
-        return complex(text) if "j" in text else float(text)
+        return complex(value.number) if "j" in value.number else float(value.number)
     except ValueError:
-        raise row.wrong("settings") from None
+        raise Damage("an op's setting is no number") from None
 
 
-def _value(fields: Fields, prefix: str, tensors: Tensors) -> Value:
-    shape, dtype = fields.numbers("shape"), fields.dtype("dtype")
+def _value(row: ValueRow, prefix: str, tensors: Tensors) -> Value:
+    if not isinstance(dtype := vars(torch).get(row.dtype), torch.dtype):
+        raise Damage(f"{prefix} has an unknown dtype")
 
     def numbers(form: str, shape: tuple[int, ...], dtype: torch.dtype) -> Numbers:
         real, exact = (f"{prefix}.{form}.{part}" for part in Numbers._fields)
@@ -184,13 +213,16 @@ def _value(fields: Fields, prefix: str, tensors: Tensors) -> Value:
             _tensor(tensors, exact, wide, shape) if exact in tensors else None,
         )
 
-    small = math.prod(shape) <= SKETCH_WIDTH
-    whole = numbers("whole", shape, dtype) if small or f"{prefix}.whole.real" in tensors else None
-    found = tensors.get(f"{prefix}.sketch.real")
-    bands = 1 if found is not None and found.numel() == SKETCH_WIDTH else SKETCH_BANDS
-    sketch = None if small else numbers("sketch", (bands * SKETCH_WIDTH,), torch.float64)
-    digest, group = fields.hexadecimal("digest", 64), fields.numbers("group")
-    return Value(shape, dtype_name(dtype), digest, whole, sketch, group)
+    shape, whole, sketch, positions = row.shape, None, None, None
+    if math.prod(shape) <= SKETCH_WIDTH or f"{prefix}.whole.real" in tensors:
+        whole = numbers("whole", shape, dtype)
+    if math.prod(shape) > SKETCH_WIDTH:
+        found = tensors.get(f"{prefix}.sketch.real")
+        bands = 1 if found is not None and found.numel() == SKETCH_WIDTH else SKETCH_BANDS
+        sketch = numbers("sketch", (bands * SKETCH_WIDTH,), torch.float64)
+    if f"{prefix}.positions.real" in tensors:
+        positions = numbers("positions", shape[:-1][:2], torch.float64)
+    return Value(shape, dtype_name(dtype), row.digest, whole, sketch, positions, row.group)
 
 
 def _tensor(tensors: Tensors, name: str, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:

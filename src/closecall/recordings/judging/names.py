@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from pathlib import PurePath
 
-from closecall.recordings.records import Recording, Role
+from closecall.recordings.records import UNNAMED, Recording, stem_of
 
 _NUMBERED = re.compile(r" #(\d+)(?=\.|$)")
 _ENDINGS = {1: "st", 2: "nd", 3: "rd"}
@@ -15,7 +15,7 @@ def with_plain_names(recording: Recording) -> Recording:
     """`x #3` becomes `x (3rd)`, and a tensor without a name is known by the line that read it."""
     names, uses = dict[str, str](), Counter[str]()
     for source in recording.sources:
-        if source.role is Role.CONSTANT and source.name not in names:
+        if stem_of(source.name) == UNNAMED and source.name not in names:
             line = recording.nodes[source.node].place.source
             name = f"the constant at {PurePath(line).name}" if line else "a constant"
             uses[name] += 1
