@@ -1,5 +1,6 @@
 """Sweeps whose cells run in other processes."""
 
+import contextlib
 import functools
 import json
 import os
@@ -14,11 +15,20 @@ import pytest
 import torch
 
 import closecall
+from closecall.host.flags import read_flags
+from closecall.host.global_state import seeded_and_restored
 from tests.sweep import cases
 
 slow = pytest.mark.slow
 # Ample on a busy machine, and never reached unless something is broken.
 PATIENCE = 120
+LOOPBACK = {
+    "host": "127.0.0.1",
+    "dashboard_address": "127.0.0.1:0",
+    "worker_dashboard_address": "127.0.0.1:0",
+    "threads_per_worker": 1,
+    "processes": True,
+}
 
 
 def wait_for(condition):
@@ -40,20 +50,41 @@ def is_running(pid):
     return True
 
 
+@contextlib.contextmanager
+def unusual_flags():
+    with seeded_and_restored(0):
+        torch.backends.mkldnn.enabled = False
+        torch.backends.mha.set_fastpath_enabled(False)
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
+        torch.backends.cuda.matmul.allow_fp16_accumulation = True
+        yield read_flags()
+
+
+@slow
+def test_the_callers_flags_reach_a_dask_worker(tmp_path):
+    distributed = pytest.importorskip("distributed")
+    with (
+        distributed.LocalCluster(n_workers=1, local_directory=str(tmp_path), **LOOPBACK) as cluster,
+        distributed.Client(cluster) as client,
+        unusual_flags() as flags,
+    ):
+        result = closecall.sweep(
+            lambda n: cases.pair(read_flags() != flags), {"n": [1]}, executor=client.get_executor()
+        )
+    assert result.passed, result
+
+
 def test_a_closure_runs_in_one_worker_with_the_callers_settings():
     here = os.getpid()
 
     def case(n):
         assert os.getpid() != here
-        assert not torch.backends.mkldnn.enabled
+        assert read_flags() == flags
         print("chatter")
         return cases.pair(n > 1)
 
-    torch.backends.mkldnn.enabled = False
-    try:
+    with unusual_flags() as flags:
         result = closecall.sweep(case, {"n": range(4)})
-    finally:
-        torch.backends.mkldnn.enabled = True
     assert result.conditions == {"different": "n >= 2", "identical": "n <= 1"}, str(result)
 
 
@@ -165,16 +196,8 @@ def test_a_dask_cluster_that_loses_a_worker(case_file, tmp_path):
     distributed = pytest.importorskip("distributed")
     log, killed = tmp_path / "log", []
     path = case_file("logged", {"size": range(40), "log": [str(log)]})
-    loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with (
-        distributed.LocalCluster(
-            n_workers=2,
-            threads_per_worker=1,
-            processes=True,
-            worker_dashboard_address="127.0.0.1:0",
-            local_directory=str(tmp_path),
-            **loopback,
-        ) as cluster,
+        distributed.LocalCluster(n_workers=2, local_directory=str(tmp_path), **LOOPBACK) as cluster,
         distributed.Client(cluster) as client,
     ):
         victim = min(client.run(os.getpid).values())

@@ -78,12 +78,13 @@ def test_a_fault_from_a_late_call_on_is_named_although_it_is_below_the_noise():
     assert place(report) == ("different", 9, "forward", "act")
 
 
-def test_thorough_sees_what_the_plain_check_cannot():
-    model = net(Tanh(lambda self, x, y: y * 0.5))
-    once = Tanh(lambda self, x, y: y * (0.5 + 2**-30 * (self.calls == 5)))
-    candidate = rewritten(model, act=once)
-    assert any("thorough=True" in note for note in train(model, candidate).notes)
-    assert place(train(model, candidate, thorough=True)) == ("different", 4, "forward", "act")
+def test_thorough_sees_a_fault_of_one_step_that_changes_no_op_and_no_scalar():
+    model = net(Tanh(lambda self, x, y: y + (x > 1e9) * 2**-30))
+    candidate = rewritten(model, act=Tanh(lambda self, x, y: y + (x > 1e3) * 2**-30))
+    batches = data()
+    batches[4][0][0] *= 1e6
+    assert any("thorough=True" in note for note in train(model, candidate, data()).notes)
+    assert place(train(model, candidate, batches, thorough=True))[:3] == ("different", 4, "forward")
 
 
 def test_a_weight_cached_at_the_first_call_is_stale_at_the_second():
@@ -217,11 +218,11 @@ def test_parameters_that_cannot_be_paired_are_no_pass():
 
 def test_autocast_in_a_plain_function_is_rounding():
     model = net()
-    twin = copy.deepcopy(model)
+    port = copy.deepcopy(model)
 
     def mixed(x):
         with torch.autocast("cpu", torch.bfloat16):
-            return twin(x)
+            return port(x)
 
     assert train(model, mixed).verdict == "rounding"
 

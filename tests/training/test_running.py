@@ -15,25 +15,26 @@ from closecall.comparison.cases import run_case
 from tests.training.setups import classify, data, net, place, rewritten, sgd, train
 
 
-def twins():
+def copies():
     model = net()
     return model, copy.deepcopy(model)
 
 
 def test_a_loader_is_started_over():
     loader = DataLoader(TensorDataset(*data(1)[0]), batch_size=5, shuffle=True)
-    assert "7 steps" in str(train(*twins(), loader, steps=7))
+    assert "7 steps" in str(train(*copies(), loader, steps=7))
 
 
 def test_a_generator_is_not_read_ahead():
     source = (batch for batch in data(5))
-    assert "3 steps" in str(train(*twins(), source, steps=3))
+    assert "3 steps" in str(train(*copies(), source, steps=3))
     assert len(list(source)) == 2
 
 
 def test_a_generator_that_runs_out_is_not_passed_over_in_silence():
-    report = train(*twins(), iter(data(2)), steps=9)
-    assert "ran out after 2 steps of the 9" in report.notes[0]
+    report = train(*copies(), iter(data(2)), steps=9)
+    assert report.verdict == "inconclusive"
+    assert "ran out after 2 steps of the 9" in report.to_dict()["unchecked"][0]
 
 
 def test_a_loss_may_consume_its_batch():
@@ -53,7 +54,7 @@ def interrupting(after):
 
 @pytest.mark.parametrize("after", [0, 3])
 def test_ctrl_c_is_never_a_pass(after):
-    report = train(*twins(), interrupting(after))
+    report = train(*copies(), interrupting(after))
     assert (report.verdict, report.passed) == ("inconclusive", False)
     assert ("3 steps" if after else "first step") in str(report)
 
@@ -140,6 +141,16 @@ def failing_loader():
         (lambda m: {"optimizer": lambda _: sgd(m.parameters())}, "parameters of the reference"),
         (lambda m: {"optimizer": lambda p: torch.optim.SGD(p, -1)}, "optimizer= raised"),
         (lambda m: {"optimizer": torch.optim.LBFGS}, "needs no closure"),
+        (lambda m: {"scheduler": 0.1}, "scheduler is a float"),
+        (lambda m: {"scheduler": lambda _: 3}, "scheduler= returned a int"),
+        (lambda m: {"scheduler": torch.optim.lr_scheduler.ReduceLROnPlateau}, "needs an argument"),
+        (lambda m: {"scaler": torch.amp.GradScaler("cpu")}, "scaler is a GradScaler"),
+        (lambda m: {"scaler": lambda s=torch.amp.GradScaler("cpu"): s}, "same object twice"),  # noqa: B008
+        (lambda m: {"clip": 0}, "clip is 0"),
+        (lambda m: {"accumulate": 0}, "accumulate is 0"),
+        (lambda m: {"accumulate": (2, 3)}, "must divide"),
+        (lambda m: {"accumulate": 7}, "has only 6"),
+        (lambda m: {"accumulate": (1, 2), "batches": [torch.ones(2, n) for n in (1, 2)]}, "Pad it"),
         (lambda m: {"candidate": nn.Linear}, "the class Linear"),
         (lambda m: {"candidate": nn.Tanh()}, "nothing can train"),
         (lambda m: {"candidate": nn.LazyLinear(4)}, "no values yet"),
@@ -147,6 +158,6 @@ def failing_loader():
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_input(change, message):
-    reference, candidate = twins()
+    reference, candidate = copies()
     with pytest.raises(closecall.Error, match=message):
         train(**{"reference": reference, "candidate": candidate} | change(reference))

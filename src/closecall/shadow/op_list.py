@@ -63,7 +63,8 @@ class OpList(private.TorchDispatchMode):
         kwargs = kwargs or {}
         # The body of a higher-order op, such as `cond`, is a function that has no text to compare.
         self._complete &= isinstance(func, private.Op)
-        if not self._complete:
+        # The profiler's marks compute nothing, and their text holds an address.
+        if not self._complete or func.namespace == "profiler":
             return func(*args, **kwargs)
         call = str(func), map_tensors(self._origin, (args, *kwargs.items()))
         self._hash.update(repr(call).encode())

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from closecall.comparison.cases import CASE_MODULE, load_case_file
+from closecall.host.flags import Flags, apply_flags, changed_flags
 from closecall.sweeps.grid import Grid
 from closecall.sweeps.pool import Lease, leased
 from closecall.types.errors import Error
@@ -24,29 +25,6 @@ from closecall.workers.worker import Worker
 # Importing torch takes a few seconds, and on a busy machine many. That is no cell's fault.
 SECONDS_TO_START = 60.0
 _OP_DEFINITIONS = (torch.library.CustomOpDef, torch.library.Library)  # type: ignore[attr-defined]
-# The caller's settings that a worker takes over: how to read each, set it, and its default.
-_FLAGS: dict[str, tuple[Callable[[], Any], Callable[[Any], Any], Any]] = {
-    "threads": (torch.get_num_threads, torch.set_num_threads, None),
-    "dtype": (torch.get_default_dtype, torch.set_default_dtype, torch.float32),
-    "device": (torch.get_default_device, torch.set_default_device, torch.device("cpu")),
-    "grad": (torch.is_grad_enabled, torch.set_grad_enabled, True),
-    "deterministic": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode, 0),
-    "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest"),
-    **{
-        f"{owner}.{name}": (
-            functools.partial(getattr, getattr(torch.backends, owner), name),
-            functools.partial(setattr, getattr(torch.backends, owner), name),
-            default,
-        )
-        for owner, name, default in (
-            ("mkldnn", "enabled", True),
-            ("cudnn", "enabled", True),
-            ("cudnn", "benchmark", False),
-            ("cudnn", "deterministic", False),
-            ("cudnn", "allow_tf32", True),
-        )
-    },
-}
 
 
 @dataclass(frozen=True)
@@ -70,7 +48,7 @@ class Payload:
     case_file: str | None
     # Modules to import first, for the ops that they register.
     imports: tuple[str, ...]
-    flags: Mapping[str, Any]
+    flags: Flags
 
 
 class _InWorker(Process):
@@ -97,11 +75,7 @@ def make_payload(setup: Setup) -> Payload:
         # An import hook may still find them.
         packed = pack(setup)
     case_file = sys.modules.get(CASE_MODULE) if CASE_MODULE.encode() in packed else None
-    flags: dict[str, Any] = {}
-    for name, (get, _, default) in _FLAGS.items():
-        # The TF32 getters raise once a program has mixed the old and the new API.
-        with contextlib.suppress(RuntimeError):
-            flags |= {} if get() == default else {name: get()}
+    flags = changed_flags()
     if any("THREAD" in name.upper() for name in setup.grid.variables):
         del flags["threads"]
     path = tuple(str(Path(entry).absolute()) for entry in sys.path)
@@ -149,8 +123,7 @@ def forget_compiled_code() -> None:
 def _unpack(payload: Payload) -> None:
     global received, unpacking
     sys.path[:] = dict.fromkeys([*payload.path, *sys.path])
-    for name, value in payload.flags.items():
-        _FLAGS[name][1](value)
+    apply_flags(payload.flags)
     unpacking = True
     for name in payload.imports:
         # If the case really needs one that fails, unpickling says so.

@@ -24,7 +24,7 @@ from closecall.sweeps.conditions.axes import Spot
 from closecall.sweeps.conditions.outcomes import Remarks
 from closecall.sweeps.payload import Setup
 from closecall.sweeps.pool import leased
-from closecall.sweeps.switches import Settings, SwitchedSide, changed_flags, switched_job
+from closecall.sweeps.switches import Settings, SwitchedSide, flag_switches, switched_job
 from closecall.types.coverage import Gap
 from closecall.types.errors import SideError
 from closecall.types.precision import ONE_SEED_ROUNDOFFS
@@ -62,7 +62,7 @@ def open_here(
     opening = _kept(setup, role, given, job) if type(given) is Process else None
     with opening or open_side(role, given, job) as side:
         gaps = []
-        names = changed_flags(settings, setup.grid.settings(None))
+        names = flag_switches(settings, setup.grid.settings(None))
         if names and not isinstance(side, TorchSide):
             what = f"{', '.join(names)} cannot reach the {role}, which runs outside torch"
             gaps.append(Gap(what, "vary that runtime's own settings, in the case or with env="))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from closecall.backends.job import Job
+from closecall.host.flags import Flags, apply_flags
 from closecall.host.global_state import seeded_and_restored
 from closecall.shadow import pytrees
 from closecall.types.coverage import Gap
@@ -18,12 +19,6 @@ from closecall.types.errors import Error
 from closecall.types.trace import Capability, RunRequest, Side, Trace
 
 Settings = Mapping[str, Any]
-
-
-def _set_tf32(on: bool) -> None:
-    torch.set_float32_matmul_precision("high" if on else "highest")
-    torch.backends.cudnn.allow_tf32 = on
-
 
 # The usual value comes first, because the reference keeps it.
 _VALUES: dict[str, tuple[Any, ...]] = {
@@ -37,12 +32,16 @@ _VALUES: dict[str, tuple[Any, ...]] = {
     "tf32": (False, True),
 }
 _GPU_ONLY = ("cudnn_benchmark", "tf32")
-_SETTERS: dict[str, Callable[[Any], object]] = {
-    "threads": torch.set_num_threads,
-    "onednn": lambda on: setattr(torch.backends.mkldnn, "enabled", on),
-    "deterministic": torch.use_deterministic_algorithms,
-    "cudnn_benchmark": lambda on: setattr(torch.backends.cudnn, "benchmark", on),
-    "tf32": _set_tf32,
+# Switch -> the flags of torch that a value of it stands for.
+_AS_FLAGS: dict[str, Callable[[Any], Flags]] = {
+    "threads": lambda count: {"threads": count},
+    "onednn": lambda on: {"mkldnn": on},
+    "deterministic": lambda on: {"deterministic algorithms": on},
+    "cudnn_benchmark": lambda on: {"cudnn.benchmark": on},
+    "tf32": lambda on: {
+        "float32 matmul precision": "high" if on else "highest",
+        "cudnn.allow_tf32": on,
+    },
 }
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -86,8 +85,8 @@ def _checked(name: str, given: Iterable[Any]) -> tuple[Any, ...]:
 @contextlib.contextmanager
 def switched(settings: Settings) -> Iterator[None]:
     with seeded_and_restored(0), contextlib.ExitStack() as stack:
-        for name in settings.keys() & _SETTERS.keys():
-            _SETTERS[name](settings[name])
+        for name in settings.keys() & _AS_FLAGS.keys():
+            apply_flags(_AS_FLAGS[name](settings[name]))
         if settings.get("grad_mode") == "inference":
             stack.enter_context(torch.inference_mode())
         elif "grad_mode" in settings:
@@ -115,9 +114,9 @@ def has_gradients(settings: Settings) -> bool:
     return bool(settings.get("grad_mode", "grad") == "grad")
 
 
-def changed_flags(settings: Settings, usual: Settings) -> list[str]:
+def flag_switches(settings: Settings, usual: Settings) -> list[str]:
     """The switches that differ from `usual` and are flags of this process's torch."""
-    return [name for name in settings if name in _SETTERS and settings[name] != usual[name]]
+    return [name for name in settings if name in _AS_FLAGS and settings[name] != usual[name]]
 
 
 def switched_job(job: Job, settings: Settings, skipped: list[str]) -> Job:

@@ -1,24 +1,23 @@
 """Two models, or two optimizers, over many steps."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from closecall.align.names import Names
-from closecall.comparison.arguments import make_job
+from closecall.comparison.arguments import make_job, make_options
 from closecall.host.global_state import seeded_and_restored
 from closecall.host.progress import Progress
-from closecall.judge.comparison import Options
 from closecall.report.report import Report
-from closecall.training.batches import Batches
+from closecall.training.batches import Batches, StepInput
 from closecall.training.conclusion import conclude
 from closecall.training.lockstep import Lockstep
 from closecall.training.log import Log
 from closecall.training.models import Loss, Model
-from closecall.training.optimizers import Factory
+from closecall.training.recipe import Factory, PerSide, make_recipes
 from closecall.types.errors import Error, SideError
-from closecall.types.roles import ROLES
+from closecall.types.roles import CANDIDATE, REFERENCE, ROLES
 
 # Keeps the draws of one seed's steps from being those of the next seed's.
 _SEEDS_APART = 1_000_003
@@ -30,14 +29,18 @@ def compare_training(
     batches: Iterable[Any],
     *,
     loss: Loss,
-    optimizer: Factory | tuple[Factory, Factory],
+    optimizer: PerSide[Factory],
+    scheduler: PerSide[Factory | None] = None,
+    accumulate: PerSide[int] = 1,
+    clip: PerSide[float | Factory | None] = None,
+    scaler: PerSide[Factory | None] = None,
     steps: int | None = None,
     names: Names | None = None,
     min_effect: float = 0.0,
     seed: int = 0,
     thorough: bool = False,
 ) -> Report:
-    """Tell whether two training runs part by rounding or by a bug, and at which step.
+    """Tell whether two training runs differ by rounding or by a bug, and at which step.
 
         report = closecall.compare_training(
             model, fused_model, loader,
@@ -53,12 +56,18 @@ def compare_training(
         candidate: The one that should train alike. It may be the reference, to compare optimizers.
         batches: Any iterable. It is read as the steps need it.
         loss: (model, batch) -> scalar.
-        optimizer: Parameters -> optimizer, or a pair of such functions, the reference's first.
+        optimizer: Parameters -> optimizer. This and the next four may each be a pair, with the
+            reference's first.
+        scheduler: Optimizer -> scheduler. It is stepped after every update.
+        accumulate: How many batches make one step. With `(1, 4)`, the reference gets four batches
+            joined into one, and the candidate gets them one by one.
+        clip: The largest norm of the gradients, or a function of the parameters that clips them.
+        scaler: A function that makes a `GradScaler`.
         steps: How many steps to take, starting `batches` over if need be. By default, one pass.
         names: Candidate name -> reference name, for tensors or whole modules.
         min_effect: Other maths below this multiple of the rounding noise sets `passed`.
         seed: Seeds each step's random draws, and those made while reading `batches`.
-        thorough: Judge in full every step whose bits differ, however small the difference.
+        thorough: Judge every step, unless both sides ran the same ops and got the same bits.
     """
     if not callable(loss):
         raise Error(f"loss is a {type(loss).__name__}. Give a function of (model, batch).")
@@ -67,21 +76,22 @@ def compare_training(
             f"loss is a {type(loss).__name__}, but it is called as loss(model, batch). "
             "Wrap it: lambda model, batch: criterion(model(batch[0]), batch[1])."
         )
-    if not isinstance(min_effect, int | float) or not 0 <= min_effect < torch.inf:
-        raise Error(f"min_effect is {min_effect!r}. Give a multiple of the noise, from 0 up.")
     if torch.is_inference_mode_enabled():
         raise Error("Nothing can train under torch.inference_mode(). Call this outside it.")
     seed = make_job((), None, loss=None, select=None, backward=True, seed=seed).seed
-    factories, source, log = _factories(optimizer), Batches(batches, steps), Log()
-    options = Options(backward=True, names=names, min_effect=min_effect)
-    models = Model(ROLES[0], reference, loss), Model(ROLES[1], candidate, loss)
+    options = make_options(backward=True, names=names, min_effect=min_effect)
+    recipes = make_recipes(
+        optimizer=optimizer, scheduler=scheduler, accumulate=accumulate, clip=clip, scaler=scaler
+    )
+    per_step = max(recipe.accumulate for recipe in recipes)
+    source, log = Batches(batches, steps, per_step), Log()
+    models = (
+        Model(ROLES[REFERENCE], reference, loss, recipes[REFERENCE], per_step),
+        Model(ROLES[CANDIDATE], candidate, loss, recipes[CANDIDATE], per_step),
+    )
     try:
         with seeded_and_restored(seed), torch.enable_grad(), Progress() as progress:
-            lockstep = Lockstep(models, factories, options, log, thorough=thorough)
-            for step, batch in enumerate(source):
-                progress.say(f"training, step {step}")
-                if not lockstep.advance(batch, (seed * _SEEDS_APART + step) % 2**63):
-                    break
+            _train(Lockstep(models, options, log, thorough=thorough), source, seed, progress)
     except SideError as error:
         raise SideError(f"Step {log.steps}: {error}") from error.__cause__
     except KeyboardInterrupt:
@@ -89,19 +99,17 @@ def compare_training(
     finally:
         for model in models:
             model.original.restore()
-    return Report(conclude(log, source.shortfall))
+    return Report(conclude(log, source.coverage))
 
 
-def _factories(optimizer: Any) -> tuple[Factory, Factory]:
-    pair: tuple[Callable[..., Any], ...]
-    pair = tuple(optimizer) if isinstance(optimizer, tuple | list) else (optimizer, optimizer)
-    if len(pair) != 2 or not all(map(callable, pair)):
-        found = type(optimizer).__name__
-        if isinstance(optimizer, tuple | list):
-            found += f" of {len(pair)}: {', '.join(type(given).__name__ for given in pair)}"
-        raise Error(
-            f"optimizer is a {found}. "
-            "Give a function that makes a new one, or a pair of such functions: "
-            "lambda parameters: torch.optim.SGD(parameters, lr=0.01)."
-        )
-    return pair[0], pair[1]
+def _train(lockstep: Lockstep, source: Batches, seed: int, progress: Progress) -> None:
+    numbered = enumerate(source)
+    while True:
+        with lockstep.between_steps():
+            found = next(numbered, None)
+        if found is None:
+            return
+        step, batch = found
+        progress.say(f"training, step {step}")
+        if not lockstep.advance(StepInput(batch, (seed * _SEEDS_APART + step) % 2**63)):
+            return

@@ -50,11 +50,11 @@ class Move(NamedTuple):
 
     @property
     def changes(self) -> tuple[Tensor, Tensor]:
-        ours, theirs = (
+        reference, candidate = (
             new.to(old.device, torch.promote_types(old.dtype, torch.float32)) - old
             for old, new in zip(self.before, self.after, strict=True)
         )
-        return ours, theirs.to(ours.device)
+        return reference, candidate.to(reference.device)
 
 
 @dataclass
@@ -77,19 +77,19 @@ class _Weight:
     since: int | None = None
 
     def add(self, move: Move, rounding: Rounding) -> None:
-        ours, theirs = (sizes.finite(sizes.wide(change)) for change in move.changes)
-        weight, gap = sizes.finite(sizes.wide(move.before[0])), theirs - ours
+        reference, candidate = (sizes.finite(sizes.wide(change)) for change in move.changes)
+        weight, gap = sizes.finite(sizes.wide(move.before[0])), candidate - reference
         last_place = weight.abs() * 2 * coarsest(map(precision_of, self.dtypes)).roundoff
         # The gradient gives a direction that owes nothing to either side's rounding.
         downhill = -sizes.finite(sizes.wide(move.gradient)).sign()
-        self.moved += ours
+        self.moved += reference
         self.gap += gap
-        self.progress += float((ours * downhill).sum())
+        self.progress += float((reference * downhill).sum())
         self.shortfall -= float((gap * downhill).sum())
-        self.travel += float(ours.abs().sum())
+        self.travel += float(reference.abs().sum())
         self.shrinkage -= float((gap * weight.sign()).sum())
         # Stochastic rounding may stand still for long, and then jump by a whole last place.
-        jumps = ours.abs().minimum(last_place) * last_place * (rounding is not Rounding.DROPS)
+        jumps = reference.abs().minimum(last_place) * last_place * (rounding is not Rounding.DROPS)
         self.variance += float(gap.square().maximum(jumps).sum())
         still = bool(self.gap.abs().sum() <= _STILL * weight.abs().sum())
         self.biased = max(self.lost, self.shrunk) > _LOST and not still
@@ -151,13 +151,13 @@ class Bias:
         """Only those without a shadow: a shadow has shown that the maths is the same."""
         for tensor in tensors:
             key, noise = Key(Kind.GRADIENT, tensor.name), tensor.reference_error or 0.0
-            blind = tensor.kind == Kind.GRADIENT and tensor.exact_difference is None
+            unshadowed = tensor.kind == Kind.GRADIENT and tensor.exact_difference is None
             comparable = (tensor.candidate_error or 0.0) < IMPRECISE * noise < math.inf
-            if blind and comparable and key in pairs:
-                ours = sizes.finite(sizes.wide(pairs[key][0]))
-                gap = sizes.finite(sizes.wide(pairs[key][1], ours)) - ours
-                if energy := float(ours.square().sum()):
-                    longer = float((gap * ours).sum()) / energy
+            if unshadowed and comparable and key in pairs:
+                reference = sizes.finite(sizes.wide(pairs[key][0]))
+                gap = sizes.finite(sizes.wide(pairs[key][1], reference)) - reference
+                if energy := float(reference.square().sum()):
+                    longer = float((gap * reference).sum()) / energy
                     sums = self._gradients.setdefault(tensor.name, _Gradient())
                     sums.steps, sums.noise = sums.steps + 1, sums.noise + noise
                     sums.total, sums.squares = sums.total + longer, sums.squares + longer**2

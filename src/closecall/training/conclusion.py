@@ -4,24 +4,27 @@ import dataclasses
 from collections import Counter
 from collections.abc import Iterator
 
-from closecall.training.log import Check, Log
-from closecall.training.screen import PLAIN_LIMIT
-from closecall.types.coverage import Coverage
+from closecall.training.log import Log
+from closecall.training.screen import PLAIN_LIMIT, Check
+from closecall.types.coverage import Coverage, Gap
 from closecall.types.finding import Finding, Verdict
+from closecall.types.roles import ROLES
 from closecall.types.wording import count, size
 
 # A step in which a near-tie flips is at least this many times noisier than the others.
 _UNEVEN = 100
 
 
-def conclude(log: Log, shortfall: str | None) -> Finding:
+def conclude(log: Log, batches: Coverage) -> Finding:
     finding = _answer(log)
-    notes = (*filter(None, [shortfall]), *finding.notes, *_notes(log, finding))
     checked = (_tally("forward and backward", log.passes), _tally("update", log.updates))
+    coverage = Coverage(checked=tuple(filter(None, checked))) | log.coverage | batches
+    if finding.passed:
+        coverage |= _of_progress(log)
+    finding = dataclasses.replace(finding, coverage=coverage)
     return dataclasses.replace(
         finding,
-        coverage=Coverage(checked=tuple(filter(None, checked))),
-        notes=notes,
+        notes=(*finding.notes, *_notes(log, finding)),
         tables=(*finding.tables, *log.drift.tables()),
         pictures=dataclasses.replace(finding.pictures, drift=tuple(log.course)),
     )
@@ -38,7 +41,7 @@ def _answer(log: Log) -> Finding:
     if log.interrupted or found is None:
         done = f"after {steps}, which showed no fault" if log.steps else "in the first step"
         return Finding(verdict=Verdict.INCONCLUSIVE, summary=f"Interrupted {done}.")
-    if found.verdict is Verdict.IDENTICAL and not log.parted:
+    if found.verdict is Verdict.IDENTICAL and not log.bits_differ:
         summary = f"Every compared bit is equal in {steps}."
         return dataclasses.replace(found, summary=summary, culprit=None)
     if not found.verdict.safe:
@@ -46,10 +49,22 @@ def _answer(log: Log) -> Finding:
     return dataclasses.replace(
         found,
         verdict=Verdict.ROUNDING,
-        summary=f"Same maths in {steps}; the runs part only by rounding.",
-        detection_limit=max(log.limits[1], log.plain_limit),
+        summary=f"Same maths in {steps}; the runs differ only by rounding.",
+        detection_limit=max(log.limits[1], log.screen_limit),
         prediction=None,
     )
+
+
+def _of_progress(log: Log) -> Coverage:
+    """Two runs in which nothing is learnt agree whatever their code is."""
+    if log.idle_steps == log.steps:
+        gap = Gap("every gradient is zero in every step", "check loss= and the batches")
+        return Coverage(gaps=(gap,))
+    if not log.weights_moved:
+        gap = Gap("no step changed a weight", "raise the learning rate, or take more steps")
+        return Coverage(gaps=(gap,))
+    idle = f"backward and update in {count(log.idle_steps, 'step')} whose gradients are all zero"
+    return Coverage(skipped=(idle,) if log.idle_steps else ())
 
 
 def _tally(what: str, checks: Counter[Check]) -> str:
@@ -63,15 +78,19 @@ def _notes(log: Log, finding: Finding) -> Iterator[str]:
         return
     if log.interrupted and log.steps:
         yield f"interrupted: nothing is known from step {log.steps:,} on"
-    if finding.passed and log.plain_limit:
+    if finding.passed and log.screen_limit:
         yield (
-            f"a fault below {size(log.plain_limit)} that lasts only a few steps could have passed; "
-            "thorough=True judges every step in full"
+            f"a fault below {size(log.screen_limit)} that only a few batches set off could have "
+            "passed; thorough=True judges every step"
         )
     if finding.passed and log.limits[1] > max(PLAIN_LIMIT, _UNEVEN * log.limits[0]):
         yield "the limit is that of the noisiest step; others would have shown far smaller faults"
-    if log.idle_steps:
-        yield f"every gradient is zero in {count(log.idle_steps, 'step')}, which could show little"
+    for role, overflows in zip(ROLES, log.overflows, strict=True):
+        if overflows:
+            yield (
+                f"the {role}'s scaled gradients overflowed {count(overflows, 'time')}; "
+                "the batch was then repeated at the lower scale, not dropped"
+            )
     yield from log.bias.notes()
     if finding.passed:
         yield from log.drift.notes()

@@ -1,6 +1,6 @@
-"""How far free-running training parts, beside how far rounding alone takes it.
+"""How far two free-running trainings drift apart, beside how far rounding alone takes it.
 
-This never decides a verdict: one flipped near-tie can part two sound runs for good.
+This never decides a verdict: one flipped near-tie can separate two sound runs for good.
 """
 
 import math

@@ -4,21 +4,16 @@ import dataclasses
 import math
 from collections import Counter
 from dataclasses import dataclass, field
-from enum import StrEnum
 
 from closecall.training.bias import Bias
 from closecall.training.drift import Drift
-from closecall.types.finding import Culprit, Finding, Verdict
+from closecall.training.screen import Check
+from closecall.types.coverage import Coverage
+from closecall.types.finding import Culprit, Finding, Verdict, rank
 from closecall.types.pictures import DriftPoint
 
 # More steps than this would be closer together than a screen can show.
 _MOST_DRAWN = 256
-
-
-class Check(StrEnum):
-    EQUAL = "with equal bits"
-    JUDGED = "judged in full"
-    SCREENED = "within the rounding that those showed"
 
 
 @dataclass
@@ -31,10 +26,17 @@ class Log:
     decisive: Finding | None = None
     # The lowest and the highest detection limit of a full judgement.
     limits: tuple[float, float] = (math.inf, 0.0)
-    plain_limit: float = 0.0
+    # The largest gap that could have gone unjudged.
+    screen_limit: float = 0.0
+    # What the judged steps left out.
+    coverage: Coverage = field(default_factory=Coverage)
     # Whether any bit differed in the real steps, whatever their repeats gave.
-    parted: bool = False
+    bits_differ: bool = False
+    # Steps in which every gradient is zero.
     idle_steps: int = 0
+    weights_moved: bool = False
+    # How often each side's loss scaler has lowered its scale.
+    overflows: tuple[int, int] = (0, 0)
     drift: Drift = field(default_factory=Drift)
     # The drift at evenly spaced steps, and at the latest.
     course: list[DriftPoint] = field(default_factory=list)
@@ -42,9 +44,10 @@ class Log:
     interrupted: bool = False
 
     def record(self, finding: Finding) -> None:
+        self.coverage |= dataclasses.replace(finding.coverage, checked=())
         if limit := finding.detection_limit:
             self.limits = min(self.limits[0], limit), max(self.limits[1], limit)
-        if self.decisive is None or _rank(finding) > _rank(self.decisive):
+        if self.decisive is None or rank(finding) > rank(self.decisive):
             culprit = dataclasses.replace(finding.culprit or Culprit(), step=self.steps)
             self.decisive = dataclasses.replace(finding, culprit=culprit)
 
@@ -57,7 +60,3 @@ class Log:
         """An inconclusive step is no reason to stop: a later one may decide."""
         found = self.decisive
         return bool(found and not found.passed and found.verdict is not Verdict.INCONCLUSIVE)
-
-
-def _rank(finding: Finding) -> tuple[bool, int]:
-    return not finding.passed, finding.verdict.severity

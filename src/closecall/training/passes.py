@@ -1,53 +1,47 @@
-"""Judging one step's forward and backward pass."""
+"""Handing one step's forward and backward pass to the judge."""
 
 import dataclasses
-from typing import Any
+import functools
 
 from closecall.backends.job import Job
 from closecall.backends.torch.side import TorchSide
-from closecall.judge.accuracy import IMPRECISE
 from closecall.judge.comparison import Options, judge_pair
 from closecall.judge.driver import drive
-from closecall.judge.location.culprits import tensor_culprit
 from closecall.measure import sizes
-from closecall.training.models import Model, Pass, TrainState
-from closecall.training.screen import Pairs, largest_gap, within_roundings
-from closecall.types.finding import Culprit, Finding, Phase, Verdict
-from closecall.types.roles import ROLES
-from closecall.types.trace import Capability, Key, Kind, RunRequest, Trace
-from closecall.types.wording import size
-
-_PHASES: dict[Kind, Phase] = {
-    Kind.OUTPUT: "forward",
-    Kind.AFTER: "forward",
-    Kind.GRADIENT: "backward",
-}
-
-
-@dataclasses.dataclass(frozen=True)
-class Step:
-    batch: Any
-    seed: int
+from closecall.training.batches import StepInput
+from closecall.training.first_run import FirstRunFromTraining
+from closecall.training.models import Model, Pass
+from closecall.types.finding import Finding, Verdict
+from closecall.types.trace import Capability, Key, Kind, Result, RunRequest, Trace
 
 
 class PassSide:
-    """A run's pass over one batch, from the state that the run was in."""
+    """A run's pass over one step's batches, from the state that the run was in."""
 
     capabilities = Capability.TORCH
 
-    def __init__(self, model: Model, start: TrainState, step: Step, earlier: Step | None) -> None:
-        self._model, self._start, self._earlier = model, start, earlier
-        start.restore()
+    def __init__(
+        self, model: Model, done: Pass, step: StepInput, earlier: StepInput | None
+    ) -> None:
+        """With `earlier`, each run follows a pass over that input, as it did in training."""
+        self._model, self._done, self._earlier = model, done, earlier
+        done.before.restore()
         job = Job(args=(step.batch,), kwargs={}, loss=lambda loss: loss, seed=step.seed)
-        self._side = TorchSide(model.role, model.loss_of, job, roots=model.holdings.roots)
+        function = functools.partial(model.loss_of, scale=done.scale)
+        self._side = TorchSide(model.role, function, job, roots=model.holdings.roots)
 
     def run(self, request: RunRequest) -> Trace:
+        start, scale = self._done.before, self._done.scale
         if self._earlier:
-            self._model.run_pass(self._start, self._earlier.batch, self._earlier.seed)
-        self._start.restore()
-        self._start.snapshot.clear_gradients()
+            self._model.run_pass(start, self._earlier, scale)
+        start.restore()
+        start.snapshot.clear_gradients()
         trace = self._side.run(request)
         del trace.results[Key(Kind.OUTPUT, "output")]
+        for key, result in trace.results.items():
+            if key.kind is Kind.GRADIENT and scale != 1:
+                exact = None if result.exact is None else result.exact / scale
+                trace.results[key] = Result(result.real / scale, exact, result.node)
         # What a call leaves for the next one is judged at the next step.
         trace.remembers = False
         return trace
@@ -56,74 +50,37 @@ class PassSide:
 def judge_pass(
     models: tuple[Model, Model],
     passes: tuple[Pass, Pass],
-    pairs: Pairs,
-    step: Step,
-    earlier: Step | None,
+    step: StepInput,
+    earlier: StepInput | None,
     options: Options,
 ) -> Finding:
-    def judge(earlier: Step | None) -> Finding:
+    def judge(earlier: StepInput | None, scaled: bool = True) -> tuple[Finding, bool]:
+        """The finding, and whether both sides repeated what they gave in training."""
         reference, candidate = (
-            PassSide(model, done.before, step, earlier)
+            FirstRunFromTraining(
+                PassSide(model, done if scaled else done._replace(scale=1.0), step, earlier),
+                {key: result.real for key, result in done.trace.results.items() if scaled},
+            )
             for model, done in zip(models, passes, strict=True)
         )
-        return drive(judge_pair((reference, candidate), options))
+        finding = drive(judge_pair((reference, candidate), options))
+        return finding, reference.repeats and candidate.repeats
 
-    finding = judge(None)
-    if not finding.passed and finding.verdict is not Verdict.INCONCLUSIVE:
+    finding, repeats = judge(None)
+    if finding.passed:
         return finding
-    # The judge saw repeats of the pass. They vouch for it only if they gave what it gave.
-    for model, done in zip(models, passes, strict=True):
-        if unrepeated := _unrepeated(model, done, step):
-            located = judge(earlier) if earlier else finding
-            if located.verdict.safe:
-                return unrepeated
-            return dataclasses.replace(
-                unrepeated, culprit=located.culprit or unrepeated.culprit, tensors=located.tensors
-            )
-    return _untrained(finding, pairs) or finding
-
-
-def _unrepeated(model: Model, done: Pass, step: Step) -> Finding | None:
-    again = model.run_pass(done.before, step.batch, step.seed).trace.results
-    moved = {
-        key: result.real
-        for key, result in done.trace.results.items()
-        if key in again and not within_roundings(again[key].real, result.real)
-    }
-    # A racing sum moves the result at every repeat; a leftover of the last step only at the first.
-    third = model.run_pass(done.before, step.batch, step.seed).trace.results if moved else {}
-    for key, first in moved.items():
-        gap = largest_gap(again[key].real, first)
-        if key in third and gap > IMPRECISE * largest_gap(again[key].real, third[key].real):
-            phase = _PHASES[key.kind]
-            share = size(sizes.ratio(gap, sizes.peak(again[key].real)))
-            return Finding(
-                verdict=Verdict.DIFFERENT,
-                summary="A side's result depends on the calls before it.",
-                culprit=Culprit(phase="forward")
-                if key.kind is Kind.OUTPUT
-                else tensor_culprit(key.name, phase),
-                cause=f"repeated from the same weights, batch and seed, the {model.role}'s "
-                f"{phase} pass moves by {share}",
-                advice=("look for a static buffer, a global cache or unwritten memory",),
-            )
-    return None
-
-
-def _untrained(finding: Finding, pairs: Pairs) -> Finding | None:
-    """One call passes over a parameter that one side has frozen. Training cannot."""
-    compared = {tensor.name for tensor in finding.tensors if tensor.kind == Kind.GRADIENT}
-    for key, pair in pairs.items():
-        trained = [bool(gradient.any()) for gradient in pair]
-        if key.kind is Kind.GRADIENT and key.name not in compared and trained[0] != trained[1]:
-            return Finding(
-                verdict=Verdict.DIFFERENT,
-                summary="The two sides train different parameters.",
-                culprit=tensor_culprit(key.name, "backward"),
-                cause=f"it is frozen in the {ROLES[trained[0]]} only",
-                advice=("give it the same requires_grad on both sides",),
-            )
-    return None
+    if not repeats:
+        # The step before may have left something outside the modules. Only after it does that show.
+        located = judge(earlier)[0] if earlier else finding
+        finding = finding if located.passed else located
+        note = "repeated from the same weights, batch and seed, a side gives other results"
+        advice = "look for a static buffer, a global cache or unwritten memory"
+        return dataclasses.replace(finding, notes=(note, *finding.notes), advice=(advice,))
+    if finding.verdict is Verdict.DIFFERENT and passes[0].scale != passes[1].scale:
+        # Under two loss scales no backward value has a match, so the place is found without them.
+        located = judge(None, scaled=False)[0]
+        return located if located.verdict is Verdict.DIFFERENT else finding
+    return finding
 
 
 def mostly_noise(finding: Finding) -> list[Key]:

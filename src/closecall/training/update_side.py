@@ -12,19 +12,18 @@ from closecall.backends.torch.snapshot import Snapshot
 from closecall.judge.comparison import Options, judge_pair
 from closecall.judge.driver import drive
 from closecall.judge.location.culprits import tensor_culprit
+from closecall.training.first_run import FirstRunFromTraining
 from closecall.training.models import Model, TrainState
 from closecall.training.optimizers import Optimizer
-from closecall.training.screen import within_roundings
 from closecall.training.shared_state import Tensors
 from closecall.types.finding import Culprit, Finding, Verdict
 from closecall.types.graph import Origin
-from closecall.types.roles import ROLES
 from closecall.types.trace import Capability, Key, Kind, RunRequest, Trace, Watch
 
 Translation = Callable[[Mapping[str, Tensor]], Tensors]
 
 _STATE = "<optimizer>"
-_OURS = str(Path(__file__).parent)
+_THIS_PACKAGE = str(Path(__file__).parent)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,10 +44,11 @@ class Start:
         self.state.restore()
         self.weights.restore()
 
-    def step(self, gradients: Tensors, seed: int) -> TrainState:
+    def step(self, gradients: Tensors, seed: int) -> tuple[TrainState, bytes | None]:
+        """The model's state after the real update, and a digest of its ops and scalars."""
         self.weights.restore()
-        self.optimizer.step(self.gradients_of(gradients), seed)
-        return self.model.now()
+        program = self.optimizer.listed_step(self.gradients_of(gradients), seed, self.restore)
+        return self.model.now(), program
 
 
 class UpdateSide:
@@ -61,7 +61,7 @@ class UpdateSide:
         self.start = start
         start.restore()
         self._state = {_STATE + name: t for name, t in start.optimizer.tensors().items()}
-        self._seeds: dict[str | int, Tensor] = {
+        self._overrides: dict[str | int, Tensor] = {
             name if name in start.model.parameters else _STATE + name: value
             for name, value in start.exact.items()
         }
@@ -91,10 +91,12 @@ class UpdateSide:
 
     def _run(self, request: RunRequest) -> Trace:
         self.start.restore()
-        # A probe changes the real values, which the exact ones then no longer belong to.
-        seeds = {} if request.input_perturbation else {**request.exact_overrides, **self._seeds}
+        # A perturbation changes the real values, which the exact ones then no longer belong to.
+        overrides = (
+            {} if request.input_perturbation else {**request.exact_overrides, **self._overrides}
+        )
         trace = self._side.run(
-            dataclasses.replace(request, output_names=None, exact_overrides=seeds)
+            dataclasses.replace(request, output_names=None, exact_overrides=overrides)
         )
         outputs = [result for key, result in trace.results.items() if key.kind is Kind.OUTPUT]
         trace.results = {Key(Kind.OUTPUT, n): r for n, r in zip(self._made, outputs, strict=True)}
@@ -116,19 +118,20 @@ def judge_update(
 ) -> Finding:
     """`weights` are what the real step gave."""
     options = Options(backward=False, min_effect=min_effect)
-    finding = drive(judge_pair(sides, options))
-    for role, side, real in zip(ROLES, sides, weights, strict=True):
-        again = side.run(RunRequest(backward=False)).results if finding.verdict.safe else {}
-        for key, result in again.items():
-            if not within_roundings(real[key.name], result.real):
-                return Finding(
-                    verdict=Verdict.DIFFERENT,
-                    summary="An optimizer's update depends on the calls before it.",
-                    culprit=tensor_culprit(key.name, "update"),
-                    cause=f"repeated from the same state, the {role}'s step gives other weights",
-                    advice=("look for a counter or a buffer outside the optimizer",),
-                )
-    return _as_update(finding, [side.start.optimizer for side in sides])
+    reference, candidate = (
+        FirstRunFromTraining(side, {Key(Kind.OUTPUT, name): real for name, real in own.items()})
+        for side, own in zip(sides, weights, strict=True)
+    )
+    finding = drive(judge_pair((reference, candidate), options))
+    for side in sides:
+        # A scheduler has moved on to the next step's settings.
+        side.start.state.restore()
+    finding = _as_update(finding, [side.start.optimizer for side in sides])
+    if finding.passed or (reference.repeats and candidate.repeats):
+        return finding
+    note = "repeated from the same state, an optimizer's step gives other weights"
+    advice = "look for a counter or a buffer outside the optimizer"
+    return dataclasses.replace(finding, notes=(note, *finding.notes), advice=(advice,))
 
 
 def _as_update(finding: Finding, optimizers: list[Optimizer]) -> Finding:
@@ -137,16 +140,16 @@ def _as_update(finding: Finding, optimizers: list[Optimizer]) -> Finding:
         return finding
     found = finding.culprit or Culprit()
     culprit = dataclasses.replace(tensor_culprit(name, "update"), op=found.op)
-    if found.source and not found.source.startswith(_OURS):
+    if found.source and not found.source.startswith(_THIS_PACKAGE):
         culprit = dataclasses.replace(culprit, function=found.function, source=found.source)
     finding = dataclasses.replace(finding, culprit=culprit, prediction=None)
     if finding.verdict is not Verdict.DIFFERENT:
         return finding
-    ours, theirs = (optimizer.settings(name) for optimizer in optimizers)
+    reference, candidate = (optimizer.settings(name) for optimizer in optimizers)
     unlike = [
-        f"{key} is {value!r} in the reference and {theirs[key]!r} in the candidate"
-        for key, value in ours.items()
-        if theirs.get(key, value) != value
+        f"{key} is {value!r} in the reference and {candidate[key]!r} in the candidate"
+        for key, value in reference.items()
+        if candidate.get(key, value) != value
     ]
     # A setting says it better than the scalar that it ends up in.
     unlike = unlike or list(filter(None, [finding.cause]))

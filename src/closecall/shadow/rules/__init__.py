@@ -7,12 +7,21 @@ from torch import Tensor
 
 from closecall.shadow.call import Call, tensors_in
 from closecall.shadow.registry import user_rule
-from closecall.shadow.rules import attention, defaults, dense, norms, recurrent, user
+from closecall.shadow.rules import attention, defaults, dense, norms, optimizers, recurrent, user
 from closecall.shadow.rules.table import RULES, InLayoutOf
 from closecall.types.precision import is_float
 
 # Importing a family is what puts its rules in the table.
-__all__ = ["aligned", "attention", "defaults", "dense", "evaluate", "norms", "recurrent"]
+__all__ = [
+    "aligned",
+    "attention",
+    "defaults",
+    "dense",
+    "evaluate",
+    "norms",
+    "optimizers",
+    "recurrent",
+]
 
 
 def evaluate(wide: Call, real: Call) -> Any:

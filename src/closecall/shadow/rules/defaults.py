@@ -30,12 +30,6 @@ def _nextafter(wide: Call, real: Call) -> Any:
     return wide.written()[0].copy_(exact) if wide.plan.written else exact
 
 
-@rule("_fused_adam", "_fused_adamw", "_fused_adagrad")
-def _fused_optimizer(wide: Call, real: Call) -> Any:
-    """The step counts are float32 whatever the weights are, and the CUDA kernels rely on it."""
-    return wide.replace(state_steps=[count.float() for count in wide["state_steps"]]).run()
-
-
 def _rank_cut(real: Call) -> float:
     """Singular values below this share of the largest count as zero."""
     matrix = real["self"]
