@@ -1,6 +1,5 @@
-"""Real Triton kernels, which write through pointers."""
+"""Triton kernels whose real values come from a GPU, and whose exact ones from the interpreter."""
 
-import copy
 from functools import partial
 
 import pytest
@@ -8,61 +7,51 @@ import torch
 from torch import nn
 
 import closecall
-from tests.core.models import Apply, mlp
-from tests.gpu.models import GPU, place, randn
-
-DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+from tests.gpu.models import GPU
+from tests.kernels.triton_checks import KernelChecks, blamed, is_sharp, kernels
 
 
-@pytest.fixture
-def kernels():
-    pytest.importorskip("triton")
-    from tests.gpu import triton_kernels
+class TestOnTheGpu(KernelChecks):
+    device = GPU
 
-    return triton_kernels
+    def test_the_default_product_of_triton_is_imprecise(self):
+        given = self.randn(64, 64), self.randn(64, 32)
+        report = closecall.compare(torch.mm, partial(kernels.product, precision="tf32"), given)
+        assert blamed(report) == ("imprecise", "_product", "accumulator"), report
+        assert "TF32" in str(report)
 
+    def test_the_interpreter_gets_the_configuration_that_the_autotuner_chose(self, monkeypatch):
+        from closecall.shadow.triton.interpretation import Interpretation
 
-def compare(*arguments):
-    return closecall.compare(*arguments, backward=False)
+        blocks, run = set(), Interpretation.run
 
+        def noting(launch):
+            blocks.add(launch.call.parameters["BLOCK"])
+            run(launch)
 
-@DTYPES
-def test_a_sound_kernel_passes(kernels, dtype):
-    report = compare(nn.Softmax(-1), kernels.softmax, randn(64, 100, dtype=dtype))
-    assert report.passed, report
+        monkeypatch.setattr(Interpretation, "run", noting)
+        assert is_sharp(report := closecall.compare(nn.SiLU(), kernels.swish, self.randn(5000))), (
+            report
+        )
+        assert blocks == {kernels._swish.best_config.kwargs["BLOCK"]}
 
+    def test_a_kernel_still_compiles_after_one_was_interpreted(self):
+        assert closecall.compare(nn.Softmax(-1), kernels.softmax, self.randn(4, 100)).passed
+        x = self.randn(4, 3000, dtype=torch.float16)
+        torch.testing.assert_close(kernels.softmax(x), x.softmax(-1))
 
-@DTYPES
-@pytest.mark.parametrize("fault", [{"pad": 0.0}, {"pad": -5.0}, {"skipped_rows": 1}], ids=str)
-def test_wrong_padding_and_a_row_that_is_never_written(kernels, dtype, fault):
-    report = compare(nn.Softmax(-1), partial(kernels.softmax, **fault), randn(64, 100, dtype=dtype))
-    assert report.verdict == "different", report
-    assert "triton_kernels.py" in report.culprit.source
-    assert report.culprit.op == "the Triton kernel _softmax"
+    def test_assembly_is_judged_by_its_results(self):
+        x, with_assembly = self.randn(1024), partial(kernels.tanh, assembly=True)
+        report = closecall.compare(torch.tanh, with_assembly, x)
+        assert report.passed, report
+        assert "only its results were judged" in " ".join(str(report).split())
+        assert closecall.compare(torch.erf, with_assembly, x).verdict == "different"
 
-
-def test_the_default_product_of_triton_is_imprecise(kernels):
-    operands = randn(64, 64), randn(64, 64)
-    assert compare(torch.mm, partial(kernels.product, precision="ieee"), operands).passed
-    report = compare(torch.mm, partial(kernels.product, precision="tf32"), operands)
-    assert report.verdict == "imprecise", report
-
-
-@DTYPES
-def test_a_tuned_kernel_inside_a_model(kernels, dtype):
-    model = mlp(dtype, nn.SiLU(), width=128).to(GPU)
-    port, x = copy.deepcopy(model), randn(64, 16, dtype=dtype)
-    port.act = Apply(kernels.swish)
-    report = compare(model, port, x)
-    assert report.passed, report
-    port.act = Apply(partial(kernels.swish, slope=1.002))
-    assert place(compare(model, port, x)) == ("different", "act", "forward")
-
-
-def test_a_kernel_that_writes_to_its_input(kernels):
-    def swish_(x, slope=1.0):
-        return kernels.swish(x, slope, out=x)
-
-    x = randn(64, 100).detach()
-    assert compare(nn.SiLU(inplace=True), swish_, x).passed
-    assert compare(nn.SiLU(inplace=True), partial(swish_, slope=1.002), x).verdict == "different"
+    @pytest.mark.slow
+    def test_a_launch_that_is_too_large_is_judged_by_its_results(self):
+        x = self.randn(100_000, 100)
+        report = closecall.compare(nn.Softmax(-1), kernels.softmax, x)
+        assert report.passed, report
+        assert "too large to interpret" in " ".join(str(report).split())
+        report = closecall.compare(nn.Softmax(-1), partial(kernels.softmax, pad=0.0), x)
+        assert (report.verdict, report.culprit.op) == ("different", "the Triton kernel _softmax")

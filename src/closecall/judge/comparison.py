@@ -17,7 +17,9 @@ from closecall.judge.ranks.views import across_ranks
 from closecall.judge.repeats import judge_repeats
 from closecall.judge.rulings import rule
 from closecall.judge.state import find_damage, finer_values
+from closecall.types.coverage import Coverage
 from closecall.types.errors import SideError
+from closecall.types.faults import MemoryFault
 from closecall.types.finding import Finding, Verdict
 from closecall.types.roles import CANDIDATE, REFERENCE
 from closecall.types.trace import RunRequest, Side
@@ -31,9 +33,14 @@ class Options:
 
 
 def judge_pair(sides: tuple[Side, Side], options: Options) -> Inquiry[Finding]:
-    return across_ranks(
-        lambda views: _judge_calls(views, options), sides, options.backward, options.names
-    )
+    try:
+        return (
+            yield from across_ranks(
+                lambda views: _judge_calls(views, options), sides, options.backward, options.names
+            )
+        )
+    except MemoryFault as fault:
+        return fault.finding
 
 
 def _judge_calls(sides: tuple[Side, Side], options: Options) -> Inquiry[Finding]:
@@ -60,6 +67,8 @@ def _judge_call(
     remembers = not warm and (yield from plain_runs.next_call_differs(sides, request, traces))
     finding, evidence = yield from _judge_results(sides, request, pairing, traces, options)
     finding = finding.covering(coverage.of_results(pairing, traces))
+    for runs in evidence.sides if evidence else ():
+        finding = finding.covering(Coverage(scope=tuple(runs.pinned.scope)))
     asked = gradients.Asked(sides, options.backward)
     return gradients.accounted(finding, pairing, traces, evidence, asked), remembers
 
@@ -85,7 +94,7 @@ def _judge_results(
     try:
         observed = yield from _observe(sides, request, pairing, traces)
     except SideError as error:
-        if not equal:
+        if not equal or isinstance(error, MemoryFault):
             raise
         return summary.identical(pairing, traces).covering(coverage.unobserved(error)), None
     evidence, unrepeatable = yield from judge_repeats(Evidence(pairing, observed, notes=notes))

@@ -48,6 +48,12 @@ def dispatched() -> Iterator[None]:
         yield
 
 
+def kernel_operands(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """Of a Triton launch. A descriptor or a reinterpreted tensor holds its tensor as `base`."""
+    given = [getattr(value, "base", value) for value in (*args, *kwargs.values())]
+    return list(filter(private.has_storage, tensors_in(given)))
+
+
 class Listener(Protocol):
     def escaped(self, tensor: Tensor, label: str) -> None: ...
     def launched(self, label: str, operands: list[Tensor], run: Callable[[], Any]) -> Any: ...
@@ -65,7 +71,7 @@ def noticing_escapes(mode: private.TorchDispatchMode, unshadowed: Listener) -> I
         return original(tensor, *args, **kwargs)
 
     def launch(original: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-        operands = list(filter(private.has_storage, tensors_in((*args, *kwargs.values()))))
+        operands = kernel_operands(args, kwargs)
         run = functools.partial(original, kernel, *args, **kwargs)
         return unshadowed.launched(f"the Triton kernel {kernel.__name__}", operands, run)
 
@@ -78,6 +84,8 @@ def noticing_escapes(mode: private.TorchDispatchMode, unshadowed: Listener) -> I
             stack.enter_context(_diverted(mode, Tensor, name, functools.partial(leave, label)))
         if jit := sys.modules.get("triton.runtime.jit"):
             stack.enter_context(_diverted(mode, jit.JITFunction, "run", launch))
+        if interpreter := sys.modules.get("triton.runtime.interpreter"):
+            stack.enter_context(_diverted(mode, interpreter.InterpretedFunction, "run", launch))
         if torch.cuda.is_initialized():
             stack.enter_context(_diverted(mode, torch.cuda.CUDAGraph, "replay", replay))
         yield

@@ -53,6 +53,9 @@ class Perturber:
         rounded = (exact != exact.round()) | (half_place >= 0.5)
         return exact + (half_place * self._signs(exact)).where(rounded & exact.isfinite(), 0)
 
+    def scalar(self, number: float) -> float:
+        return float(self._scalars.get(number, number))
+
     def scalars(self, wide: Call) -> Call:
         scalars = {
             name: self._scalars[value]

@@ -98,6 +98,10 @@ class Node:
     tf32: str | None = None
     # Its real value came from another runtime, whose near-ties the shadow could not follow.
     replayed: bool = False
+    # The Triton kernel that it is a part of.
+    kernel: str | None = None
+    # In a kernel's loop: how many times in a row it worked on its own result.
+    steps: int = 1
     # Depends on an input of any type.
     from_input: bool = False
     # Depends on a parameter or a float input. Masks and position tables do not.

@@ -148,6 +148,8 @@ class Trace:
     notes: list[str] = field(default_factory=list)
     # What this run did not show, such as an output that cannot be read. Each rules out a pass.
     gaps: list[Gap] = field(default_factory=list)
+    # Sentences that narrow any verdict on this run. They join the report's first line.
+    scope: list[str] = field(default_factory=list)
     # It called code that torch.compile wraps. Only a plain run really runs the compiled form.
     compiled: bool = False
     # A digest of its ops and their scalars. None unless it was asked for and all of them were seen.

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from closecall.shadow import private
 from closecall.shadow.call import widen
 from closecall.shadow.perturbation import moved_by_value
-from closecall.shadow.storage import distinct
+from closecall.shadow.storage import distinct, laid_over, whole
 from closecall.types.precision import FLOAT32, precision_of
 from closecall.types.trace import InputPerturbation
 
@@ -26,8 +26,7 @@ def perturb_inputs(
     """In place. Every change depends on the value alone, so both sides get the same."""
     inputs, weights = _floats(inputs), _floats(weights)
     if perturbation.wider:
-        for tensor in (*inputs, *weights):
-            tensor.data = tensor.data.to(_wider(tensor.dtype))
+        _widen_in_place([*inputs, *weights])
     if perturbation.integers:
         for tensor in (*inputs, *(weights if perturbation.weights else ())):
             _rewrite(tensor, _small_integers(widen(tensor.detach())))
@@ -53,6 +52,16 @@ def _floats(tensors: Iterable[Tensor]) -> list[Tensor]:
         for t in unique
         if private.has_storage(t) and t.is_floating_point() and precision_of(t.dtype).rounds
     ]
+
+
+def _widen_in_place(tensors: list[Tensor]) -> None:
+    """Whole storages, because `to` would make a strided tensor contiguous and so hide its bugs."""
+    storages: dict[object, UntypedStorage] = {}
+    for tensor in tensors:
+        key, dtype = (tensor.untyped_storage(), tensor.dtype), _wider(tensor.dtype)
+        if key not in storages:
+            storages[key] = whole(*key).to(dtype).untyped_storage()
+        tensor.data = laid_over(storages[key], tensor, dtype)
 
 
 def _wider(dtype: torch.dtype) -> torch.dtype:

@@ -14,6 +14,7 @@ from closecall.shadow.call import widen
 from closecall.shadow.escapes import dispatched
 from closecall.shadow.observer import Observer
 from closecall.shadow.op_list import OpList
+from closecall.shadow.triton import Kernels
 from closecall.types.errors import Error, SideError
 from closecall.types.graph import Origin
 from closecall.types.precision import coarsest, is_float, precision_of
@@ -26,6 +27,8 @@ LOSS = "loss"
 class Run:
     role: str
     observer: Observer | None
+    # None where kernels must run as they always do, as in a recording.
+    kernels: Kernels | None = None
     input_perturbation: InputPerturbation | None = None
     dispatched: bool = False
     ops: OpList | None = None
@@ -34,8 +37,10 @@ class Run:
     def user_code(self, failure: str) -> Iterator[None]:
         unobserved = dispatched if self.dispatched else contextlib.nullcontext
         unobserved = self.ops.listing if self.ops else unobserved
+        watching = self.observer.watching if self.observer else unobserved
+        interpreting = self.kernels.interpreting if self.kernels else contextlib.nullcontext
         try:
-            with self.observer.watching() if self.observer else unobserved():
+            with interpreting(), watching():
                 yield
         except Error:
             raise
@@ -94,6 +99,8 @@ class Run:
 
     def describe(self, trace: Trace) -> None:
         """Add what only an observed or a listed run knows."""
+        if self.kernels:
+            self.kernels.describe(trace)
         trace.program = self.ops.digest if self.ops else None
         if not self.observer:
             return

@@ -23,8 +23,10 @@ from closecall.shadow.escapes import uncompiled
 from closecall.shadow.memory import Named
 from closecall.shadow.observer import Observer
 from closecall.shadow.op_list import OpList
+from closecall.shadow.triton import Kernels
 from closecall.types.coverage import Gap
 from closecall.types.errors import Error, SideError
+from closecall.types.faults import MemoryFault
 from closecall.types.graph import Origin
 from closecall.types.trace import Capability, Key, Kind, RunRequest, State, Trace, Watch
 from closecall.types.wording import some
@@ -94,7 +96,9 @@ class TorchSide:
             return returned
 
         self._function = rehearsal
-        self.run(RunRequest(backward=False))
+        # The judge's first run meets such a fault again, and reports it.
+        with contextlib.suppress(MemoryFault):
+            self.run(RunRequest(backward=False))
         self._function = function
         return found
 
@@ -103,9 +107,11 @@ class TorchSide:
         if request.input_perturbation:
             given = (*inputs.values(), *map(torch.from_numpy, arrays.values()))
             perturb_inputs(request.input_perturbation, given, self._state.tensors.values())
+        observer = self._observer(request, inputs)
         run = Run(
             self._role,
-            self._observer(request, inputs),
+            observer,
+            Kernels(self._role, request, observer, self._module_names()),
             request.input_perturbation,
             request.dispatched,
             OpList(inputs, self._state.tensors) if request.list_ops else None,
@@ -159,8 +165,10 @@ class TorchSide:
         ):
             origin = Origin.PARAMETER if name in self._state.parameters else Origin.CONSTANT
             named.append(Named(name, origin, tensor))
-        modules = {id(module): name for name, module in reversed(self._holdings.modules())}
-        return self.observer_class(request, named, modules)
+        return self.observer_class(request, named, self._module_names())
+
+    def _module_names(self) -> dict[int, str]:
+        return {id(module): name for name, module in reversed(self._holdings.modules())}
 
     def _state_before(self) -> State:
         values = {

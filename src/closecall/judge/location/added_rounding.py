@@ -49,11 +49,13 @@ def added_rounding(
         after = sizes.distance(worst.exact(CANDIDATE, trace), worst.real(CANDIDATE, trace))
         if sizes.norm(sizes.finite(before)) > WITHIN_NOISE * sizes.norm(sizes.finite(after)):
             node = locator.nodes[min(step)]
-            cause = (
-                f"{node.op} rounds to {node.dtype} what the reference keeps finer, and that alone "
-                f"makes the error {ratios[worst]:.0f} times the expected one"
-            )
+            what = f"rounds to {node.dtype} what the reference keeps finer"
             advice = ("keep this value in the dtype that the reference has it in",)
+            if node.steps > 1:
+                what = f"accumulates {node.steps:,} times in {node.dtype}"
+                advice = ("accumulate in float32",)
+            times = f"{ratios[worst]:.0f} times the expected one"
+            cause = f"{node.op} {what}, and that alone makes the error {times}"
             culprit = culprit_at(node, locator.nodes)
             return Blame(culprit, cause, advice, Verdict.IMPRECISE, ratios[worst])
     return None
@@ -89,7 +91,10 @@ def _added_steps(evidence: Evidence, locator: Locator, pair: Pair) -> list[froze
         )
         jumps = error > WITHIN_NOISE * nodes[parent].relative_error
         inherited, harmful = steps.get(parent, frozenset()), jumps and parent in steps
-        if node.origin is not Origin.VIEW and node.place.source and _is_narrowed(locator, index):
+        if node.steps > 1 and node.precision.is_half:
+            # A kernel's accumulator. Torch's own sums are taken in float32.
+            inherited, harmful = frozenset({index}), True
+        elif node.origin is not Origin.VIEW and node.place.source and _is_narrowed(locator, index):
             step = inherited | {index}
             ops = sum(nodes[member].origin is Origin.COMPUTED for member in step)
             short = ops <= (0 if declared_coarser and node.live else _OPS_IN_A_STEP)

@@ -32,7 +32,7 @@ def culprit_at(node: Node, nodes: list[Node]) -> Culprit:
     return Culprit(
         phase=place.phase,
         module=unwrapped_module(place.module or _owner_of_weights(node, nodes) or "") or None,
-        op=node.op,
+        op=f"{node.op} in the Triton kernel {node.kernel}" if node.kernel else node.op,
         function=place.function,
         source=place.source,
         rank=place.rank,

@@ -63,7 +63,7 @@ def ranked_losses(nodes: list[Node], among: Iterable[int], roundoff: float) -> l
             bits, steps = max(
                 (running[p] for p in nodes[index].parents if p in running), default=(0.0, 0)
             )
-            running[index] = bits + jumps[index], steps + 1
+            running[index] = bits + jumps[index], steps + nodes[index].steps
         last = max(members, key=lambda index: running[index][0])
         if running[last][0]:
             losses.append(Loss(last, nodes[last], *running[last]))
@@ -204,7 +204,8 @@ def error_made(loss: Loss, nodes: list[Node], trace: Trace, audited: Node) -> st
         return f"{node.op} rounds to {node.dtype}, although the declared dtype is {trace.precision}"
     if _used_tf32(audited):
         return f"{node.op} runs in TF32, which keeps 11 of float32's 24 bits of each operand"
-    if loss.steps > 1 and loss.bits > 2 * _jump(nodes, loss.index, trace.precision.roundoff):
+    at_last_step = _jump(nodes, loss.index, trace.precision.roundoff) / node.steps
+    if loss.steps > 1 and loss.bits > 2 * at_last_step:
         return f"{node.op} accumulates {loss.steps:,} times in {node.dtype}, rounding at every step"
     if (kernel_error := audited.kernel_error) > LOSSY_KERNEL:
         return f"the kernel of {node.op} is {kernel_error:,.0f} roundings off on its own inputs"
