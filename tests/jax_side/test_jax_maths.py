@@ -1,6 +1,9 @@
 """Exact values from the jaxpr, and faults placed by them."""
 
 import linecache
+import os
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -104,6 +107,88 @@ def test_a_while_loop_has_outputs_but_no_gradient(x):
     assert closecall.compare(reference, port, x, backward=False).verdict == "rounding"
     with pytest.raises(closecall.Error, match="backward=False"):
         closecall.compare(reference, port, x)
+
+
+def test_each_row_of_a_mapped_while_loop_stops_by_itself(x):
+    def port(x):
+        return jax.vmap(lambda row: lax.while_loop(lambda h: h.max() > 0.7, jnp.tanh, row))(x)
+
+    def settled(row):
+        return settled(row.tanh()) if row.max() > 0.7 else row
+
+    report = closecall.compare(lambda x: torch.stack([*map(settled, x)]), port, x, backward=False)
+    assert report.verdict == "rounding"
+    assert "every op has a float64 shadow" in report.to_dict()["checked"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("step", "verdict"), [(0.1, "rounding"), (0.1000001, "different")])
+def test_refs_keep_their_shadow(x, step, verdict):
+    def reference(x):
+        y = x.clone()
+        y[0] = x[1].tanh()
+        y[1:3] = y[1:3] + x[4:6]
+        return y + 0.1
+
+    def port(x):
+        ref = jax.new_ref(x)
+        ref[0] = jnp.tanh(ref[1])
+        jax.ref.addupdate(ref, slice(1, 3), x[4:6])
+
+        def shift(row, _):
+            ref[row] += step
+
+        lax.fori_loop(0, 8, shift, None)
+        return jax.freeze(ref)
+
+    report = closecall.compare(reference, port, x)
+    assert report.verdict == verdict, str(report)
+    assert "every op has a float64 shadow" in report.to_dict()["checked"]
+
+
+SHARDED = """
+import jax, jax.numpy as jnp, torch, closecall
+from jax import lax
+from jax.sharding import AxisType, PartitionSpec as P
+
+def reference(x, w):
+    y = (x @ w).tanh()
+    return y.roll(4, 0) * y.sum() + 0.1, y
+
+def port(shift, kind):
+    mesh = jax.make_mesh((2, 2), ("rows", "inner"), axis_types=(kind,) * 2)
+
+    def body(x, w):
+        y = jnp.tanh(lax.psum_scatter(x @ w, "inner", scatter_dimension=1, tiled=True))
+        add = lambda total, row: (total + lax.psum(row.sum(), ("rows", "inner")), None)
+        total, _ = lax.scan(add, 0.0, y)
+        moved = lax.ppermute(y, "rows", [(0, 1), (1, 0)]) * total + shift
+        turned = lax.all_to_all(y, "inner", 0, 1, tiled=True)
+        return lax.all_gather(moved, "inner", axis=1, tiled=True, to="invarying"), turned
+
+    specs = P("rows", "inner"), P("inner")
+    mapped = jax.shard_map(
+        body, mesh=mesh, in_specs=specs, out_specs=(P("rows"), P(("rows", "inner")))
+    )
+    return jax.jit(mapped)
+
+torch.manual_seed(0)
+args = tuple((torch.randn(8, 8) / 4).requires_grad_() for _ in range(2))
+for shift, verdict in ((0.1, "rounding"), (0.100001, "different")):
+    report = closecall.compare(reference, port(shift, AxisType.Auto), args)
+    assert report.verdict == verdict, str(report)
+    assert "every op has a float64 shadow" in report.to_dict()["checked"], str(report)
+"""
+
+
+@pytest.mark.slow
+def test_shard_map_keeps_its_shadow():
+    """The number of devices is fixed when JAX starts."""
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4"}
+    done = subprocess.run(
+        [sys.executable, "-c", SHARDED], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_fault_below_the_noise_is_placed_inside_scan_and_jit(x):

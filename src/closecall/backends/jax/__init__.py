@@ -21,4 +21,5 @@ def try_open(role: str, side: Any, job: Job, stack: contextlib.ExitStack) -> Sid
 
     if not is_jax(role, side, job):
         return None
-    return RuntimeSide(role, JaxRuntime(role, side), with_tensors(job, numpy_too=True))
+    job = with_tensors(job, numpy_too=True)
+    return RuntimeSide(role, JaxRuntime(role, side, job), job)

@@ -1,5 +1,6 @@
 """A jaxpr, run equation by equation: once as it was traced, and once in float64."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 from torch import Tensor
 
-from closecall.backends.jax import primitives
+from closecall.backends.jax import primitives, refs
 from closecall.backends.jax.trees import dtype_of, holds_numbers
 from closecall.backends.recorder import Recorder, Value
 from closecall.shadow.call import widen
@@ -50,12 +51,12 @@ class Interpreter:
 
         def read(atom: Any) -> Item:
             if isinstance(atom, Literal):
-                return self._stored(atom.val, dtype_of(atom))
-            return self._stored(stored[atom], dtype_of(atom)) if atom in stored else values[atom]
+                return self._stored(atom.val, atom)
+            return self._stored(stored[atom], atom) if atom in stored else values[atom]
 
         for eqn in jaxpr.eqns:
-            # Only prints and callbacks have no results, and the real run has made those calls.
-            if not eqn.outvars:
+            # The real run has made the prints and callbacks. A write to a Ref has no result either.
+            if not (eqn.outvars or any(map(refs.is_ref, eqn.invars))):
                 continue
             place = primitives.place_of(eqn, at, self._phase)
             results = self._equation(eqn, list(map(read, eqn.invars)), place)
@@ -69,8 +70,10 @@ class Interpreter:
                     values.pop(atom, None)
         return list(map(read, jaxpr.outvars))
 
-    def _stored(self, array: Any, dtype: Any) -> Item:
-        if not holds_numbers(dtype):
+    def _stored(self, array: Any, atom: Any) -> Item:
+        if refs.is_ref(atom):
+            return refs.Ref(self._stored(array[...], atom=None), closed_over=True)
+        if not holds_numbers(dtype := array.dtype if atom is None else dtype_of(atom)):
             return array
         if id(array) not in self._constants:
             self._constants[id(array)] = array, to_tensor(np.asarray(array, dtype))
@@ -86,7 +89,9 @@ class Interpreter:
         if name in _CALLS:
             return self.call(params[_CALLS[name]], operands, place)
         if name == "cond":
-            return self.call(params["branches"][int(operands[0].real)], operands[1:], place)
+            return self.call(
+                params["branches"][int(self._choice(operands[0]))], operands[1:], place
+            )
         if name == "while":
             return self._while(params, operands, place)
         if name == "scan" and params["length"]:
@@ -96,15 +101,40 @@ class Interpreter:
             start = lengths.matvec + lengths.vecmat
             given = operands[start : start + lengths.solve] + operands[sum(lengths) :]
             return self.call(params["jaxprs"].solve, given, place)
+        if name in refs.PRIMITIVES:
+            return refs.apply(eqn, operands, functools.partial(self.combined, f"jax.{name}", place))
+        if name in primitives.PLACEMENTS:
+            return operands
         return self._primitive(eqn, operands, place)
+
+    def _choice(self, item: Item) -> Tensor:
+        """The value on which a branch or a loop decides."""
+        real: Tensor = item.real
+        return real
 
     def _while(self, params: dict[str, Any], operands: list[Item], place: Place) -> list[Item]:
         middle = params["cond_nconsts"]
         end = middle + params["body_nconsts"]
         carry = operands[end:]
-        while self.call(params["cond_jaxpr"], operands[:middle] + carry, place)[0].real.item():
-            carry = self.call(params["body_jaxpr"], operands[middle:end] + carry, place)
-        return carry
+        while True:
+            going = self._choice(
+                self.call(params["cond_jaxpr"], operands[:middle] + carry, place)[0]
+            )
+            if not going.any():
+                return carry
+            later = self.call(params["body_jaxpr"], operands[middle:end] + carry, place)
+            # Under `vmap` each row has its own condition, and keeps its carry once that fails.
+            pairs = zip(later, carry, strict=True)
+            carry = later if going.all() else [self._where(going, *pair, place) for pair in pairs]
+
+    def _where(self, rows: Tensor, chosen: Item, otherwise: Item, place: Place) -> Item:
+        rank = (chosen.real if isinstance(chosen, Value) else chosen).ndim
+        rows = rows.reshape(*rows.shape, *[1] * (rank - rows.ndim))
+        if not isinstance(chosen, Value):
+            return jax.numpy.where(rows.numpy(), chosen, otherwise)
+        return self.combined(
+            "jax.while", place, [chosen, otherwise], lambda p: p[0].where(rows, p[1])
+        )
 
     def _scan(self, params: dict[str, Any], operands: list[Item], place: Place) -> list[Item]:
         if "ft_in" in params:  # From JAX 0.11 on.
@@ -124,18 +154,24 @@ class Interpreter:
     def _slice(self, whole: Item, index: int, place: Place) -> Item:
         if not isinstance(whole, Value):
             return whole[index]
-        return self._moved([whole], lambda parts: parts[0][index], place)
+        return self.combined("jax.scan", place, [whole], lambda parts: parts[0][index])
 
     def _stack(self, parts: Sequence[Item], place: Place) -> Item:
         if not isinstance(parts[0], Value):
             return jax.numpy.stack(parts)
-        return self._moved(parts, torch.stack, place)
+        return self.combined("jax.scan", place, parts, torch.stack)
 
-    def _moved(
-        self, parents: Sequence[Value], move: Callable[[list[Tensor]], Tensor], place: Place
+    def combined(
+        self,
+        op: str,
+        place: Place,
+        parents: Sequence[Value],
+        function: Callable[[list[Tensor]], Tensor],
+        moved: bool = True,
     ) -> Value:
-        real, exact = move([p.real for p in parents]), move([p.exact for p in parents])
-        return self._recorder.step("jax.scan", place, parents, exact, real, moved=True)
+        """A step that torch can make, on the real values and on the exact ones."""
+        real, exact = function([p.real for p in parents]), function([p.exact for p in parents])
+        return self._recorder.step(op, place, parents, exact, real, moved=moved)
 
     def _primitive(self, eqn: JaxprEqn, operands: list[Item], place: Place) -> list[Item]:
         recorder, name = self._recorder, eqn.primitive.name

@@ -27,7 +27,7 @@ def _names(text: str) -> frozenset[str]:
 # Copy values without arithmetic.
 MOVES = _names("""
     broadcast_in_dim concatenate copy device_put dynamic_slice dynamic_update_slice gather name
-    optimization_barrier pad reshape rev scatter select_n sharding_constraint slice split squeeze
+    optimization_barrier pad reshape rev scatter select_n slice split squeeze
     stack stop_gradient tile transpose unstack
 """)
 # Add up many terms, so their error is set by the terms and not by a result that may cancel.
@@ -40,6 +40,8 @@ STEPS = _names("ceil floor rem round sign")
 _NO_FLOAT64_FORM = _names("""
     bitcast_convert_type ffi_call io_callback nextafter pallas_call pure_callback
 """)
+# Say only which devices hold a value.
+PLACEMENTS = _names("pvary reshard sharding_constraint")
 # Their results are their operands, but for rounding.
 _ROUNDS_ONLY = _names("reduce_precision")
 
@@ -81,9 +83,15 @@ def _on_tensors(eqn: JaxprEqn, operands: Sequence[Any], params: dict[str, Any]) 
 
 def _bind(eqn: JaxprEqn, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
     primitive: Any = eqn.primitive
-    with eqn.ctx.manager:
+    # Every value is whole and on one device here, whatever mesh the program was traced for.
+    params = {k: None if k in ("sharding", "out_sharding") else v for k, v in params.items()}
+    with eqn.ctx.manager, _no_mesh():
         results = primitive.bind(*operands, **primitive.get_bind_params(params))
     return list(results) if primitive.multiple_results else [results]
+
+
+def _no_mesh() -> Any:
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
 
 
 def _wide(dtype: Any) -> Any:
