@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import closecall
-from closecall.backends.compile import symptom
+from closecall.backends.compile import bench
 from closecall.backends.compile.places import narrow
 from tests.compiled.planted import Net, gelu_with_half_the_gradient, swapping, tanh_gelu, twins
 
@@ -159,7 +159,7 @@ def test_an_experiment_that_raises_is_listed_and_proves_nothing():
 
 
 def test_out_of_time_the_verdict_stands_and_the_rest_is_listed(monkeypatch):
-    monkeypatch.setattr(symptom, "SECONDS_ALLOWED", 0)
+    monkeypatch.setattr(bench, "SECONDS_ALLOWED", 0)
     model, twin, x = twins()
     report = closecall.compare(model, whole(twin), (x,))
     assert (report.verdict, report.culprit.op) == ("different", None)

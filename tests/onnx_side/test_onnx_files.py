@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import onnx
 import pytest
 import torch
 from torch import nn
@@ -85,6 +86,46 @@ def test_external_data_is_read_and_missed(tmp_path, linear):
     (tmp_path / "weights.bin").unlink()
     with pytest.raises(closecall.Error, match=r"weights\.bin"):
         closecall.compare(linear, path, randn(5, 64))
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_a_model_and_its_data_may_be_links(tmp_path, linear, link):
+    """As in a Hugging Face cache."""
+    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshot"
+    blobs.mkdir()
+    snapshot.mkdir()
+    write(blobs, LINEAR, weights=linear.state_dict(), save_as_external_data=True, location="data")
+    for name, blob in (("model.onnx", "1a"), ("data", "2b")):
+        link((blobs / name).rename(blobs / blob), snapshot / name)
+    assert closecall.compare(linear, snapshot / "model.onnx", randn(5, 64)).passed
+
+
+def test_external_data_outside_the_folder_is_refused(tmp_path, linear):
+    saving = {"save_as_external_data": True, "location": "data"}
+    proto = onnx.load_model(
+        write(tmp_path, LINEAR, weights=linear.state_dict(), **saving), load_external_data=False
+    )
+    proto.graph.initializer[0].external_data[0].value = "../data"
+    (tmp_path / "inner").mkdir()
+    (tmp_path / "inner/model.onnx").write_bytes(proto.SerializeToString())
+    with pytest.raises(closecall.Error, match="outside the model's folder"):
+        closecall.compare(linear, tmp_path / "inner/model.onnx", randn(5, 64))
+
+
+def test_other_weights_are_loaded_without_putting_them_in_the_protobuf(tmp_path, linear):
+    from closecall.backends.onnx.external_data import save_with_weights
+
+    path, x = write(tmp_path, LINEAR, weights=linear.state_dict()), randn(5, 64)
+    (tmp_path / "copy").mkdir()
+    linear.weight.data *= 2
+    copy = save_with_weights(path, {"weight": linear.weight}, tmp_path / "copy")
+    assert copy.stat().st_size < linear.weight.nbytes / 10
+    assert closecall.compare(linear, copy, x).passed
+
+
+def test_a_file_is_known_by_its_content_too(tmp_path, linear):
+    path = write(tmp_path, LINEAR, "model.bin", linear.state_dict())
+    assert closecall.compare(linear, path, randn(5, 64)).passed
 
 
 def test_a_damaged_weight_is_named(tmp_path, linear):

@@ -42,14 +42,14 @@ def test_rules_follow_the_standard_and_keep_float64(tmp_path):
             continue
         (step,), given = model.body.steps, dict(zip(model.body.inputs, inputs, strict=True))
 
-        def result(move, step=step, given=given, model=model):
+        def result(move, step=step, given=given):
             operands = [given.get(name) for name in step.inputs]
             operands = [
                 x.double() if x is not None and x.is_floating_point() else x for x in operands
             ]
             if operands[0].is_floating_point():
                 operands[0] = operands[0] * (1 + move * randn(*operands[0].shape).double())
-            found = rules.evaluate(step, model.opsets, step.attributes, operands, torch.float32)
+            found = rules.evaluate(step, step.attributes, operands, torch.float32)
             return found and found[0].double()
 
         if (exact := result(0)) is None:

@@ -1,5 +1,6 @@
 """Exact values for a graph, and whose fault a difference is."""
 
+import onnx
 import pytest
 import torch
 import torch.nn.functional as F
@@ -153,7 +154,7 @@ def test_a_wrong_kernel_is_named(tmp_path, monkeypatch):
 
     def with_a_wrong_tanh(model, *args, **kwargs):
         model = (
-            sessions.with_weights(model, {})
+            onnx.load_model(model)
             if model == path
             else type(model).FromString(model.SerializeToString())
         )

@@ -35,7 +35,13 @@ class Recorder:
 
     def __init__(self, observer: Observer) -> None:
         self._memory, self._decisions = observer.memory, observer.decisions
+        self._audited = observer._request.check_kernels
         self.place, _ = observer.places.here(len(self._memory.nodes))
+
+    @property
+    def audits_next_step(self) -> bool:
+        """Whether the judge wants `kernel_error` and `kernel_wrong` for the next `step`."""
+        return len(self._memory.nodes) in self._audited
 
     def given(self, tensor: Tensor) -> Value:
         tensor = tensor.detach()

@@ -5,6 +5,7 @@ anchor's exact ones, and the anchor's own error is the noise.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,11 +17,34 @@ from closecall.judge.moves import Moves
 from closecall.judge.observed import Observed
 from closecall.measure import sizes
 from closecall.types.finding import Verdict
-from closecall.types.precision import is_float
+from closecall.types.precision import is_float, precision_of
 from closecall.types.roles import CANDIDATE, REFERENCE
 
 # A loss is a long sum, whose roundings the noise model counts as one, with nothing to average over.
 _FEW_NUMBERS_ROUNDINGS = 3
+
+
+class Baseline(NamedTuple):
+    """Exact values, and the error that a sound run makes in each."""
+
+    exact: Tensor
+    noise: Tensor
+
+    @classmethod
+    def of(cls, exact: Tensor, sound: Tensor) -> "Baseline":
+        floor = sizes.finite(sizes.wide(exact)).abs() * precision_of(sound.dtype).roundoff / 2
+        return cls(exact, torch.maximum(sizes.distance(exact, sound), floor))
+
+    def excess(self, real: Tensor | None) -> float:
+        """How many times the noise `real` is from exact."""
+        if real is None or real.shape != self.exact.shape:
+            return math.inf
+        return self.excess_of(sizes.distance(self.exact, real))
+
+    def excess_of(self, gap: Tensor) -> float:
+        # An overflow that the sound run has too is no fault.
+        gap = gap.masked_fill(gap.isinf() & self.noise.isinf(), 0)
+        return sizes.excess(gap, self.noise, self.exact)
 
 
 def anchor_and_subject(evidence: Evidence, pair: Pair) -> tuple[Observed, Observed]:
@@ -43,14 +67,12 @@ def _rule(evidence: Evidence, pair: Pair, moves: Moves | None) -> Ruling:
     if is_float(exact):
         roundings = _FEW_NUMBERS_ROUNDINGS if exact.numel() < sizes.STEADY_FROM else 1
         noise = torch.maximum(noise, roundings * one_rounding(pair, evidence.sides, exact))
-    if anchor_error is not None:
-        gap = gap.masked_fill(gap.isinf() & anchor_error.isinf(), 0)
-        if anchor.replayed:
-            # Its real values are as suspect as the other side's, and cannot vouch for them.
-            gap = torch.maximum(gap, anchor_error)
-        else:
-            noise = torch.maximum(noise, sizes.finite(anchor_error))
-    excess = sizes.excess(gap, noise, exact)
+    if anchor_error is not None and not anchor.replayed:
+        noise = torch.maximum(noise, anchor_error)
+    elif anchor_error is not None:
+        # Its real values are as suspect as the other side's, and cannot vouch for them.
+        gap = torch.maximum(gap, anchor_error)
+    excess, noise = Baseline(exact, noise).excess_of(gap), sizes.finite(noise)
     verdict = Verdict.ROUNDING if excess <= WITHIN_NOISE else Verdict.DIFFERENT
     limit = WITHIN_NOISE * sizes.relative(noise, exact)
     return Ruling(verdict, END_TO_END, excess, limit, real_only=True)

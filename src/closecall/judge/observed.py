@@ -50,6 +50,13 @@ class Observed:
         """Whether a runtime other than torch made some of the real values."""
         return any(node.replayed for node in self.pinned.nodes)
 
+    @cached_property
+    def quantises(self) -> bool:
+        """Whether some op rounds floats to 8-bit levels."""
+        nodes = self.pinned.nodes
+        levels = (node for node in nodes if node.dtype in ("int8", "uint8"))
+        return any(nodes[parent].precision.rounds for node in levels for parent in node.parents)
+
     @property
     def replayed(self) -> bool:
         """Whether the real values come from other code than the shadow followed."""

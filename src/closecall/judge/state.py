@@ -49,8 +49,12 @@ def find_damage(evidence: Evidence) -> Inquiry[Evidence]:
             candidate.plain.state.tensors[name],
         )
         aliases = next((tie for tie in candidate.plain.state.ties if name in tie), (name,))
-        if not read & set(aliases) or (original.shape == held.shape and not is_float(held)):
+        if not read & set(aliases):
             damaged.append(match)
+        elif not is_float(held):
+            # Levels may have been shifted from int8 to uint8, or transposed with their op.
+            same_form = (original.shape, original.dtype) == (held.shape, held.dtype)
+            damaged += [match] * (same_form and not match.suspect)
         elif original.shape == held.shape:
             swappable.append(match)
             swaps[name] = original

@@ -3,10 +3,11 @@
 import contextlib
 import dataclasses
 
+from closecall.backends.compile.bench import SECONDS_ALLOWED, Bench
 from closecall.backends.compile.private import noticing_compiled_code
 from closecall.backends.compile.search import Search
-from closecall.backends.compile.symptom import SECONDS_ALLOWED, Bench, Symptom, find_symptom
 from closecall.backends.registry import open_side
+from closecall.backends.symptom import Symptom, find_symptom
 from closecall.backends.trial import Trial
 from closecall.host.progress import Progress
 from closecall.shadow.escapes import uncompiled
@@ -39,7 +40,7 @@ def diagnose(finding: Finding, trial: Trial) -> Finding | None:
                 return None
         index, side, symptom = max(suspects, key=lambda found: max(found[2].wrong.values()))
         bench = Bench(side, symptom, progress)
-        found = Search(finding, bench, ROLES[index], trial.given[index]).run()
+        found = Search(finding, bench, trial, index).run()
         return dataclasses.replace(found, notes=(*found.notes, *_left_out(bench)))
     return None
 

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from closecall.backends.compile import private as private
+from closecall.backends.compile import private
+from closecall.backends.compile.bench import Bench
 from closecall.backends.compile.graphs import Plan, Recompiler, Step, traced_value
-from closecall.backends.compile.symptom import Bench, Outcome
+from closecall.backends.symptom import Outcome
 
 # Each adds one stage of the compiler to the one before it.
 _BACKENDS = ("eager", "aot_eager", "aot_eager_decomp_partition")
@@ -31,13 +32,13 @@ _SETTINGS: Mapping[str, Any] = {
 }
 
 
-class Ladder(NamedTuple):
+class BackendsTried(NamedTuple):
     right: list[str]
     # The first backend that shows the fault; None for the caller's own.
     wrong: str | None
 
 
-class Cure(NamedTuple):
+class Fix(NamedTuple):
     # As torch.compile takes it.
     argument: str
     options: Mapping[str, Any] = {}
@@ -55,52 +56,50 @@ def plan_with(backend: str | None, steps: Sequence[Step]) -> Plan:
     return Plan(() if backend == "eager" else steps, lambda _: private.named_backend(backend))
 
 
-def climb(bench: Bench, recompiler: Recompiler) -> Ladder:
+def try_backends(bench: Bench, recompiler: Recompiler) -> BackendsTried:
     own = {private.backend_name(graph.backend) for graph in recompiler.graphs}
     right: list[str] = []
     for name in _BACKENDS:
         if own == {name}:
-            return Ladder(right, name)
+            return BackendsTried(right, name)
         plan = plan_with(name, recompiler.steps())
         if (trace := bench.run(f"the {name} backend", recompiler.following(plan))) is None:
             continue
         outcome = bench.symptom.outcome(trace)
         # Every backend builds on the eager one; a later one may have a fault of its own.
         if outcome is Outcome.SHOWS and (name == "eager" or bench.symptom.reproduces(trace)):
-            return Ladder(right, name)
+            return BackendsTried(right, name)
         if outcome is Outcome.GONE:
             right.append(name)
-    return Ladder(right, None)
+    return BackendsTried(right, None)
 
 
-def find_cure(
-    bench: Bench, recompiler: Recompiler, steps: Sequence[Step]
-) -> tuple[Cure | None, int]:
-    """What mends the whole side, and how many were tried. Each is first tried on `steps` alone."""
+def find_fix(bench: Bench, recompiler: Recompiler, steps: Sequence[Step]) -> tuple[Fix | None, int]:
+    """A fix for the whole side, and how many were tried. Each is first tried on `steps` alone."""
     passes: list[str] = []
     with private.noticing_passes(passes):
         again = bench.test("those ops again", recompiler.following(Plan(steps)))
     if again is not Outcome.SHOWS:
         return None, 0
     tried, everything = 0, recompiler.steps()
-    for cure in _cures(steps, passes):
+    for fix in _fixes(steps, passes):
         for part in (steps, everything) if len(steps) < len(everything) else (steps,):
-            outcome = bench.test(cure.argument, recompiler.following(cure.plan(part)))
+            outcome = bench.test(fix.argument, recompiler.following(fix.plan(part)))
             if outcome is not Outcome.GONE:
                 break
         else:
-            return cure, tried + 1
+            return fix, tried + 1
         tried += outcome is Outcome.SHOWS
     return None, tried
 
 
-def with_inductor(options: Mapping[str, Any]) -> Cure:
-    return Cure(f"options={dict(options)!r}".replace("'", '"'), options)
+def with_inductor(options: Mapping[str, Any]) -> Fix:
+    return Fix(f"options={dict(options)!r}".replace("'", '"'), options)
 
 
-def _cures(steps: Sequence[Step], passes: Sequence[str]) -> Iterator[Cure]:
+def _fixes(steps: Sequence[Step], passes: Sequence[str]) -> Iterator[Fix]:
     if any(_is_symbolic(traced_value(node)) for step in steps for node in step.nodes):
-        yield Cure("dynamic=False", static=True)
+        yield Fix("dynamic=False", static=True)
     chosen = private.inductor_options(steps[0].graph.backend)
     if chosen is None:
         return

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx, nn
 
-from closecall.backends.compile import private as private
+from closecall.backends.compile import private
 from closecall.backends.compile.private import Backend, Compiled
 
 
@@ -43,8 +43,8 @@ class Plan:
     # From the caller's backend to the one to use.
     backend: Callable[[Backend], Backend] = lambda own: own
     static: bool = False
-    # Is shown every value of the steps that run one by one.
-    witness: Callable[[Graph, fx.Node, Any], None] | None = None
+    # Called with every value of the steps that run one by one.
+    on_value: Callable[[Graph, fx.Node, Any], None] | None = None
 
 
 class Recompiler:
@@ -111,8 +111,8 @@ class _Partly(fx.Interpreter):
         if n in self._results:
             return self._results.pop(n)
         value = super().run_node(n)
-        if self._plan.witness and _computes(n):
-            self._plan.witness(self._whole, n, value)
+        if self._plan.on_value and _computes(n):
+            self._plan.on_value(self._whole, n, value)
         return value
 
     def _run_compiled(self, piece: list[fx.Node]) -> dict[fx.Node, Any]:

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor, fx
 
 from closecall.align.names import unwrapped
+from closecall.backends.compile.bench import Bench
 from closecall.backends.compile.graphs import Graph, Plan, Recompiler, Step
-from closecall.backends.compile.symptom import Bench
 from closecall.shadow.measure import hash_values
 from closecall.shadow.places import TORCH_FOLDER
 from closecall.types.bits import same_bits
@@ -52,24 +52,24 @@ def _nearest(without: int, within: int, shows: Callable[[int], bool]) -> int:
     return within
 
 
-def first_stray_value(bench: Bench, recompiler: Recompiler) -> Step | None:
+def first_unknown_value(bench: Bench, recompiler: Recompiler) -> Step | None:
     """For a fault in tracing: run op by op, the first value that the source never computes."""
     symptom = bench.symptom
     source = bench.side.run(dataclasses.replace(symptom.request, watch=Watch.PINNED))
     known = {node.bits for node in source.nodes}
-    strays: list[Step] = []
+    unknown: list[Step] = []
 
-    def witness(graph: Graph, node: fx.Node, value: Any) -> None:
+    def on_value(graph: Graph, node: fx.Node, value: Any) -> None:
         if isinstance(value, Tensor) and value.numel() and hash_values(value) not in known:
-            strays.append(Step(graph, (node,)))
+            unknown.append(Step(graph, (node,)))
 
-    traced = bench.run("the traced graph op by op", recompiler.following(Plan(witness=witness)))
-    # Where observing changes the source's bits, every value would look stray.
+    traced = bench.run("the traced graph op by op", recompiler.following(Plan(on_value=on_value)))
+    # Where observing changes the source's bits, every value would look unknown.
     steady = all(
         key in source.results and same_bits(source.results[key].real, result.real)
         for key, result in symptom.plain.results.items()
     )
-    return strays[0] if traced and steady and strays else None
+    return unknown[0] if traced and steady and unknown else None
 
 
 def modules_of(step: Step) -> list[int]:

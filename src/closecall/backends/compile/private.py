@@ -95,16 +95,17 @@ class Diversion:
 
     def _divert(self, callback: Any) -> Any:
         own = _innermost(callback)
-        if not callable(callback) or any(own is ours for _, ours in self._backends):
+        if not callable(callback) or any(own is made for _, made in self._backends):
             return callback
-        ours = next((ours for theirs, ours in self._backends if theirs == own), None)
-        if ours is None:
-            ours = self._stand_in(own)
-            self._backends.append((own, ours))
+        stand_in = next((made for given, made in self._backends if given == own), None)
+        if stand_in is None:
+            stand_in = self._stand_in(own)
+            self._backends.append((own, stand_in))
         if self._region is not None:
             # The region's wrapper puts the former id back on its way out.
             self._frames.set_eval_frame_isolate_recompiles_id(self._region)
-        converter = _unwrap_once(callback)._clone_with_backend(self._frames.get_compiler_fn(ours))
+        compiler = self._frames.get_compiler_fn(stand_in)
+        converter = _unwrap_once(callback)._clone_with_backend(compiler)
         return _torch("_dynamo.convert_frame").catch_errors_wrapper(converter, callback.hooks)
 
 

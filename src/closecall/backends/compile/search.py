@@ -8,16 +8,16 @@ from typing import Any
 from torch import nn
 
 from closecall.align.names import unwrapped
-from closecall.backends.compile import fixes as cures
-from closecall.backends.compile import places as places
-from closecall.backends.compile import private as private
-from closecall.backends.compile import stale as stale
+from closecall.backends.compile import fixes, places, private, stale
+from closecall.backends.compile.bench import Bench
 from closecall.backends.compile.graphs import Recompiler, Step
-from closecall.backends.compile.symptom import Bench, Outcome
+from closecall.backends.symptom import Outcome
 from closecall.backends.torch.discovery import Holdings, find_roots
-from closecall.types.coverage import Coverage
-from closecall.types.finding import Culprit, Finding, Verdict
+from closecall.backends.trial import Trial
+from closecall.types.coverage import Coverage, Gap
+from closecall.types.finding import Culprit, Finding
 from closecall.types.graph import Origin
+from closecall.types.roles import ROLES
 from closecall.types.trace import Kind
 from closecall.types.wording import count, some
 
@@ -25,8 +25,10 @@ _KEEP_OUT = "keep that code out of the graph with torch.compiler.disable"
 
 
 class Search:
-    def __init__(self, finding: Finding, bench: Bench, role: str, given: Any) -> None:
-        self._finding, self._bench, self._role, self._given = finding, bench, role, given
+    def __init__(self, finding: Finding, bench: Bench, trial: Trial, side: int) -> None:
+        self._finding, self._bench, self._trial = finding, bench, trial
+        self._role = ROLES[side]
+        self._given: Any = trial.given[side]
         self._recompiler = Recompiler()
         self._checked = ["uncompiled, the sides agree"]
         self._advice: list[str] = []
@@ -46,35 +48,33 @@ class Search:
                     f"the {self._role}'s cached graph is stale: a fresh compile is right"
                 )
             cause = f"the {self._role} is wrong when compiled, and right when not"
-            return self._told(cause, stale.between_right_and_wrong(self._bench.symptom))
+            return self._explained(cause, stale.between_right_and_wrong(self._bench.symptom))
 
     def _other_draws(self) -> Finding | None:
-        graphs, cure = self._recompiler.graphs, cures.with_inductor(cures.OWN_RANDOM_NUMBERS)
+        graphs, fix = self._recompiler.graphs, fixes.with_inductor(fixes.OWN_RANDOM_NUMBERS)
         draws = any(node.origin is Origin.RANDOM for node in self._bench.symptom.source.nodes)
         if not draws or all(private.inductor_options(graph.backend) is None for graph in graphs):
             return None
-        whole = self._recompiler.following(cure.plan(self._recompiler.steps()))
-        if self._bench.test(cure.argument, whole) is not Outcome.GONE:
+        whole = self._recompiler.following(fix.plan(self._recompiler.steps()))
+        if self._bench.test(fix.argument, whole) is not Outcome.GONE:
             # Other draws would pass for the fault in every further experiment.
             for graph in graphs:
-                graph.backend = private.with_options(graph.backend, cure.options)
+                graph.backend = private.with_options(graph.backend, fix.options)
             return None
-        self._advice.append(f"switch dropout off with eval(), or compile with {cure.argument}")
-        cause = (
+        # The judge rules again, on the same draws. The code as it really runs stays uncompared.
+        with self._recompiler.following(fix.plan(self._recompiler.steps())):
+            finding = self._trial.judge()
+        what = (
             "inductor draws random numbers with a generator of its own; "
             f"made to use eager's, the {self._role} agrees"
         )
-        return dataclasses.replace(
-            self._told(cause, None),
-            verdict=Verdict.INCONCLUSIVE,
-            summary="The sides draw other random numbers, so their results cannot be compared.",
-            tolerated=False,
-        )
+        gap = Gap(what, f"switch dropout off with eval(), or compile with {fix.argument}")
+        return finding.covering(Coverage(gaps=(gap,))) if finding.passed else finding
 
     def _in_the_compiler(self) -> Finding:
         bench, recompiler = self._bench, self._recompiler
-        ladder = cures.climb(bench, recompiler)
-        if ladder.wrong == "eager":
+        backends = fixes.try_backends(bench, recompiler)
+        if backends.wrong == "eager":
             cause = f"dynamo traces the {self._role} wrongly: even the eager backend shows it"
             self._advice.append(_KEEP_OUT)
             return self._outside_the_graphs(cause, traced=True)
@@ -83,43 +83,43 @@ class Search:
 
         def shows(steps: Sequence[Step]) -> bool:
             what = f"compiling only {count(len(steps), 'op')} from {places.op_name(steps[0])} on"
-            plan = cures.plan_with(ladder.wrong, steps)
+            plan = fixes.plan_with(backends.wrong, steps)
             return bench.test(what, recompiler.following(plan)) is Outcome.SHOWS
 
         # Unless the graph is right op by op, any stretch of it would seem to have the fault.
-        can_narrow = "eager" in ladder.right
+        can_narrow = "eager" in backends.right
         steps = places.narrow(everything, shows) if can_narrow else everything
         if len(steps) < len(everything):
             own = dict.fromkeys(private.backend_name(step.graph.backend) for step in steps)
-        cause = f"the {ladder.wrong or ' or '.join(own)} backend miscompiles the {self._role}"
+        cause = f"the {backends.wrong or ' or '.join(own)} backend miscompiles the {self._role}"
         if len(steps) == len(everything) and not (can_narrow and shows(steps)):
             # A backend that seemed right may then only have been spared the fault's trigger.
-            return self._told(cause, stale.between_right_and_wrong(bench.symptom))
-        if ladder.right:
-            cause += f" (right: {', '.join(ladder.right)})"
+            return self._explained(cause, stale.between_right_and_wrong(bench.symptom))
+        if backends.right:
+            cause += f" (right: {', '.join(backends.right)})"
         ops = some(places.op_name(step) for step in steps)
         self._checked.append(f"the fault stays with nothing compiled but {ops}")
-        cure, tried = cures.find_cure(bench, recompiler, steps)
-        if cure:
-            self._advice.append(f"compile with {cure.argument}: tried, and it removes the fault")
+        fix, tried = fixes.find_fix(bench, recompiler, steps)
+        if fix:
+            self._advice.append(f"compile with {fix.argument}: tried, and it removes the fault")
         elif tried:
             self._checked.append(f"no pass or setting removes it, of {tried} tried")
         culprit = places.culprit_of(steps, self._names(), bench.symptom.phase)
         if len(steps) < len(everything):
             self._advice.append(_KEEP_OUT)
-        return self._told(cause, culprit)
+        return self._explained(cause, culprit)
 
     def _outside_the_graphs(self, cause: str, *, traced: bool = False) -> Finding:
         symptom = self._bench.symptom
         if hooked := stale.ignored_hooks(self._bench, self._modules()):
             cause += f"; it leaves out the hooks of {some(name or 'the model' for name in hooked)}"
             self._checked.append("without those hooks, the source gives the compiled results")
-            return self._told(cause, Culprit(phase=symptom.phase, module=hooked[0] or None))
-        if traced and (step := places.first_stray_value(self._bench, self._recompiler)):
-            return self._told(cause, places.culprit_of([step], self._names(), symptom.phase))
-        return self._told(cause, stale.between_right_and_wrong(symptom))
+            return self._explained(cause, Culprit(phase=symptom.phase, module=hooked[0] or None))
+        if traced and (step := places.first_unknown_value(self._bench, self._recompiler)):
+            return self._explained(cause, places.culprit_of([step], self._names(), symptom.phase))
+        return self._explained(cause, stale.between_right_and_wrong(symptom))
 
-    def _told(self, cause: str, culprit: Culprit | None) -> Finding:
+    def _explained(self, cause: str, culprit: Culprit | None) -> Finding:
         finding, symptom = self._finding, self._bench.symptom
         first = next(key for key in symptom.wrong if key.kind is symptom.kind)
         if not (culprit and (culprit.module or culprit.op or culprit.source)):

@@ -7,9 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from torch import nn
 
 from closecall.align.values import ancestors
+from closecall.backends.compile.bench import Bench
 from closecall.backends.compile.places import bare
 from closecall.backends.compile.private import hooks_of
-from closecall.backends.compile.symptom import Bench, Symptom
+from closecall.backends.symptom import Symptom
 from closecall.shadow.escapes import uncompiled
 from closecall.types.finding import Culprit
 from closecall.types.graph import Node, Origin

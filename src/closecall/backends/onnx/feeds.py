@@ -79,14 +79,14 @@ def _numbers(values: Any, *, arrays_only: bool) -> list[Any]:
 
 
 def _by_position(
-    file: str, ports: list[Port], names: list[str], values: list[Any], strangers: list[str]
+    file: str, ports: list[Port], names: list[str], values: list[Any], unknown_names: list[str]
 ) -> dict[str, Any]:
     # An exporter bakes most Python numbers into the graph, and makes inputs of some.
     for arrays_only in (True, False):
         if len(found := _numbers(values, arrays_only=arrays_only)) == len(names):
             return dict(zip(names, found, strict=True))
     given = count(len(_numbers(values, arrays_only=True)), "tensor")
-    unknown = f", and it knows no {', '.join(strangers)}" if strangers else ""
+    unknown = f", and it knows no {', '.join(unknown_names)}" if unknown_names else ""
     raise Error(
         f"{_takes(file, ports)}. It got {given} by position for {', '.join(names)}{unknown}. "
         "Pass them in that order, or by those names as kwargs."

@@ -24,4 +24,4 @@ class OnnxFile:
     # Run each node in a session of its own.
     stepwise: bool = False
     # In a stepwise run: nodes, by `Step.key`, that are computed in float64 instead.
-    repaired: frozenset[str] = frozenset()
+    in_float64: frozenset[str] = frozenset()

@@ -10,9 +10,10 @@ from typing import Any
 
 import onnx
 import onnx.inliner
+import torch
 from torch import Tensor
 
-from closecall.checkpoints.readers.contents import Unreadable
+from closecall.backends.onnx.external_data import ExternalData
 from closecall.types.arrays import to_tensor
 from closecall.types.errors import Error
 from closecall.types.graph import Place
@@ -32,6 +33,8 @@ class Step:
     # The node's inputs ("" where one is left out), then what its subgraphs read from outside.
     inputs: tuple[str, ...]
     place: Place
+    # The version of its domain that the model imports.
+    opset: int
 
     @property
     def key(self) -> str:
@@ -53,6 +56,8 @@ class Body:
     outputs: tuple[str, ...]
     stored: dict[str, Tensor]
     steps: tuple[Step, ...]
+    # Those of `stored` that are not Constant nodes, whose names an exporter makes up.
+    initializers: frozenset[str]
 
     def captured(self) -> list[str]:
         made = (name for step in self.steps for name in step.proto.output)
@@ -105,7 +110,7 @@ def read_model(path: Path) -> Model:
 
 class _Reader:
     def __init__(self, path: Path, opsets: dict[str, int]) -> None:
-        self._path, self._opsets = path, opsets
+        self._data, self._opsets = ExternalData(path), opsets
 
     def body(self, graph: onnx.GraphProto) -> Body:
         stored = {proto.name: self._tensor(proto) for proto in graph.initializer}
@@ -120,24 +125,13 @@ class _Reader:
             tuple(value.name for value in graph.output),
             {name: tensor for name, tensor in stored.items() if tensor is not None},
             tuple(steps),
+            frozenset(proto.name for proto in graph.initializer),
         )
 
     def _tensor(self, proto: onnx.TensorProto) -> Tensor | None:
         """None for strings and 4-bit numbers."""
-        try:
-            array = onnx.numpy_helper.to_array(proto, str(self._path.parent))
-        except (OSError, ValueError, onnx.checker.ValidationError) as error:
-            files = [entry.value for entry in proto.external_data if entry.key == "location"]
-            where = f"{files[0]}, which must lie whole beside it" if files else "a damaged form"
-            raise Error(
-                f"{self._path} keeps {proto.name} in {where} ({error}). Copy or export it again."
-            ) from error
-        if array.dtype.kind in "OSU" or array.dtype.name.endswith(("int2", "int4")):
-            return None
-        try:
-            return to_tensor(array)
-        except Unreadable:
-            return None
+        array = self._data.array(proto)
+        return to_tensor(array) if _torch_has(array.dtype.name) else None
 
     def _step(self, node: onnx.NodeProto) -> Step:
         # A copy, or it would keep the whole file's weights in memory a second time.
@@ -151,13 +145,18 @@ class _Reader:
         bodies = [value for value in attributes.values() if isinstance(value, Body)]
         captured = dict.fromkeys(name for body in bodies for name in body.captured())
         op = f"{domain}.{node.op_type}" if domain else node.op_type
-        return Step(node, op, attributes, (*node.input, *captured), _place(node))
+        opset = self._opsets.get(domain, 1)
+        return Step(node, op, attributes, (*node.input, *captured), _place(node), opset)
 
     def _attribute(self, attribute: onnx.AttributeProto) -> Any:
         value = onnx.helper.get_attribute_value(attribute)
         if isinstance(value, onnx.GraphProto):
             return self.body(value)
         return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _torch_has(dtype: str) -> bool:
+    return isinstance(vars(torch).get(dtype), torch.dtype) and not dtype.endswith(("int2", "int4"))
 
 
 def _domain(name: str) -> str:

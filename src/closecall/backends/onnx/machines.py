@@ -7,36 +7,38 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from closecall.backends.onnx import rules
-from closecall.backends.onnx.audit import SOUND_KERNEL, Audit, Auditor, fits, flat, roundings
+from closecall.backends.onnx import quantised, rules
+from closecall.backends.onnx.audit import NodeKernel, fits, flat
 from closecall.backends.onnx.graph import Step
-from closecall.backends.onnx.rules import mapped
+from closecall.backends.onnx.reference import mapped
+from closecall.backends.onnx.sessions import Kernels
 from closecall.backends.onnx.walk import Item, plain
 from closecall.backends.recorder import Recorder, Value
+from closecall.shadow.audit import KernelCheck, is_only_rounded
 from closecall.shadow.call import widen
 from closecall.types.precision import is_float
 
 
 class Stepwise:
-    """Real values only. If `audits` is given, it gets the worst audit of every node."""
+    """Real values only. If `checks` is given, it gets the worst audit of every node."""
 
     def __init__(
         self,
-        auditor: Auditor,
-        repaired: Container[str] = (),
-        audits: dict[Step, Audit] | None = None,
+        kernels: Kernels,
+        in_float64: Container[str] = (),
+        checks: dict[Step, KernelCheck] | None = None,
     ) -> None:
-        self._auditor, self._repaired, self._audits = auditor, repaired, audits
+        self._kernels, self._in_float64, self._checks = kernels, in_float64, checks
 
     def stored(self, name: str, tensor: Tensor) -> Value:
         return plain(tensor.detach())
 
     def apply(self, step: Step, operands: list[Item]) -> list[Item]:
-        inputs = _reals(operands)
-        reals = self._auditor.kernels.run(step, inputs)
-        if self._audits is not None and (audit := self._auditor.audit(step, inputs, reals)):
-            self._audits[step] = max(audit, self._audits.get(step, audit))
-        if step.key in self._repaired and (exacts := self._auditor.in_float64(step, inputs, reals)):
+        kernel = NodeKernel.ran(self._kernels, step, _reals(operands))
+        reals = kernel.reals
+        if self._checks is not None:
+            self._checks[step] = max(kernel.audit(), self._checks.get(step, KernelCheck()))
+        if step.key in self._in_float64 and (exacts := kernel.exact_results()):
             reals = [
                 exact.to(real.dtype) if isinstance(real, Tensor) else real
                 for real, exact in zip(reals, exacts, strict=False)
@@ -50,29 +52,28 @@ class Stepwise:
 class Shadowed:
     """Each node runs twice: its kernel on the real values, and its rule on the exact ones."""
 
-    def __init__(self, auditor: Auditor, opsets: dict[str, int], recorder: Recorder) -> None:
-        self._auditor, self._opsets, self._recorder = auditor, opsets, recorder
+    def __init__(self, kernels: Kernels, recorder: Recorder, state: Container[str]) -> None:
+        """`state` names the stored tensors that are paired with the other side's."""
+        self._kernels, self._recorder, self._state = kernels, recorder, state
 
     def stored(self, name: str, tensor: Tensor) -> Value:
-        if not is_float(tensor):
-            return plain(tensor)
-        if tensor.numel() == 1:
-            return self._recorder.number(tensor)
-        return self._recorder.constant(tensor, name)
+        if name in self._state or (is_float(tensor) and tensor.numel() != 1):
+            return self._recorder.constant(tensor, name)
+        return self._recorder.number(tensor) if is_float(tensor) else plain(tensor)
 
     def stack(self, step: Step, parts: list[Value]) -> Value:
         real, exact = (torch.stack(side) for side in zip(*(p[:2] for p in parts), strict=True))
         return self._recorder.step(step.label, step.place, parts, exact, real, moved=True)
 
     def apply(self, step: Step, operands: list[Item]) -> list[Item]:
-        recorder, inputs, parents = self._recorder, _reals(operands), list(flat(operands))
-        reals = self._auditor.kernels.run(step, inputs)
+        kernel = NodeKernel.ran(self._kernels, step, _reals(operands))
+        recorder, parents, reals = self._recorder, list(flat(operands)), kernel.reals
         if step.op in rules.SHAPES:
             return [
                 self.stored("", real) if real.numel() < 2 else self._filled(real) for real in reals
             ]
         reads_floats = any(is_float(parent.real) for parent in parents)
-        if not (reads_floats or any(map(is_float, flat(reals)))):
+        if not (reads_floats or any(map(is_float, flat(reals))) or step.op in quantised.RULES):
             return self._record(step, parents, reals, reals)
         # A float attribute is the float32 rounding of the number that the model had.
         numbers = {
@@ -82,17 +83,22 @@ class Shadowed:
         }
         attributes = step.attributes | {name: value.exact.item() for name, value in numbers.items()}
         dtype = next(flat(reals)).dtype
-        exacts = rules.evaluate(step, self._opsets, attributes, self._exacts(step, operands), dtype)
-        if exacts is None or not self._trusted(step, inputs, reals, exacts):
+        exacts = rules.evaluate(step, attributes, self._exacts(step, operands), dtype)
+        if exacts is None or not self._trusted(kernel, exacts):
             return [
                 mapped(
                     lambda real: recorder.unshadowed(step.label, step.place, parents, real), result
                 )
                 for result in reals
             ]
-        if step.op in rules.STEPS or (reads_floats and not all(map(is_float, flat(reals)))):
+        picks = reads_floats and not all(map(is_float, flat(reals)))
+        if picks or step.op in rules.STEPS or step.op in quantised.ROUND_INSIDE:
             recorder.decided()
-        return self._record(step, [*parents, *numbers.values()], reals, exacts)
+        check = kernel.audit() if recorder.audits_next_step else KernelCheck()
+        parents += numbers.values()
+        return self._record(
+            step, parents, reals, exacts, kernel_error=check.error, kernel_wrong=check.wrong
+        )
 
     def _filled(self, real: Tensor) -> Value:
         if not is_float(real) or real.equal(real.round()):
@@ -107,18 +113,19 @@ class Shadowed:
             for index, operand in enumerate(operands)
         ]
 
-    def _trusted(self, step: Step, inputs: list[Any], reals: list[Any], exacts: list[Any]) -> bool:
+    def _trusted(self, kernel: NodeKernel, exacts: list[Any]) -> bool:
         """Where rule and kernel disagree, either may be wrong, and the other side has to tell."""
-        if not fits(reals, exacts):
+        if not fits(kernel.reals, exacts):
             # Only a count of chosen elements, as NonZero's is, may follow the exact values.
-            return step.op == "NonZero"
-        if roundings(reals, exacts) <= SOUND_KERNEL:
-            return True
-        audit = self._auditor.audit(step, inputs, reals)
-        return audit is not None and not audit.wrong
+            return kernel.step.op == "NonZero"
+        return (
+            kernel.step.op in quantised.WHOLE_NUMBERS
+            or all(map(is_only_rounded, flat(kernel.reals), flat(exacts)))
+            or not kernel.audit().persists
+        )
 
     def _record(
-        self, step: Step, parents: list[Value], reals: list[Any], exacts: list[Any]
+        self, step: Step, parents: list[Value], reals: list[Any], exacts: list[Any], **details: Any
     ) -> list[Item]:
         settings = tuple(_settings(step))
 
@@ -141,6 +148,7 @@ class Shadowed:
                 moved=moved,
                 settings=settings,
                 output=index,
+                **details,
             )
 
         return [record(i, *pair) for i, pair in enumerate(zip(reals, exacts, strict=True))]

@@ -9,15 +9,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
 import torch
 import torch.nn.functional as F
-from onnx.reference import ReferenceEvaluator
 from torch import Tensor
 
-from closecall.backends.onnx import windows
+from closecall.backends.onnx import quantised, windows
 from closecall.backends.onnx.graph import Step
-from closecall.types.arrays import to_numpy, to_tensor
+from closecall.backends.onnx.opsets import EARLIER
+from closecall.backends.onnx.quantised import along
+from closecall.backends.onnx.reference import by_reference
+from closecall.types.arrays import to_numpy
 
 Attributes = Mapping[str, Any]
 
@@ -36,14 +37,14 @@ MOVES = _names("""
 SUMS = _names("""
     Attention AveragePool BatchNormalization Conv ConvTranspose CumSum Einsum GRU Gemm
     GlobalAveragePool GroupNormalization InstanceNormalization LSTM LayerNormalization MatMul RNN
-    ReduceMean ReduceSum
+    ReduceMean ReduceSum com.microsoft.FusedMatMul
 """)
 # Jump between floats.
 STEPS = _names("Ceil Floor Hardmax Mod Round Shrink Sign ThresholdedRelu")
 # Read no float's value, so the runtime's own result is exact.
 SHAPES = _names("Shape Size ConstantOfShape Constant EyeLike")
 # Operands that set the result's shape, which the shadow must not round in another way.
-SIZING_OPERANDS = {"Resize": (1, 2)}
+SIZING_OPERANDS = {"Resize": (1, 2), "Upsample": (1,)}
 
 _BY_REFERENCE = (MOVES | SUMS | STEPS) | _names("""
     Abs Acos Acosh Add ArgMax ArgMin Asin Asinh Atan Atanh Celu Clip Cos Cosh Det Div Elu Equal Exp
@@ -56,22 +57,21 @@ _REDUCTIONS = {"none": None, "add": "sum", "mul": "prod", "max": "amax", "min": 
 
 
 def evaluate(
-    step: Step,
-    opsets: dict[str, int],
-    attributes: Attributes,
-    operands: Sequence[Any],
-    dtype: torch.dtype,
+    step: Step, attributes: Attributes, operands: Sequence[Any], dtype: torch.dtype
 ) -> list[Any] | None:
     """`dtype` is that of the real result. None where the op has no float64 form."""
     try:
         if step.op in ("Cast", "CastLike"):
             results: Any = _cast(operands[0], dtype)
         elif step.op == "QuantizeLinear":
-            results = _quantize(attributes, dtype, *operands)
+            results = quantised.quantize(attributes, dtype, *operands)
+        elif step.op in EARLIER and step.opset < EARLIER[step.op][0]:
+            results = EARLIER[step.op][1](attributes, *operands)
         elif step.op in _RULES:
             results = _RULES[step.op](attributes, *operands)
         elif step.op in _BY_REFERENCE:
-            results = _by_reference(step, opsets, attributes, operands)
+            outputs = len(step.proto.output)
+            results = by_reference(step.op, step.opset, attributes, operands, outputs)
         else:
             return None
     except MemoryError:
@@ -83,53 +83,23 @@ def evaluate(
     return [result for name, result in zip(step.proto.output, results, strict=False) if name]
 
 
-def mapped(change: Callable[[Any], Any], item: Any) -> Any:
-    """An operand may be a sequence, or left out."""
-    if isinstance(item, list):
-        return list(map(change, item))
-    return None if item is None else change(item)
-
-
-def _by_reference(
-    step: Step, opsets: dict[str, int], attributes: Attributes, operands: Sequence[Any]
-) -> tuple[Any, ...]:
-    graph = onnx.helper.make_graph([step.proto], "node", [], [])
-    op = ReferenceEvaluator(graph, opsets=opsets).rt_nodes_[0]
-    for name, value in attributes.items():
-        if isinstance(value, float):
-            # It would hold them as float32, and pull the arithmetic on them down to that.
-            setattr(op, name, value)
-    with np.errstate(all="ignore"):
-        results = op.run(*(mapped(to_numpy, operand) for operand in operands))
-    return tuple(mapped(to_tensor, result) for result in results)
-
-
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.double() if dtype.is_floating_point and dtype.itemsize > 1 else x.to(dtype)
 
 
-def _along(values: Tensor, axis: int, like: Tensor) -> Tensor:
-    return values.reshape(-1, *[1] * (like.ndim - axis % like.ndim - 1)) if like.ndim else values
+def _batch_norm(a: Attributes, x: Tensor, *operands: Tensor) -> Tensor:
+    """The reference evaluator trains at opsets 9 to 13: https://github.com/onnx/onnx/pull/8442"""
+    if a.get("training_mode"):
+        raise NotImplementedError
+    scale, bias, mean, variance = (along(t, 1, x) if t.ndim == 1 else t for t in operands)
+    return (x - mean) * (variance + float(a["epsilon"])).rsqrt() * scale + bias
 
 
-def _quantize(
-    a: Attributes, dtype: torch.dtype, x: Tensor, scale: Tensor, zero: Tensor | None = None
-) -> Tensor:
-    axis, limits = a.get("axis", 1), torch.iinfo(dtype)
-    levels = (x / _along(scale, axis, x)).round() + (0 if zero is None else _along(zero, axis, x))
-    return levels.clamp(limits.min, limits.max).to(dtype)
-
-
-def _quantize_dynamically(a: Attributes, x: Tensor) -> tuple[Tensor, ...]:
-    low, high = x.min().clamp(max=0), x.max().clamp(min=0)
-    scale = (high - low) / torch.iinfo(torch.uint8).max
-    zero = _quantize(a, torch.uint8, -low, scale)
-    return _quantize(a, torch.uint8, x, scale, zero), scale, zero
-
-
-def _dequantize(a: Attributes, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
-    axis = a.get("axis", 1)
-    return (x.double() - (0 if zero is None else _along(zero, axis, x))) * _along(scale, axis, x)
+def _fused_matmul(a: Attributes, x: Tensor, y: Tensor) -> Tensor:
+    if a.get("transBatchA") or a.get("transBatchB"):
+        raise NotImplementedError
+    product: Tensor = (x.mT if a.get("transA") else x) @ (y.mT if a.get("transB") else y)
+    return product * float(a.get("alpha", 1.0))
 
 
 def _reduction(reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -180,18 +150,17 @@ def _scatter_nd(a: Attributes, x: Tensor, index: Tensor, updates: Tensor) -> Ten
 def _gather_nd(a: Attributes, x: Tensor, index: Tensor) -> Tensor:
     batches = range(a.get("batch_dims", 0))
     leading = (
-        _along(torch.arange(x.shape[axis], device=x.device), axis, index[..., 0])
-        for axis in batches
+        along(torch.arange(x.shape[axis], device=x.device), axis, index[..., 0]) for axis in batches
     )
     return x[(*leading, *index.unbind(-1))]
 
 
 _RULES: dict[str, Callable[..., Any]] = {
+    **quantised.RULES,
     "AveragePool": windows.average_pool,
+    "BatchNormalization": _batch_norm,
     "Conv": windows.convolution,
     "ConvTranspose": windows.transposed_convolution,
-    "DequantizeLinear": _dequantize,
-    "DynamicQuantizeLinear": _quantize_dynamically,
     "Erf": lambda a, x: x.erf(),
     "GatherElements": lambda a, x, index: x.gather(a["axis"], index.long() % x.shape[a["axis"]]),
     "GatherND": _gather_nd,
@@ -206,9 +175,13 @@ _RULES: dict[str, Callable[..., Any]] = {
     "RMSNormalization": _rms_norm,
     "ReduceMean": _reduction(torch.mean),
     "ReduceSum": _reduction(torch.sum),
+    "Scatter": _scatter_elements,
     "ScatterElements": _scatter_elements,
     "ScatterND": _scatter_nd,
     "Sigmoid": lambda a, x: x.sigmoid(),
     "Softplus": lambda a, x: x.logaddexp(x.new_zeros(())),
     "Swish": lambda a, x: x * (a["alpha"] * x).sigmoid(),
+    "com.microsoft.BiasGelu": lambda a, x, bias: F.gelu(x + bias),
+    "com.microsoft.FusedMatMul": _fused_matmul,
+    "com.microsoft.Gelu": lambda a, x: F.gelu(x),
 }

@@ -1,20 +1,24 @@
 """An ONNX file as a runtime of the bridge."""
 
 import collections
+import contextlib
+import tempfile
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from closecall.backends.bridge import Runtime
-from closecall.backends.onnx import feeds, sessions
-from closecall.backends.onnx.audit import Auditor
+from closecall.backends.onnx import feeds, quantised, sessions
+from closecall.backends.onnx.external_data import save_with_weights
 from closecall.backends.onnx.file import OnnxFile
 from closecall.backends.onnx.graph import read_model
 from closecall.backends.onnx.machines import Shadowed, Stepwise
+from closecall.backends.onnx.sessions import Kernels
 from closecall.backends.onnx.walk import plain, walk
 from closecall.backends.recorder import Recorder, Value
-from closecall.types.errors import Error
+from closecall.types.errors import Error, SideError
 
 # ONNX Runtime's messages run to paragraphs.
 _REASON_SHOWN = 120
@@ -34,13 +38,17 @@ class OnnxRuntime(Runtime):
             ) from error
         self.ports = feeds.read_ports(file.path.name, self._session.get_inputs())
         feeds.read_ports(file.path.name, self._session.get_outputs())
-        self.auditor = Auditor(self.model)
+        self.kernels, stored = Kernels(self.model), self.model.body.stored
+        grids = quantised.grid_names(self.model.body)
+        self.buffers = {name: tensor for name, tensor in stored.items() if name in grids}
         self.parameters = {
             name: tensor
-            for name, tensor in self.model.body.stored.items()
-            if tensor.is_floating_point() and tensor.numel() > 1
+            for name, tensor in stored.items()
+            if tensor.is_floating_point() and tensor.numel() > 1 and name not in grids
         }
+        # A session with other weights, and the folder that holds them.
         self._reloaded: Any = None
+        self._cleanup = contextlib.ExitStack()
         self.notes: list[str] = []
 
     def bind(self, args: tuple[Any, ...], kwargs: Any) -> dict[str, Tensor]:
@@ -58,14 +66,21 @@ class OnnxRuntime(Runtime):
 
     def load_weights(self, changed: Mapping[str, Tensor]) -> None:
         self._reloaded, file = None, self.file
-        if changed and not file.stepwise:
-            proto = sessions.with_weights(file.path, changed)
-            self._reloaded = sessions.open_session(proto, file.level, file.passes_off)
+        self._cleanup.close()
+        if not changed or file.stepwise:
+            return
+        try:
+            folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="closecall-"))
+            path = save_with_weights(file.path, changed, Path(folder))
+            self._reloaded = sessions.open_session(path, file.level, file.passes_off)
+        except Exception as error:
+            self._cleanup.close()
+            raise SideError(f"{file.path.name} cannot run with other weights: {error}") from error
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
         file, session = self.file, self._reloaded or self._session
         if file.stepwise:
-            machine = Stepwise(self.auditor, file.repaired)
+            machine = Stepwise(self.kernels, file.in_float64)
             return [
                 v.real.clone() for v in walk(machine, self.model.body, list(map(plain, inputs)))
             ]
@@ -74,9 +89,7 @@ class OnnxRuntime(Runtime):
 
     def exact_forward(self, inputs: list[Value], recorder: Recorder) -> list[Value] | None:
         try:
-            return walk(
-                Shadowed(self.auditor, self.model.opsets, recorder), self.model.body, inputs
-            )
+            return walk(Shadowed(self.kernels, recorder, self.buffers), self.model.body, inputs)
         except MemoryError:
             raise
         except Exception as error:

@@ -45,6 +45,9 @@ def open_session(
     options.enable_cpu_mem_arena = False
     if save_to:
         options.optimized_model_filepath = str(save_to)
+        # Apart from the model, which protobuf limits to 2 GB.
+        key = "session.optimized_model_external_initializers_file_name"
+        options.add_session_config_entry(key, f"{save_to.name}.data")
     return onnxruntime.InferenceSession(
         str(model) if isinstance(model, Path) else model.SerializeToString(),
         options,
@@ -56,16 +59,6 @@ def open_session(
 def run_session(session: Any, feeds: Mapping[str, Operand]) -> list[Any]:
     results = session.run(None, {name: _arrays(value) for name, value in feeds.items()})
     return [list(map(to_tensor, r)) if isinstance(r, list) else to_tensor(r) for r in results]
-
-
-def with_weights(path: Path, weights: Mapping[str, Tensor]) -> onnx.ModelProto:
-    proto = onnx.load_model(path, format="protobuf")
-    held = [(tensor.name, tensor) for tensor in proto.graph.initializer]
-    held += [(n.output[0], n.attribute[0].t) for n in proto.graph.node if n.op_type == "Constant"]
-    for name, tensor in held:
-        if name in weights:
-            tensor.CopyFrom(onnx.numpy_helper.from_array(to_numpy(weights[name]), name))
-    return proto
 
 
 class Kernels:

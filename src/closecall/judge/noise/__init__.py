@@ -1,6 +1,6 @@
 """Harmless reasons why two results differ. Each is tried in turn on what fails its test."""
 
-from closecall.judge.noise import constants, float64, inputs, rounding, ties
+from closecall.judge.noise import constants, float64, inputs, kernels, rounding, ties
 from closecall.judge.noise.source import NoiseSource
 
 NOISE_SOURCES: tuple[NoiseSource, ...] = (
@@ -11,4 +11,5 @@ NOISE_SOURCES: tuple[NoiseSource, ...] = (
     rounding.LUCKY_REFERENCE,
     rounding.LUCKY_ANCHOR,
     inputs.INPUT_DEPENDENT_ROUNDING,
+    kernels.LOSSY_KERNEL,
 )

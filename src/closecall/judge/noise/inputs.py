@@ -42,31 +42,35 @@ class _InputDependentRounding(NoiseSource):
                 rulings[pair] = ruling.but(Verdict.INCONCLUSIVE, detail=detail)
             elif residual.worst < _GROSS:
                 rulings[pair] = _only_rounding(ruling, residuals)
-        for pair in (yield from _vanish_without_rounding(residuals, steady)):
+        vanished, untested = yield from _without_rounding(residuals, steady)
+        for pair in (*vanished, *untested):
             ruling = evidence.rulings[pair]
-            detail = "a small steady error: a long sum, or a bug in this dtype alone"
-            rulings[pair] = (
-                _only_rounding(ruling, residuals)
-                if ruling.excess > IMPRECISE
-                else ruling.but(Verdict.INCONCLUSIVE, detail=detail)
-            )
+            if ruling.excess <= IMPRECISE:
+                detail = "a small steady error: a long sum, or a bug in this dtype alone"
+                rulings[pair] = ruling.but(Verdict.INCONCLUSIVE, detail=detail)
+            elif pair in vanished:
+                rulings[pair] = _only_rounding(ruling, residuals)
         return evidence.with_rulings(rulings)
 
 
-def _vanish_without_rounding(
+def _without_rounding(
     residuals: Residuals, steady: dict[Pair, Residual]
-) -> Inquiry[list[Pair]]:
-    """Long sums and rounded weights stay too, but vanish where there is nothing to round."""
+) -> Inquiry[tuple[list[Pair], list[Pair]]]:
+    """Long sums and rounded weights stay too, but vanish where there is nothing to round.
+
+    Returns the pairs whose error vanished, and those for which a side refused the runs.
+    """
     wider = yield from residuals.on(list(steady) if residuals.can_widen else [], wider=True)
     shrunk = [pair for pair in wider if wider[pair].size < steady[pair].size / WITHIN_NOISE**2]
     whole = yield from residuals.on([pair for pair in steady if pair not in wider], integers=True)
     # Whole numbers saturate activations and dwarf an epsilon, which hides a bug as well. So they
     # count only if the anchor, too, was left with nothing to round.
-    return shrunk + [
+    vanished = shrunk + [
         pair
         for pair, residual in whole.items()
         if residual.excess <= WITHIN_NOISE and residual.noise_in_roundoffs <= 1
     ]
+    return vanished, [pair for pair in steady if pair not in wider and pair not in whole]
 
 
 def _only_rounding(ruling: Ruling, residuals: Residuals) -> Ruling:

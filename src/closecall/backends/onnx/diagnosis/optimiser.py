@@ -1,6 +1,5 @@
 """A rewrite of the graph by ONNX Runtime that changes the result."""
 
-import math
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -8,13 +7,16 @@ from pathlib import Path
 import onnx
 from torch import Tensor
 
-from closecall.backends.onnx.audit import SOUND_KERNEL, distance, magnitude
-from closecall.backends.onnx.diagnosis.suspect import Suspect
+from closecall.backends.onnx.diagnosis.suspect import Suspect, blamed
 from closecall.backends.onnx.file import Level
 from closecall.backends.onnx.graph import Step
 from closecall.backends.onnx.sessions import open_session, run_session
+from closecall.backends.symptom import Outcome, Symptom, find_symptom
+from closecall.judge.end_to_end import Baseline
+from closecall.measure import sizes
+from closecall.types.errors import Error
 from closecall.types.finding import Finding
-from closecall.types.precision import FLOAT32, precision_of
+from closecall.types.trace import RunRequest
 
 # ONNX Runtime does not list its passes, and ignores a name that it does not know. Clean-ups that
 # only open the way for a fusion come last, so that the fusion is named first.
@@ -42,66 +44,41 @@ _LEVEL_BELOW = {
     Level.ALL: "ORT_ENABLE_EXTENDED",
 }
 
-Values = dict[str, Tensor]
+_REQUEST = RunRequest(backward=False)
 
 
 def blame(finding: Finding, suspect: Suspect) -> Finding | None:
     """Experiments on the outputs alone find the pass; a whole comparison confirms it."""
-    sound = _outputs(suspect, Level.NONE)
-    fault = _gap(sound, _outputs(suspect, Level.ALL))
-    if not fault or not suspect.is_cured(level=Level.NONE):
+    try:
+        faulty = suspect.opened().run(_REQUEST)
+        symptom = find_symptom(suspect.opened(level=Level.NONE), _REQUEST, faulty, finding)
+    except Error:
         return None
-    # Midway, on a log scale, between the fault and what harmless fusions change.
-    unit = max(
-        FLOAT32.roundoff, *(precision_of(tensor.dtype).roundoff for tensor in sound.values())
-    )
-    line = min(math.sqrt(min(fault, 1.0) * SOUND_KERNEL * unit), fault / 2)
+    if symptom is None or not suspect.passes(level=Level.NONE):
+        return None
 
     def shows(level: Level, passes_off: tuple[str, ...] = ()) -> bool:
-        return _gap(sound, _outputs(suspect, level, passes_off)) > line
+        try:
+            trace = suspect.opened(level=level, passes_off=passes_off).run(_REQUEST)
+        except Error:
+            return False
+        return symptom.outcome(trace) is Outcome.SHOWS
 
     level = next((level for level in (Level.BASIC, Level.EXTENDED) if shows(level)), Level.ALL)
     name = _needed_pass(lambda passes_off: shows(level, passes_off))
-    if name and suspect.is_cured(passes_off=(name,)):
-        culprit, cure = f"ONNX Runtime's pass {name}", "without that pass"
+    if name and suspect.passes(passes_off=(name,)):
+        culprit, fix = f"ONNX Runtime's pass {name}", "without that pass"
         advice = f"pass disabled_optimizers=[{name!r}] to InferenceSession"
     else:
-        culprit, cure = (
-            f"ONNX Runtime's optimiser, at its {level.name.lower()} level,",
-            "without it",
-        )
+        culprit = f"ONNX Runtime's optimiser, at its {level.name.lower()} level,"
+        fix = "without it"
         advice = f"set the session's graph_optimization_level to {_LEVEL_BELOW[level]} or lower"
-    step = _first_changed(suspect, level, sound, line)
+    step = _first_changed(suspect, level, symptom)
     what = f"the result of node {step.name}" if step else "the result"
     cause = (
-        f"the {suspect.role}'s graph is right, but {culprit} changes {what}; {cure} the sides agree"
+        f"the {suspect.role}'s graph is right, but {culprit} changes {what}; {fix} the sides agree"
     )
-    return suspect.blamed(finding, step, cause, advice, lossy=None)
-
-
-def _outputs(suspect: Suspect, level: Level, passes_off: tuple[str, ...] = ()) -> Values:
-    return _run(suspect, suspect.file.path, level, passes_off)
-
-
-def _run(suspect: Suspect, path: Path, level: Level, passes_off: tuple[str, ...] = ()) -> Values:
-    """Empty if it does not run in this way."""
-    try:
-        session = open_session(path, level, passes_off)
-        results = run_session(session, suspect.feeds)
-    except Exception:
-        return {}
-    named = zip(session.get_outputs(), results, strict=True)
-    return {port.name: result for port, result in named if isinstance(result, Tensor)}
-
-
-def _gap(sound: Values, other: Values, names: Iterable[str] | None = None) -> float:
-    """The largest relative difference."""
-    gaps = [0.0]
-    for name in (sound.keys() & other.keys()).intersection(sound if names is None else names):
-        ours, theirs = sound[name], other[name]
-        if error := distance(ours, theirs) if ours.shape == theirs.shape else math.inf:
-            gaps.append(error / size if (size := magnitude(ours)) else math.inf)
-    return max(gaps)
+    return blamed(finding, step, cause, advice)
 
 
 def _needed_pass(shows: Callable[[tuple[str, ...]], bool]) -> str | None:
@@ -115,27 +92,34 @@ def _needed_pass(shows: Callable[[tuple[str, ...]], bool]) -> str | None:
     return _PASSES[too_few]
 
 
-def _first_changed(suspect: Suspect, level: Level, sound: Values, line: float) -> Step | None:
-    """Exposing a value stops the fusions around it, so they are exposed after the rewriting."""
+def _first_changed(suspect: Suspect, level: Level, symptom: Symptom) -> Step | None:
+    """The first node whose value, which keeps its name, is further off than the results may be."""
     steps = {name: step for step in suspect.runtime.model.body.steps for name in step.proto.output}
-    with tempfile.TemporaryDirectory(prefix="closecall-") as folder:
-        paths = Path(folder, "before.onnx"), Path(folder, "after.onnx")
-        try:
-            for path, rewriting in zip(paths, (Level.NONE, level), strict=True):
-                open_session(suspect.file.path, rewriting, save_to=path)
-                _expose(path, steps)
-        except Exception:
-            # ONNX Runtime cannot save every graph, such as one of over 2 GB.
-            return None
-        before, after = (_run(suspect, path, Level.NONE) for path in paths)
-    if _gap(sound, after) <= line:
+    try:
+        before, after = (_values(suspect, rewriting, steps) for rewriting in (Level.NONE, level))
+    except Exception:
+        # ONNX Runtime cannot save every graph that it can run.
         return None
-    return next((step for name, step in steps.items() if _gap(before, after, [name]) > line), None)
+    baselines = (symptom.baselines[key] for key in symptom.wrong)
+    noise = max(sizes.relative(sizes.finite(base.noise), base.exact) for base in baselines)
+    for name, step in steps.items():
+        if name in before and name in after:
+            baseline = Baseline(before[name], sizes.finite(sizes.wide(before[name])).abs() * noise)
+            if baseline.excess(after[name]) > symptom.line:
+                return step
+    return None
 
 
-def _expose(path: Path, names: Iterable[str]) -> None:
-    model = onnx.load_model(path)
-    made = {name for node in model.graph.node for name in node.output if name}
-    hidden = made.intersection(names) - {output.name for output in model.graph.output}
-    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in sorted(hidden))
-    onnx.save_model(model, path)
+def _values(suspect: Suspect, level: Level, names: Iterable[str]) -> dict[str, Tensor]:
+    """An output stops the fusions around it, so values are made outputs after the rewriting."""
+    with tempfile.TemporaryDirectory(prefix="closecall-") as folder:
+        path = Path(folder, "rewritten.onnx")
+        open_session(suspect.file.path, level, save_to=path)
+        model = onnx.load_model(path, load_external_data=False)
+        made = {name for node in model.graph.node for name in node.output if name}
+        hidden = made.intersection(names) - {output.name for output in model.graph.output}
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in sorted(hidden))
+        path.write_bytes(model.SerializeToString())
+        session = open_session(path, Level.NONE)
+        named = zip(session.get_outputs(), run_session(session, suspect.feeds), strict=True)
+        return {port.name: result for port, result in named if isinstance(result, Tensor)}
