@@ -183,6 +183,32 @@ def test_a_convolution_as_a_linear(channels_last):
     assert compare(conv, linear, x).verdict == "different"
 
 
+class Reordered(Part):
+    """Holds its rows head by head, where the original has them block by block."""
+
+    def __init__(self, original, view):
+        super().__init__(original.in_features, original.out_features)
+        self.rows = torch.arange(self.out_features).view(view).transpose(1, 2).flatten()
+        self.load_state_dict({name: p[self.rows] for name, p in original.named_parameters()})
+
+    def forward(self, x):
+        return super().forward(x)[:, self.rows.argsort()]
+
+
+@pytest.mark.parametrize(("view", "renamed"), [((1, 3, 4, 4), False), ((4, 2, 6, 1), True)])
+def test_rows_in_another_order(view, renamed):
+    model, port, x = split_model()
+    layer = Reordered(model[0], view)
+    port[0] = nn.Sequential(layer) if renamed else layer
+    report = compare(model, port, x, backward=True)
+    assert report.passed, report
+    for layer.faulty in ("weight", "bias"):
+        report = compare(model, port, x)
+        assert (report.verdict, report.culprit.phase) == ("different", "backward"), report
+    layer.faulty, layer.rows = None, torch.arange(48)
+    assert compare(model, port, x).verdict == "different"
+
+
 def test_fresh_norms_whose_names_have_shifted():
     torch.manual_seed(0)
     layers = [nn.Linear(8, 8), *(m for _ in range(3) for m in (nn.BatchNorm1d(8), nn.Tanh()))]

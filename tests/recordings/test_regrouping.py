@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import closecall
-from tests.core.test_regrouping import Part, Split
+from tests.core.test_regrouping import Part, Reordered, Split
 
 
 @pytest.fixture
@@ -55,6 +55,12 @@ def test_a_reshaped_weight_is_compared_by_its_sketch(judged):
     assert report.passed, report
     linear.faulty = "weight"
     assert judged(reference, candidate, (20, 3, 4, 4)).verdict == "different"
+
+
+def test_a_zero_bias_whose_weight_has_its_rows_in_another_order(judged):
+    model = nn.Linear(16, 48)
+    nn.init.zeros_(model.bias)
+    assert judged(model, Reordered(model, (1, 3, 4, 4)), (8, 16)).verdict == "inconclusive"
 
 
 def test_a_weight_transposed_by_mistake(judged):

@@ -160,6 +160,11 @@ def regrouped(
     return facing(side, Arrangement((name,)), Arrangement(names, layout))
 
 
+def divisors(number: int) -> list[int]:
+    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})
+
+
 def inverse(order: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 

@@ -34,6 +34,12 @@ def spread(tensor: Tensor, count: int = _SAMPLED) -> Array:
         return numbers(tensor)
     # Multiples of the golden ratio do not keep step with rows.
     places = (np.arange(count) * 0.6180339887498949 % 1 * tensor.numel()).astype(np.int64)
+    return elements_at(tensor, places)
+
+
+def elements_at(tensor: Tensor, places: Array) -> Array:
+    """By their positions in reading order."""
+    tensor = torch.atleast_1d(tensor)
     return numbers(tensor[tuple(map(torch.from_numpy, np.unravel_index(places, tensor.shape)))])
 
 
@@ -102,6 +108,14 @@ class Index:
         for row in rows[close][np.argsort(gaps[close].sum(1), kind="stable")]:
             if (names := self._names[self._positions[row]]) is not same:
                 yield from _still_free(names, free)
+
+    def starting_like(self, tensor: Tensor, free: Container[str]) -> Iterator[str]:
+        """Those of this size that have this first element, the closest first."""
+        (first,) = head = numbers(section(tensor, 0, 1))
+        rows = self._starting_with(first, self.tolerance.reach(head)[0])
+        rows = rows[self._numels[rows] == tensor.numel()]
+        for row in rows[np.argsort(np.abs(self._firsts[rows] - first), kind="stable")]:
+            yield from _still_free(self._names[self._positions[row]], free)
 
     def parts_at(self, whole: Tensor, start: int, free: Container[str]) -> Iterator[Hit]:
         """Those that may begin at this element of the whole, the longest match first."""

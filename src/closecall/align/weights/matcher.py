@@ -1,18 +1,16 @@
 """The order in which tensors are paired: by name, by value, and last by guesses."""
 
+import dataclasses
 import math
-import re
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Protocol
 
 from closecall.align.weights.arrangement import (
     Arrangement,
-    Group,
     Match,
     Shape,
-    axis_orders,
-    regrouped,
 )
+from closecall.align.weights.biases import bias_layouts, bias_of
 from closecall.align.weights.relation import Relation
 from closecall.types.roles import CANDIDATE, REFERENCE
 
@@ -25,7 +23,6 @@ Guess = Callable[[Free, Sequence[Match]], Iterable[tuple[str, str]]]
 AGREEING = 0.1
 # Neighbours in a residual stream can. With a gap below this, no better match need be looked for.
 CERTAIN = 1e-5
-_WEIGHT = re.compile(r"(weight|kernel)(?!.*(weight|kernel))")
 
 
 class Weights(Protocol):
@@ -66,9 +63,11 @@ def match_all(
     matcher = _Matcher(weights)
     named = [weights.pair(*names) for names in namesakes.items()]
     complete = all(len(shapes) == len(named) for shapes in weights.shapes)
+    reordered = {bias_of(match.name) for match in named if match.suspect}
     for match in named:
         if match.settled:
-            sure = (match.name in trusted and complete) or weights.disagreement(match) <= CERTAIN
+            by_name = complete and match.name in trusted and match.name not in reordered
+            sure = by_name or weights.disagreement(match) <= CERTAIN
         else:
             # A tensor of another size may have kept its name as one part of a split layer.
             sure = match.name in trusted and (complete or _same_size(weights, match))
@@ -152,38 +151,20 @@ class _Matcher:
 
     def follow_weights(self) -> None:
         """A zero bias shows no layout of its own. It has that of its layer's weight."""
+        weights = self._weights
         for match in list(self.matches) if all(self._free) else ():
-            names = [[_WEIGHT.sub("bias", name) for name in side.names] for side in match.sides]
-            waiting = all(
-                n in free for own, free in zip(names, self._free, strict=True) for n in own
-            )
-            if not (waiting and match.settled and match.layout_known):
+            names = [list(map(bias_of, side.names)) for side in match.sides]
+            both = zip(names, self._free, strict=True)
+            if match.relation is Relation.DIFFERS or not all(
+                n in f for own, f in both for n in own
+            ):
                 continue
-            if self._weights.is_constant(REFERENCE, match.sides[REFERENCE].names[0]):
+            if weights.is_constant(REFERENCE, match.sides[REFERENCE].names[0]):
                 continue
-            options = (Match(s, self._weights.relation(s)) for s in self._biases(match, names))
-            if fitting := [option for option in options if option.settled]:
-                self.add(min(fitting, key=self._weights.disagreement))
-
-    def _biases(
-        self, match: Match, names: list[list[str]]
-    ) -> Iterator[tuple[Arrangement, Arrangement]]:
-        side = CANDIDATE if len(names[REFERENCE]) > 1 else REFERENCE
-        (whole,), parts = (
-            [(n, self._weights.shapes[s][n]) for n in names[s]] for s in (side, 1 - side)
-        )
-        numels = [math.prod(shape) for _, shape in parts]
-        if sum(numels) != math.prod(whole[1]) or not all(numels):
-            return
-        ways = [[Group(1)]]
-        if len(parts) > 1 and (layout := match.sides[1 - side].layout):
-            # A weight that is stored as [in, out] takes all the turns of its bias in each row.
-            ways = [
-                [Group(parts, max(turns // rows, 1)) for parts, turns in layout.groups]
-                for rows in (1, *layout.parts[0][:1])
-            ]
-        for groups in ways:
-            turns = [group.turns for group in groups for _ in range(group.parts)]
-            if not any(numel % each for numel, each in zip(numels, turns, strict=True)):
-                for order in axis_orders(whole[1]):
-                    yield regrouped(side, whole, order, parts, groups)
+            layouts = bias_layouts(match, names, weights.shapes)
+            fitting = [m for s in layouts if (m := Match(s, weights.relation(s))).settled]
+            best = min(fitting, key=weights.disagreement, default=None)
+            if best and not match.layout_known and weights.disagreement(best) > CERTAIN:
+                best = dataclasses.replace(best, layout_known=False)
+            if best:
+                self.add(best)

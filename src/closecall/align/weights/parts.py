@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor
 
-from closecall.align.weights.arrangement import Group, axis_orders
+from closecall.align.weights.arrangement import Group, axis_orders, divisors
 from closecall.align.weights.index import Index, numbers, spread
 from closecall.align.weights.relation import Relation
 from closecall.types.bits import CACHED_ELEMENTS, section
@@ -182,8 +182,3 @@ class Walk:
         self.groups.append(Group(len(names), turns))
         self._position = stop
         return True
-
-
-def divisors(number: int) -> list[int]:
-    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
-    return sorted({*small, *(number // each for each in small)})

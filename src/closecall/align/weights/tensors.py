@@ -21,6 +21,7 @@ from closecall.align.weights.arrangement import (
 )
 from closecall.align.weights.guesses import by_correlation, by_pattern
 from closecall.align.weights.index import Index, Tolerance, spread
+from closecall.align.weights.interleaving import swapped, swapped_views
 from closecall.align.weights.matcher import CERTAIN, Free, match_all
 from closecall.align.weights.parts import EFFECT_SAMPLES, TOLD_APART, TRIED, Pool, walks
 from closecall.align.weights.relation import Relation, combined, is_constant, relate
@@ -104,7 +105,10 @@ class TensorWeights:
             self._layouts(REFERENCE, reference, candidate),
             self._layouts(CANDIDATE, candidate, reference),
         )
-        found = self._best(itertools.chain(*ways), self.is_constant(REFERENCE, reference))
+        found = self._best(
+            itertools.chain(*ways, self._swaps(reference, candidate)),
+            self.is_constant(REFERENCE, reference),
+        )
         if found is None:
             return Match(plain, Relation.DIFFERS)
         return dataclasses.replace(found, suspect=found.is_doubtful_layout)
@@ -167,7 +171,21 @@ class TensorWeights:
                 options = self._layouts(side, name, other, None if constant else order)
                 if match := self._best(options, constant):
                     return match
-        return None
+        if constant or side != REFERENCE:
+            return None
+        alike = itertools.islice(pool.index.starting_like(tensor, pool.free), TRIED)
+        swaps = [
+            match for other in alike for match in itertools.islice(self._swaps(name, other), 1)
+        ]
+        return min(swaps, key=self.disagreement, default=None)
+
+    def _swaps(self, reference: str, candidate: str) -> Iterator[Match]:
+        tensors = self._tensors[REFERENCE][reference], self._tensors[CANDIDATE][candidate]
+        shapes = self.shapes[REFERENCE][reference], self.shapes[CANDIDATE][candidate]
+        for view in swapped_views(*tensors, self._tolerance):
+            sides = swapped((reference, candidate), shapes, view)
+            if (relation := self.relation(sides)) is not Relation.DIFFERS:
+                yield Match(sides, relation)
 
     def _least_disagreement(
         self, side: int, name: str, other: str, order: tuple[int, ...]
