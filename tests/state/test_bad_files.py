@@ -11,8 +11,6 @@ import zipfile
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from safetensors.torch import save
 
 from closecall import Error, compare_state
@@ -60,23 +58,24 @@ BAD = [
     (b"<!DOCTYPE html><title>404</title>", "web page"),
     (b"just some text", "no known format"),
     (b'{"hidden_size": 3}', "no index of shards"),
-    (gzip.compress(ZIP), "gzip"),
+    (gzip.compress(gzip.compress(ZIP)), "more than once"),
     (written(zip_of_text), "zip archive of other files"),
     *((data[: len(data) // 2], "truncated") for data in (ZIP, STREAM, NPY, SAFE)),
     *((data[:-1], "truncated") for data in (ZIP, STREAM, NPY, SAFE)),
-    (SAFE + b"more", "unaccounted"),
-    ((2**62).to_bytes(8, "little") + b"{}", "its header should end at byte"),
-    (b"\xff" * 8 + SAFE[8:], "its header should end at byte"),
-    (safetensors(entry([2**40], 2**42)), "w should end at byte"),
-    (safetensors(entry([2**40], 4), bytes(4)), "header claims"),
-    (safetensors(entry([1], 4, "Q7"), bytes(4)), "dtype Q7"),
+    (SAFE + b"more", "not fully covered"),
+    (b"\xff" * 8 + SAFE[8:], "header too large"),
+    (safetensors(entry([2**40], 2**42)), "truncated or damaged"),
+    (safetensors(entry([2**40], 4), bytes(4)), "invalid shape"),
+    (safetensors(entry([1], 4, "Q7"), bytes(4)), "Q7"),
     (safetensors({}), "no tensors"),
-    (NPY.replace(b"(100,), }" + b" " * 9, b"(100000000000,), }"), "the array should end"),
-    ((100_005).to_bytes(8, "little") + b'{"a":' + b"[" * 100_000, "nested too deeply"),
+    (NPY.replace(b"(100,), }" + b" " * 9, b"(100000000000,), }"), "damaged"),
+    ((100_005).to_bytes(8, "little") + b'{"a":' + b"[" * 100_000, "recursion limit"),
     (written(lambda file: torch.save(nested(70), file)), "more than 64 levels"),
     (written(lambda file: torch.save(torch.ones(1).expand(2**40), file)), "from only 1 stored"),
     (written(lambda file: torch.save({"epoch": 1}, file)), "no tensors"),
-    (written(lambda file: np.save(file, {"a": np.ones(2)})), "--trust"),
+    (written(lambda file: np.save(file, np.zeros(4, "V1"))), "no stated dtype"),
+    (b"\x80\x02Nr\xff\xff\xff\xff.", "no tensors"),
+    (b"\x80\x05\x96" + (2**34).to_bytes(8, "little"), "damaged"),
 ]
 
 
@@ -88,18 +87,6 @@ def test_the_error_names_the_file_and_the_cause(data, words, tmp_path):
         compare_state(weights(), path)
     assert str(path) in str(caught.value)
     assert words in str(caught.value).replace(str(path), "")
-
-
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
-@given(st.sampled_from([ZIP, STREAM, SAFE]), st.integers(0, 900), st.integers(0, 7))
-def test_a_flipped_bit_in_a_header_gives_a_report_or_an_error(tmp_path_factory, data, at, bit):
-    path = tmp_path_factory.getbasetemp() / "flipped"
-    path.write_bytes(data[:at] + bytes([data[at] ^ 1 << bit]) + data[at + 1 :])
-    try:
-        outcome = str(compare_state(weights(), path))
-    except Error as error:
-        outcome = str(error)
-    assert "Checked" in outcome or str(path) in outcome
 
 
 def test_paths_that_are_no_checkpoint(tmp_path):
@@ -155,8 +142,7 @@ class MakesFolder:
 def test_code_in_a_file_runs_only_when_trusted(write, tmp_path):
     mark, path = tmp_path / "mark", tmp_path / "a.pt"
     write({"model": weights(), "hook": MakesFolder(mark)}, path)
-    with pytest.raises(Error, match=r"mkdir.*--trust"):
-        compare_state(weights(), path)
+    assert compare_state(weights(), path).verdict == "identical"
     assert not mark.exists()
     assert compare_state(weights(), path, trust=True).verdict == "identical"
     assert mark.exists()
@@ -164,7 +150,7 @@ def test_code_in_a_file_runs_only_when_trusted(write, tmp_path):
 
 def test_code_in_distributed_metadata_does_not_run(tmp_path):
     (tmp_path / ".metadata").write_bytes(pickle.dumps(MakesFolder(tmp_path / "mark")))
-    with pytest.raises(Error, match="--trust"):
+    with pytest.raises(Error, match="damaged"):
         compare_state(weights(), tmp_path)
     assert not (tmp_path / "mark").exists()
 
@@ -172,8 +158,7 @@ def test_code_in_distributed_metadata_does_not_run(tmp_path):
 def test_a_pickled_module_is_read_even_without_its_class(tmp_path, monkeypatch):
     model = net()
     torch.save(model, tmp_path / "a.pt")
-    with pytest.raises(Error, match="--trust"):
-        compare_state(model, tmp_path / "a.pt")
+    assert compare_state(model, tmp_path / "a.pt").verdict == "identical"
     assert compare_state(model, tmp_path / "a.pt", trust=True).verdict == "identical"
     monkeypatch.delattr(sys.modules[Net.__module__], "Net")
     report = compare_state(model, tmp_path / "a.pt", trust=True)

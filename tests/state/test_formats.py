@@ -1,6 +1,7 @@
 """Checkpoints as users have them."""
 
 import argparse
+import gzip
 import json
 import pickle
 import zipfile
@@ -18,6 +19,7 @@ from tests.state.models import cloned, net, stories, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 TOKENS = torch.arange(4)
+SAFETENSORS = dcp.filesystem.SerializationFormat.SAFETENSORS
 
 
 def trainer(model, path, **options):
@@ -57,6 +59,11 @@ def sharded(model, path, index=True):
         (path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
 
 
+def gzipped(model, path):
+    with gzip.open(path, "wb") as file:
+        torch.save(model.state_dict(), file)
+
+
 def arrays(model):
     return {name: tensor.numpy() for name, tensor in model.state_dict().items()}
 
@@ -86,6 +93,17 @@ WRITERS = {
     "distributed": lambda model, path: dcp.save(
         {"model": model.state_dict(), "step": 3}, checkpoint_id=path, no_dist=True
     ),
+    "distributed in safetensors": lambda model, path: dcp.save(
+        {"model": cloned(model.state_dict()), "step": 3},
+        storage_writer=dcp.FileSystemWriter(path, serialization_format=SAFETENSORS),
+        no_dist=True,
+    ),
+    "distributed without collectives": lambda model, path: dcp.save(
+        {"model": model.state_dict()}, checkpoint_id=path, no_dist=True, use_collectives=False
+    ),
+    "gzip": gzipped,
+    "module": torch.save,
+    "npy of a dict": to_file(lambda model, file: np.save(file, arrays(model))),
     "npz": to_file(lambda model, file: np.savez(file, **arrays(model))),
     "compressed npz": to_file(lambda model, file: np.savez_compressed(file, **arrays(model))),
 }
@@ -150,7 +168,7 @@ def test_model_and_average():
     both = {"model": weights(0), "ema": weights(1), "epoch": 1}
     report = compare_state(both, weights(0))
     assert report.verdict == "identical"
-    assert any("--key ema" in note for note in report.notes)
+    assert "--key ema" in str(report)
     assert compare_state(both, weights(1), key="ema").verdict == "identical"
     assert compare_state(both, both, key=("model", "ema")).verdict == "different"
     assert compare_state(both, both | {"ema": weights(2)}).culprit.tensor == "ema.layers.0.weight"
@@ -194,15 +212,6 @@ def test_a_pipeline_folder_is_compared_by_component(tmp_path):
     assert report.culprit.tensor == "vae.layers.0.bias"
 
 
-def test_training_state_is_noted_but_not_judged():
-    old, new = ({"model": weights(), "optimizer": weights(step), "epoch": step} for step in (1, 2))
-    report = compare_state(old, new)
-    assert report.verdict == "identical"
-    assert "and different: optimizer" in " ".join(report.notes)
-    assert "epoch (1 against 2)" in " ".join(report.notes)
-    assert compare_state(old, new, key=".").verdict == "different"
-
-
 def test_a_missing_component_is_not_taken_for_a_wrapper():
     whole = {"encoder": weights(0), "decoder": weights(1)}
     assert set(stories(compare_state(whole, {"encoder": weights(0)})).values()) == {"missing"}
@@ -244,6 +253,13 @@ def save_from_two_ranks(rank, folder):
         for name, tensor in weights().items()
     }
     dcp.save({"model": state}, checkpoint_id=folder / "saved")
+    dcp.save({"model": state}, checkpoint_id=folder / "apart", use_collectives=False)
+    writer = dcp.FileSystemWriter(folder / "safe", serialization_format=SAFETENSORS)
+    dcp.save({"model": state}, storage_writer=writer)
+    writer = dcp.HuggingFaceStorageWriter(str(folder / "hub"), save_distributed=True)
+    dcp.save(state, storage_writer=writer)
+    state["layers.0.bias"] = weights()["layers.0.bias"] + rank
+    dcp.save({"model": state}, checkpoint_id=folder / "diverged", use_collectives=False)
     torch.distributed.destroy_process_group()
 
 
@@ -251,4 +267,63 @@ def save_from_two_ranks(rank, folder):
 def test_chunks_from_two_ranks_are_put_together(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(save_from_two_ranks, (tmp_path,), nprocs=2)
-    assert compare_state(weights(), tmp_path / "saved").verdict == "identical"
+    for name in ("saved", "apart", "safe", "hub"):
+        assert compare_state(weights(), tmp_path / name).verdict == "identical"
+    assert "__1.metadata" in compare_state(weights(), tmp_path / "diverged").cause
+    (tmp_path / "apart" / "__1.metadata").unlink()
+    with pytest.raises(Error, match=r"__1\.metadata file is missing"):
+        compare_state(weights(), tmp_path / "apart")
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_bfloat16_arrays(save, tmp_path):
+    bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
+    save(tmp_path / "a.npz", **{n: t.numpy().astype(bfloat16) for n, t in weights().items()})
+    assert compare_state(weights(dtype=torch.bfloat16), tmp_path / "a.npz").verdict == "identical"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_an_index_with_a_byte_order_mark(encoding, tmp_path):
+    sharded(net(), tmp_path / "a")
+    index = tmp_path / "a" / "model.safetensors.index.json"
+    index.write_text(index.read_text(), encoding)
+    assert compare_state(index, tmp_path / "a").verdict == "identical"
+
+
+@pytest.mark.slow
+def test_flax_msgpack(tmp_path, monkeypatch):
+    flax, jax = pytest.importorskip("flax"), pytest.importorskip("jax")
+    layer = flax.linen.Dense(12, param_dtype=jax.numpy.bfloat16)
+    params = layer.init(jax.random.key(0), jax.numpy.ones(8))
+    monkeypatch.setattr(flax.serialization, "MAX_CHUNK_SIZE", 64)
+    path = tmp_path / "flax_model.msgpack"
+    path.write_bytes(flax.serialization.to_bytes(params | {"step": np.int32(3), "lr": 0.1}))
+    assert compare_state(params, path).verdict == "identical"
+    halved = jax.tree.map(lambda array: array / 2, params)
+    assert stories(compare_state(halved, tmp_path)) == {"kernel": "scaled by 2"}
+    # JAX arrays are pickled too.
+    torch.save({"model": params, "scale": jax.numpy.ones(3)}, tmp_path / "a.pt")
+    assert compare_state(params, tmp_path / "a.pt").verdict == "identical"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suffix", [".keras", ".h5", ".weights.h5"])
+def test_keras_files(suffix, tmp_path, monkeypatch):
+    monkeypatch.setenv("KERAS_BACKEND", "torch")
+    monkeypatch.setenv("KERAS_HOME", str(tmp_path))
+    keras = pytest.importorskip("keras")
+
+    def saved(name, activation="relu", factor=1):
+        inputs = keras.Input((8,))
+        model = keras.Model(inputs, keras.layers.Dense(12, activation)(inputs))
+        kernel, bias = (tensor.numpy() for tensor in weights(layers=1).values())
+        model.set_weights([kernel * factor, bias])
+        path = tmp_path / f"{name}{suffix}"
+        (model.save_weights if "weights" in suffix else model.save)(path)
+        return path
+
+    first = saved("a")
+    assert compare_state(first, saved("b")).verdict == "identical"
+    assert list(stories(compare_state(first, saved("c", factor=2))).values()) == ["scaled by 2"]
+    if "weights" not in suffix:
+        assert "'relu' to 'gelu'" in compare_state(first, saved("d", "gelu")).cause

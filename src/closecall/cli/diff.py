@@ -23,7 +23,7 @@ def diff(
         ),
     ] = None,
     trust: Annotated[
-        bool, typer.Option("--trust", help="Allow files that can only be read by running code.")
+        bool, typer.Option("--trust", help="Rebuild pickled objects, which runs code.")
     ] = False,
     as_json: JsonOption = False,
     output: OutputOption = None,

@@ -12,11 +12,11 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from closecall.backends.torch.discovery import find_roots
-from closecall.checkpoints.readers import Format, read_path
+from closecall.checkpoints.readers import read_path
+from closecall.checkpoints.readers.onnx_files import ONNX
 from closecall.types.errors import Error
 from closecall.workers.spec import Process
 
-_PROGRAMS = (Format.TORCHSCRIPT, Format.EXPORT, Format.ONNX)
 
 
 class Product(NamedTuple):
@@ -64,7 +64,7 @@ def _serialised(value: Any) -> bytes | bytearray | None:
 def _file(path: Path, label: str) -> Product:
     """A file is read as `closecall diff` reads it, so nothing in it is run or unpickled."""
     with contextlib.suppress(Error, OSError, ValueError):
-        kind = read_path(path).format
-        side, program = path if kind is Format.ONNX else None, kind in _PROGRAMS
-        return Product(f"{kind} file", side, path, holds_program=program)
+        contents = read_path(path)
+        side = path if contents.format == ONNX.name else None
+        return Product(f"{contents.format} file", side, path, holds_program=bool(contents.graph))
     return Product(label)

@@ -1,8 +1,10 @@
-"""Reading saved tensors in every common format, without running anything that a file holds."""
+"""Reading saved tensors in every common format, without running anything that a file holds.
 
-from closecall.checkpoints.readers.contents import Contents, Format
+To add a format, write a module that defines a `Format`, and list it in `formats.FORMATS`.
+"""
+
+from closecall.checkpoints.readers.contents import Contents
 from closecall.checkpoints.readers.folders import read_path
-from closecall.checkpoints.readers.nests import contents_of
-from closecall.checkpoints.readers.parts import Part, choose_parts
+from closecall.checkpoints.readers.walk import contents_of
 
-__all__ = ["Contents", "Format", "Part", "choose_parts", "contents_of", "read_path"]
+__all__ = ["Contents", "contents_of", "read_path"]

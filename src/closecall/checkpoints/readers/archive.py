@@ -42,13 +42,17 @@ def open_memory(data: memoryview) -> IO[bytes]:
 
 class Archive:
     def __init__(self, data: memoryview) -> None:
+        truncated = Unreadable(
+            "it is truncated or damaged: it starts as a zip archive, but the directory "
+            "at its end is missing"
+        )
         try:
             self._zip = zipfile.ZipFile(open_memory(data))
         except zipfile.BadZipFile:
-            raise Unreadable(
-                "it is truncated or damaged: it starts as a zip archive, but the directory "
-                "at its end is missing"
-            ) from None
+            raise truncated from None
+        # Without its own directory, zipfile finds that of an archive inside it, as a .pt2 has.
+        if min((info.header_offset for info in self._zip.infolist()), default=None) != 0:
+            raise truncated
         self._data = data
         self.members = {info.filename: info for info in self._zip.infolist() if not info.is_dir()}
         # torch puts everything in one folder, named after the file as it was first saved.
@@ -65,7 +69,7 @@ class Archive:
         return self.read_member(self.members[self._root + name])
 
     def read_checked(self, name: str) -> memoryview:
-        """For members that describe the others. Damage in tensor data is the judge's to name."""
+        """For members that describe the others. Damaged tensors are left to the comparison."""
         data = self.read(name)
         # torch writes zero when asked to skip checksums.
         if self.members[self._root + name].CRC not in (0, zlib.crc32(data)):

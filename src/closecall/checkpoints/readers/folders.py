@@ -1,145 +1,215 @@
-"""Checkpoints that span several files: shards with or without an index, and pipelines."""
+"""Folders: which files are the weights, and what the others are.
 
+Every file that is not documentation or a log is either read, or listed in `other_files`.
+"""
+
+import contextlib
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
-from closecall.checkpoints.readers.contents import Contents, Format, Unreadable, natural_order
-from closecall.checkpoints.readers.formats import HEAD_BYTES, read_file, reader_for, reading
-from closecall.checkpoints.readers.raw import beside, map_file, parse_json
+from closecall.checkpoints.readers.contents import (
+    Contents,
+    OtherFile,
+    Unreadable,
+    natural_order,
+    reading,
+)
+from closecall.checkpoints.readers.distributed import is_distributed, read_distributed
+from closecall.checkpoints.readers.formats import FORMATS, GZIP, format_of
+from closecall.checkpoints.readers.shards import SHARD, read_file_or_index, read_model
+from closecall.checkpoints.readers.source import Format, Source
 from closecall.types.wording import some
 
-_SHARD = re.compile(r"(.*)-([0-9]{1,6})-of-([0-9]{1,6})(.*)")
-# Content decides the format. These only keep a broken file from being passed over in a folder.
-_WEIGHT_SUFFIXES = frozenset(
-    {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pt2", ".onnx", ".npy", ".npz"}
+# A pipeline has two levels of folders, and a training run four.
+_MAX_DEPTH = 12
+# Far more than any checkpoint has. A home folder given by mistake ends here.
+_MAX_FILES = 100_000
+
+_INDEX = ".index.json"
+# Hugging Face libraries store one model under these names, by framework and precision.
+_MAIN_STEM = re.compile(r"(diffusion_)?((pytorch|tf|flax|rust|openvino)_)?model|consolidated")
+_VARIANT = re.compile(r"\.(fp16|bf16|fp32)\b")
+# Of several forms of one model, the first with one of these suffixes is read.
+_PREFERRED = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+_TRAINING_STATE = re.compile(
+    r"(optimizer|scheduler|scaler|rng_state|random_states|training_args)([_.-].*)?"
 )
-# What Hugging Face libraries load from a folder, in their order of preference.
-_MAIN_FILES = [
-    f"{stem}{suffix}{index}"
-    for stems, suffix in (
-        (("model", "diffusion_pytorch_model", "adapter_model"), ".safetensors"),
-        (("pytorch_model", "diffusion_pytorch_model", "adapter_model"), ".bin"),
-    )
-    for stem in stems
-    for index in ("", ".index.json")
-]
-_TRAINER_FILE = re.compile(r"(optimizer|scheduler|scaler|rng_state|random_states|training_args)")
+# Subfolders with the same model in another form, or at an earlier step.
+_COPIES = re.compile(r"onnx|openvino|coreml|original|checkpoint-[0-9]+|global_step[0-9]+")
+_SETTINGS = re.compile(r".*\.(json|jinja|model|spm|tiktoken)|(.*[_.-])?(vocab|merges)\.txt")
+_DOCUMENTS = re.compile(
+    r"(readme|licen[cs]e|notice|events\.out\.tfevents)\b.*|.*\.(md|rst|log|png|jpe?g|gif|svg|pdf)"
+    r"|(.*_)?(trainer_state|results|metrics)\.json|__pycache__"
+)
 
 
-def read_path(path: Path, *, trust: bool = False) -> Contents:
+def read_path(path: Path, *, trust: bool = False, may_be_empty: bool = False) -> Contents:
     with reading(path):
-        contents = _read_folder(path, trust, True) if path.is_dir() else _read_entry(path, trust)
-        if contents is None or not contents.tensors:
+        if path.is_dir():
+            contents = _FolderReader(trust).read(_snapshot(path))
+        else:
+            contents = read_file_or_index(path, trust)
+        if not (contents.tensors or contents.unknown or may_be_empty):
             raise Unreadable("it holds no tensors", "Pass a checkpoint, or the folder of one.")
         return contents
 
 
-def _head(path: Path) -> bytes:
-    if not path.is_file():
-        return b""
-    with path.open("rb") as file:
-        return file.read(HEAD_BYTES)
+def _snapshot(folder: Path) -> Path:
+    """The revision that `from_pretrained` would load, if this is a Hugging Face cache entry."""
+    snapshots, main = folder / "snapshots", folder / "refs" / "main"
+    if not (snapshots.is_dir() and ((folder / "blobs").is_dir() or main.parent.is_dir())):
+        return folder
+    names = sorted(path.name for path in snapshots.iterdir() if path.is_dir())
+    if main.is_file() and (revision := main.read_text("utf-8-sig").strip()) in names:
+        return snapshots / revision
+    if len(names) != 1:
+        raise Unreadable(
+            f"it is a Hugging Face cache with {len(names)} revisions, and none is main",
+            f"Pass one of the folders in {snapshots}: {some(names) or 'there is none yet'}.",
+        )
+    return snapshots / names[0]
 
 
-def _read_entry(path: Path, trust: bool) -> Contents:
-    head = _head(path)
-    if path.suffix == ".distcp":
-        raise Unreadable("it is one shard of a distributed checkpoint", "Pass its folder.")
-    if head.lstrip().startswith(b"{") and not reader_for(head):
-        with reading(path):
-            return _read_index(path, trust)
-    return read_file(path, trust)
+class _FolderReader:
+    def __init__(self, trust: bool) -> None:
+        self._trust = trust
+        self._listings: dict[Path, list[Path]] = {}
+        self._formats: dict[Path, Format | None] = {}
+        self._seen = 0
+
+    def read(self, root: Path) -> Contents:
+        files = list(self._files(root, 0))
+        # Exports are the model only where nothing else is.
+        contents = self._weights(root, exports=False) or self._weights(root, exports=True)
+        contents = contents or Contents()
+        for path in files:
+            name = path.relative_to(root)
+            if path not in contents.sources and not path.name.lower().endswith(_INDEX):
+                if not is_distributed(path):
+                    contents.other_files[name.as_posix()] = self._other(path, name, contents)
+                elif path.parent not in contents.sources:
+                    other = OtherFile(path.parent, "weights", optional=True)
+                    contents.other_files[name.parent.as_posix()] = other
+        return contents
+
+    def _files(self, folder: Path, depth: int) -> Iterator[Path]:
+        if depth > _MAX_DEPTH:
+            raise Unreadable(
+                f"its folders are nested more than {_MAX_DEPTH} deep, or link to each other",
+                "Pass the folder of one checkpoint.",
+            )
+        self._listings[folder] = [
+            path
+            for path in sorted(folder.iterdir(), key=lambda path: natural_order(path.name))
+            if is_distributed(path)
+            or not (path.name.startswith(".") or _DOCUMENTS.fullmatch(path.name.lower()))
+        ]
+        self._seen += len(self._listings[folder])
+        if self._seen > _MAX_FILES:
+            raise Unreadable(
+                f"it holds more than {_MAX_FILES:,} files", "Pass the folder of one checkpoint."
+            )
+        for path in self._listings[folder]:
+            yield from self._files(path, depth + 1) if path.is_dir() else (path,)
+
+    def _format(self, path: Path) -> Format | None:
+        if path not in self._formats:
+            suffix = Path(path.name.lower().removesuffix(".gz").removesuffix(_INDEX)).suffix
+            found = next((format for format in FORMATS if suffix in format.suffixes), None)
+            if not found and not _SETTINGS.fullmatch(path.name.lower()):
+                # Other archives and unreadable files count as unknown, not as broken weights.
+                with contextlib.suppress(Unreadable, OSError):
+                    found = format_of(Source(path))
+            self._formats[path] = None if found is GZIP else found
+        return self._formats[path]
+
+    def _weights(self, folder: Path, *, exports: bool) -> Contents | None:
+        """The models in this folder and below it. The main one needs no prefix."""
+        entries = self._listings[folder]
+        found: dict[str, Contents] = {}
+        with reading(folder):
+            if any(map(is_distributed, entries)):
+                found[""] = read_distributed(folder)
+                found[""].sources.add(folder)
+            for name, paths in self._models(entries, exports).items():
+                if not any(paths[0] in model.sources for model in found.values()):
+                    found[name] = read_model(paths, self._trust)
+        # Beside a model, these are other forms of it. Alone, they may be all there is.
+        has_model = bool(found)
+        for path in filter(self._listings.__contains__, entries):
+            name = path.name.lower()
+            copy = _COPIES.fullmatch(name) and (has_model or not (exports or name[-1].isdigit()))
+            if not copy and not _TRAINING_STATE.fullmatch(name):  # noqa: SIM102
+                if inner := self._weights(path, exports=exports):
+                    found[f"{path.name}/"] = inner
+        return _joined(found) if found else None
+
+    def _models(self, entries: list[Path], exports: bool) -> dict[str, list[Path]]:
+        """Each model's name, and the files of its preferred form."""
+        forms: dict[str, list[Path]] = defaultdict(list)
+        for path in entries:
+            if path in self._listings or is_distributed(path):
+                continue
+            format = self._format(path)
+            wanted = format and format.is_export == exports and not self._is_data(path, entries)
+            if wanted and not _TRAINING_STATE.fullmatch(path.name.lower()):
+                forms[SHARD.sub(r"\1\4", path.name)].append(path)
+        for name in [name for name in forms if name.lower().endswith(_INDEX)]:
+            if SHARD.fullmatch(forms.get(name[: -len(_INDEX)], [Path()])[0].name):
+                del forms[name[: -len(_INDEX)]]
+        models: dict[str, list[Path]] = {}
+        for name in sorted(forms, key=_preference):
+            stem = _stem(name)
+            # An exporter writes variants such as model_fp16.onnx beside model.onnx.
+            if not (exports and any(stem.startswith(f"{_stem(other)}_") for other in forms)):
+                models.setdefault(stem, forms[name])
+        return models
+
+    def _is_data(self, path: Path, entries: list[Path]) -> bool:
+        """Exports keep raw weights in .bin files too, which are no checkpoints of their own."""
+        if path.suffix != ".bin" or not path.is_file() or format_of(Source(path)):
+            return False
+        return any(other.suffix in (".xml", ".onnx") for other in entries)
+
+    def _other(self, path: Path, name: Path, read: Contents) -> OtherFile:
+        folders = [part.lower() for part in name.parts[:-1]]
+        aside = any(
+            _TRAINING_STATE.fullmatch(part)
+            or (_COPIES.fullmatch(part) and not any(part in at.parts for at in read.sources))
+            for part in folders
+        )
+        if _SETTINGS.fullmatch(path.name.lower()):
+            # A pipeline's scheduler is a setting, although a trainer's is not.
+            return OtherFile(path, "settings", aside and "scheduler" not in folders[-1:])
+        if self._format(path) and not self._is_data(path, self._listings[path.parent]):
+            return OtherFile(path, "weights", optional=True)
+        copy = ".onnx" in path.name or _stem(path.name) == "model"
+        return OtherFile(path, "unknown", aside or copy)
 
 
-def _read_index(path: Path, trust: bool) -> Contents:
-    places = parse_json(map_file(path), "it").get("weight_map")
-    if not isinstance(places, dict):
-        raise Unreadable("it is JSON, but no index of shards", "Pass the weights or their folder.")
-    shards = [beside(path, name, "shard") for name in sorted(set(places.values()))]
-    contents = _read_shards(shards, trust)
-    for name, shard in places.items():
-        if (name,) not in contents.tensors:
-            raise Unreadable(f"it lists {name} in {shard}, which holds no such tensor")
-    return contents
+def _stem(name: str) -> str:
+    """The name that all forms of one model share."""
+    bare = _VARIANT.sub("", re.sub(r"\.index(\.\w+)?\.json$|\.gz$", "", name, flags=re.IGNORECASE))
+    stem = Path(bare).stem
+    return "model" if _MAIN_STEM.fullmatch(stem.lower()) else stem
 
 
-def _read_shards(paths: list[Path], trust: bool) -> Contents:
-    contents = Contents(Format.FOLDER)
-    for path in paths:
-        shard = read_file(path, trust)
-        shard.shards = dict.fromkeys(shard.tensors, path.name)
-        contents.include(shard)
-    return contents
-
-
-def _read_folder(folder: Path, trust: bool, descend: bool) -> Contents | None:
-    if (folder / ".metadata").exists():
-        return read_file(folder / ".metadata", trust)
-    entries = sorted(folder.iterdir(), key=lambda path: natural_order(path.name))
-    entries = [path for path in entries if not path.name.startswith(".")]
-    if any(path.suffix == ".distcp" for path in entries):
-        raise Unreadable("its .metadata file is missing", "Copy hidden files too.")
-    files = [path for path in entries if not path.is_dir() and _holds_weights(path)]
-    unread = [path.name for path in files if _TRAINER_FILE.match(path.name.lower())]
-    # A model under the name that it would have in one file -> its files.
-    models: dict[str, list[Path]] = defaultdict(list)
-    for path in files:
-        if path.name not in unread:
-            models[_SHARD.sub(r"\1\4", path.name)].append(path)
-    for name in [name for name in models if name.lower().endswith(".index.json")]:
-        unsharded = name[: -len(".index.json")]
-        if unsharded in models and _SHARD.fullmatch(models[unsharded][0].name):
-            del models[unsharded]
-    by_case = {name.lower(): name for name in models}
-    main = next((by_case[name] for name in _MAIN_FILES if name in by_case), None)
-    main = main or next((name for name in models if name.lower().endswith(".index.json")), None)
-    found: dict[str, Contents] = {}
-    for name, paths in models.items():
-        if main in (None, name):
-            stem = Path(name).stem
-            found[name if stem in found else stem] = _read_model(paths, trust)
-    # One level down lie the components of a pipeline; deeper folders are other things.
-    for path in entries if descend and not main else ():
-        if path.is_dir():
-            with reading(path):
-                if inner := _read_folder(path, trust, False):
-                    found[path.name] = inner
-    if not found:
-        return None
-    contents = _joined(found)
-    if main:
-        read = set(contents.shards.values())
-        unread += [name for name in models if name != main and name not in read]
-        unread += [f"{path.name}/" for path in entries if path.is_dir()]
-    if unread:
-        contents.notes.append(f"Not read in {folder}: {some(unread)}. Pass a path to compare it.")
-    return contents
-
-
-def _holds_weights(path: Path) -> bool:
-    name = path.name.lower()
-    by_name = path.suffix.lower() in _WEIGHT_SUFFIXES or name.endswith(".index.json")
-    return by_name or reader_for(_head(path)) is not None
-
-
-def _read_model(paths: list[Path], trust: bool) -> Contents:
-    numbered = [match for path in paths if (match := _SHARD.fullmatch(path.name))]
-    if not numbered:
-        return _read_entry(paths[0], trust)
-    stem, digits, total, suffix = numbered[0].groups()
-    present = {int(match[2]) for match in numbered}
-    first = 0 if 0 in present else 1
-    for number in range(first, first + int(total)):
-        if number not in present:
-            beside(paths[0], f"{stem}-{number:0{len(digits)}}-of-{total}{suffix}", "shard")
-    return _read_shards(paths, trust)
+def _preference(name: str) -> tuple[bool, int, bool, bool]:
+    suffixes = Path(name.lower()).suffixes
+    rank = next((at for at, suffix in enumerate(_PREFERRED) if suffix in suffixes), len(_PREFERRED))
+    # Shards that an index names come after it, whatever they are called.
+    return bool(_VARIANT.search(name)), rank, "consolidated" in name, not name.endswith(_INDEX)
 
 
 def _joined(found: dict[str, Contents]) -> Contents:
     if len(found) == 1:
         return next(iter(found.values()))
-    contents = Contents(Format.FOLDER)
-    for name, inner in found.items():
-        contents.include(inner, (name,))
+    contents = Contents(format="folder")
+    # A lone array needs its file's name.
+    main = next((name for name in ("", "model") if name in found), None)
+    main = None if main and () in found[main].tensors else main
+    for name in sorted(found, key=lambda name: (name != main, natural_order(name))):
+        contents.include(found[name], () if name == main else (name.removesuffix("/"),))
     return contents

@@ -6,7 +6,7 @@ import mmap
 import stat
 from collections.abc import Sequence
 from pathlib import Path, PurePath
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,16 +14,9 @@ from torch import Tensor
 from closecall.checkpoints.readers.contents import Unreadable
 
 # A mapping holds a file descriptor, so a folder of many small files must not map them all.
-_MAP_FROM_BYTES = 2**20
+MAP_FROM_BYTES = 2**20
 # With a stride of zero, a few bytes can claim more elements than could be compared in hours.
 _LARGEST_EXPANSION = 2**31
-
-
-class Source(NamedTuple):
-    path: Path
-    data: memoryview
-    # Let stand-ins take the place of any pickled class, not only of the known ones.
-    lenient: bool = False
 
 
 def map_file(path: Path) -> memoryview:
@@ -31,7 +24,7 @@ def map_file(path: Path) -> memoryview:
     status = path.stat()
     if not stat.S_ISREG(status.st_mode):
         raise Unreadable("it is not a regular file", "Save its content to a file first.")
-    if status.st_size < _MAP_FROM_BYTES:
+    if status.st_size < MAP_FROM_BYTES:
         return memoryview(path.read_bytes())
     with path.open("rb") as file:
         return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))

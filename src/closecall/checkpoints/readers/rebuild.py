@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from closecall.checkpoints.readers.placeholders import TensorWithState, as_array
 from closecall.checkpoints.readers.raw import elements, strided
-from closecall.checkpoints.readers.standins import as_numpy
 
 STORAGE_DTYPES = {
     "DoubleStorage": torch.float64,
@@ -97,7 +97,19 @@ def _layout(name: str) -> torch.layout:
 
 
 def _from_device(data: Any, dtype: torch.dtype, *_: Any) -> Tensor:
-    return torch.as_tensor(data if isinstance(data, Tensor) else as_numpy(data), dtype, "cpu")
+    return torch.as_tensor(data if isinstance(data, Tensor) else as_array(data), dtype, "cpu")
+
+
+def _without_storage(dtype: torch.dtype, shape: Sizes, *_: Any) -> Tensor:
+    return torch.empty(tuple(shape), dtype=dtype, device="meta")
+
+
+def _subclass(rebuild: Callable[..., Any], kind: Any, args: Sequence[Any], state: Any) -> Any:
+    return TensorWithState(rebuild(*args), kind.name.rpartition(".")[2], state)
+
+
+def _parameter(data: Any, _requires_grad: object, _hooks: object, state: Any) -> Any:
+    return TensorWithState(data, "Parameter", state) if isinstance(data, Tensor) else data
 
 
 def _first(value: Any, *_: Any) -> Any:
@@ -111,13 +123,12 @@ REBUILDERS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_qtensor": _quantised,
     "torch._utils._rebuild_sparse_tensor": _sparse,
     "torch._utils._rebuild_parameter": _first,
-    "torch._utils._rebuild_parameter_with_state": _first,
+    "torch._utils._rebuild_parameter_with_state": _parameter,
     "torch._utils._rebuild_device_tensor_from_cpu_tensor": _from_device,
     "torch._utils._rebuild_device_tensor_from_numpy": _from_device,
-    "torch._utils._rebuild_meta_tensor_no_storage": lambda dtype, shape, *_: torch.empty(
-        shape, dtype=dtype, device="meta"
-    ),
-    "torch._tensor._rebuild_from_type_v2": lambda rebuild, _type, args, _state: rebuild(*args),
+    "torch._utils._rebuild_meta_tensor_no_storage": _without_storage,
+    "torch._utils._rebuild_wrapper_subclass": lambda _class, *args: _without_storage(*args),
+    "torch._tensor._rebuild_from_type_v2": _subclass,
     "torch.serialization._get_layout": _layout,
     "torch.Size": tuple,
     "torch.device": lambda *parts: ":".join(map(str, parts)),

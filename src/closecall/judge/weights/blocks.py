@@ -87,9 +87,3 @@ def shared_dtype(first: torch.dtype, second: torch.dtype) -> torch.dtype:
 def equal_values(first: Array, second: Array) -> Array:
     equal: Array = (first == second) | ((first != first) & (second != second))
     return equal
-
-
-def same_tensors(first: Tensor, second: Tensor) -> bool:
-    """`same_bits` for tensors of any kind. Unreadable ones are never the same."""
-    one, other = plain(first), plain(second)
-    return one is not None and other is not None and same_bits(one, other)

@@ -12,6 +12,9 @@ from closecall.types.wording import NAMES_SHOWN, count
 # Up to this many tensors each get a row, so that a small accident is told in full.
 _LISTED_SINGLY = 8
 
+# Tensors that were changed alike, as by training, differ from each other by less than this factor.
+_STANDS_OUT = 4
+
 _SUMMARIES = {
     Verdict.IDENTICAL: "Every compared bit is equal.",
     Verdict.ROUNDING: "The values are the same, but for rounding in a cast.",
@@ -35,6 +38,7 @@ def summarise(entries: list[Entry], shared: str | None, notes: list[str]) -> Fin
     groups: dict[tuple[Verdict, str], Group] = defaultdict(list)
     for tensor, story in sorted(told, key=lambda item: -item[1].verdict.severity):
         groups[story.verdict, story.kind].append((tensor, story))
+    bands = [band for group in groups.values() for band in _by_size(group)]
     tally = f"{len(worst):,} of {count(len(entries), 'tensor')}"
     finding = Finding(
         verdict=verdict,
@@ -42,19 +46,19 @@ def summarise(entries: list[Entry], shared: str | None, notes: list[str]) -> Fin
         coverage=Coverage(checked=(count(len(entries), "tensor"),)),
         notes=tuple(notes),
         tensors=tuple(entry.finding for entry in entries),
-        tables=_tables(list(groups.values())),
+        tables=_tables(bands),
     )
     if verdict is Verdict.IDENTICAL:
         return finding
     # An undecided tensor is not known to be damaged, so a damaged one goes before it.
-    first = next((tensor for tensor, story in told if is_damage(story)), worst[0][0])
+    first = _by_size([item for item in told if is_damage(item[1])] or worst)[0][0][0]
     largest = max((tensor for tensor, _ in worst), key=lambda tensor: tensor.difference or 0.0)
     return replace(
         finding,
         culprit=Culprit(
             phase="state", tensor=first.name, module=first.name.rpartition(".")[0] or None
         ),
-        cause=" ".join(filter(None, (_cause(list(groups.values())), shared))),
+        cause=" ".join(filter(None, (_cause(bands), shared))),
         worst=replace(largest, detail=None) if largest.difference else None,
         bits_lost=max((story.bits_lost or 0.0 for _, story in worst), default=0.0) or None,
         detection_limit=max(story.limit or 0.0 for _, story in worst) if verdict.safe else None,
@@ -63,6 +67,18 @@ def summarise(entries: list[Entry], shared: str | None, notes: list[str]) -> Fin
         ],
         tables=finding.tables if len(told) > 1 else (),
     )
+
+
+def _by_size(group: Group) -> list[Group]:
+    """The tensors whose difference stands out, and then the rest, each in their own order."""
+    if group[0][1].verdict.safe:
+        return [group]
+    # No difference is measured for a tensor that is missing, NaN or of another shape.
+    sizes = [1.0 if story.difference is None else story.difference for _, story in group]
+    floor = min(max(sizes), 1.0) / _STANDS_OUT
+    large = [item for item, size in zip(group, sizes, strict=True) if size >= floor]
+    small = [item for item, size in zip(group, sizes, strict=True) if size < floor]
+    return [large, small] if large and small else [group]
 
 
 def is_damage(story: Story) -> bool:
@@ -95,7 +111,8 @@ def _tables(groups: list[Group]) -> tuple[Table, ...]:
         elif len(group) == 1 or _shared_words(group) == str(story):
             rows.append((len(group), _first_of(group), str(story)))
         else:
-            rows.append((len(group), _first_of(group), f"{story} (the others alike)"))
+            tensor, story = max(group, key=lambda item: item[1].difference or 0.0)
+            rows.append((len(group), f"{tensor.name}, ...", f"{story} (the others no more)"))
     columns = ("tensors", "name", "what happened")
     return (Table(title="Tensors", columns=columns, rows=tuple(rows)),) if rows else ()
 

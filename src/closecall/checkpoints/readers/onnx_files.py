@@ -1,5 +1,6 @@
 """The initialisers and constants of an ONNX model."""
 
+import hashlib
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,31 +9,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from closecall.checkpoints.readers.contents import Contents, Format, Unreadable
-from closecall.checkpoints.readers.raw import Source, beside, dtype_named, elements, map_file, span
+from closecall.checkpoints.readers.contents import Contents, Unreadable
+from closecall.checkpoints.readers.raw import beside, dtype_named, elements, map_file, span
+from closecall.checkpoints.readers.source import Format, Source, optional_import
 from closecall.types.arrays import from_numpy
 
 
-def read_onnx(source: Source) -> Contents:
-    try:
-        import onnx
-    except ImportError:
-        raise Unreadable(
-            "it looks like an ONNX model, and the onnx package is not installed",
-            "Run: pip install 'closecall[onnx]'",
-        ) from None
+def _matches(source: Source) -> bool:
+    """An ONNX model opens with its first protobuf field, a small version number."""
+    return source.head[:1] == b"\x08" and b"\x01" <= source.head[1:2] < b"\x20"
+
+
+def _read(source: Source) -> Contents:
+    onnx = optional_import("onnx", "onnx")
     try:
         model = onnx.load_model_from_string(bytes(source.data))
     except Exception as error:
         raise Unreadable(
             f"it starts like an ONNX model, but is truncated or something else ({error})"
         ) from None
-    contents = Contents(Format.ONNX, rewritten=True)
+    # Protobuf accepts a file that is cut between two fields, and this one follows the graph.
+    if not model.opset_import:
+        raise Unreadable("it starts like an ONNX model, but is truncated: it names no opset")
+    contents = Contents(rewritten=True, graph=_graph_digest(model))
     files: dict[Path, memoryview] = {}
 
     def add(name: str, proto: Any, listed: bool) -> None:
         if proto.data_type == onnx.TensorProto.STRING:
-            contents.values[name,] = repr(list(proto.string_data))
+            contents.values[name,] = list(proto.string_data)
         elif onnx.external_data_helper.uses_external_data(proto):
             contents.add((name,), _external(proto, source.path, files), listed=listed)
         else:
@@ -54,7 +58,27 @@ def read_onnx(source: Source) -> Contents:
             ):
                 listed = keys not in contents.unlisted
                 contents.add((prefix + node.output[0],), contents.tensors[keys], listed=listed)
+    contents.sources |= files.keys()
     return contents
+
+
+def _graph_digest(model: Any) -> bytes:
+    """Of the ops, their attributes and how they are connected. Weights are compared apart."""
+    steps: list[object] = [sorted((one.domain, one.version) for one in model.opset_import)]
+    graphs = [graph for _, graph in _graphs(model.graph, "")]
+    steps += [[output.name for output in graph.output] for graph in graphs]
+    for index, body in enumerate((*graphs, *model.functions)):
+        for node in body.node:
+            steps += [node.domain, node.op_type, list(node.input), list(node.output)]
+            steps += [
+                attribute.SerializeToString()
+                for attribute in node.attribute
+                if not attribute.HasField("g")
+                and not (
+                    index < len(graphs) and node.op_type == "Constant" and attribute.HasField("t")
+                )
+            ]
+    return hashlib.sha256(repr(steps).encode()).digest()
 
 
 def _graphs(graph: Any, prefix: str) -> Iterator[tuple[str, Any]]:
@@ -94,3 +118,6 @@ def _external(proto: Any, model: Path, files: dict[Path, memoryview]) -> Tensor:
     proto.raw_data = bytes(span(files[path], offset, length, what))
     proto.ClearField("data_location")
     return _inline(proto)
+
+
+ONNX = Format("ONNX", (".onnx",), _matches, _read, is_export=True)
