@@ -38,5 +38,5 @@ def cloned(state):
     return {name: tensor.clone() for name, tensor in state.items()}
 
 
-def stories(report):
+def explanations(report):
     return {tensor.name: tensor.detail for tensor in report.tensors if tensor.detail}

@@ -10,7 +10,7 @@ from torch import nn
 
 from closecall import Error, compare_state
 from closecall.judge.weights import judge_state
-from tests.state.models import cloned, net, stories, weights
+from tests.state.models import cloned, explanations, net, weights
 
 
 def test_a_loader_that_copies_only_the_first_view_of_a_flat_buffer():
@@ -29,16 +29,16 @@ def test_a_loader_that_copies_only_the_first_view_of_a_flat_buffer():
     report = compare_state(model, loaded)
 
     assert (report.verdict, report.culprit.tensor) == ("different", "rnn.weight_hh_l0")
-    told = stories(report)
-    assert len(told) == 7
-    assert "bytes of rnn.weight_ih_l0" in told["rnn.weight_hh_l0"]
-    assert told.pop("rnn.weight_hh_l0").endswith("then bytes of conv.weight, then zeros")
-    assert set(told.values()) == {"zeroed"}
+    explained = explanations(report)
+    assert len(explained) == 7
+    assert "bytes of rnn.weight_ih_l0" in explained["rnn.weight_hh_l0"]
+    assert explained.pop("rnn.weight_hh_l0").endswith("then bytes of conv.weight, then zeros")
+    assert set(explained.values()) == {"zeroed"}
     assert "All 7 are views at a non-zero offset of one storage" in report.cause
     assert "rnn.weight_ih_l0, at offset 0, is intact" in report.cause
 
 
-def test_three_hundred_tensors_with_one_story_take_one_line():
+def test_three_hundred_tensors_with_one_explanation_take_one_line():
     state = weights(layers=150)
     changed = {name: tensor.half() for name, tensor in state.items()}
     changed["layers.70.bias"] = torch.zeros(12).half()
@@ -69,17 +69,17 @@ def test_modules_compare_non_persistent_buffers_and_ties():
     model, other = net(), net()
     other.phase.zero_()
     other.head.weight = nn.Parameter(other.head.weight.detach().clone())
-    assert stories(compare_state(model, other)) == {
+    assert explanations(compare_state(model, other)) == {
         "head.weight": "tie lost: it no longer shares memory with embed.weight",
         "phase": "zeroed",
     }
-    assert stories(compare_state(other, model))["head.weight"].startswith("newly tied")
+    assert explanations(compare_state(other, model))["head.weight"].startswith("newly tied")
 
 
 def test_lost_aliasing():
     whole = torch.randn(6, 4)
     state = {"whole": whole, "top": whole[:2]}
-    assert stories(compare_state(state, cloned(state)))["top"].startswith("aliasing lost")
+    assert explanations(compare_state(state, cloned(state)))["top"].startswith("aliasing lost")
 
 
 def test_a_cast_of_a_tied_model_is_rounding_with_a_limit():
@@ -131,7 +131,7 @@ RAMP = torch.linspace(0.1, 1.9, 50)
 def test_borderline_tensors(old, new, verdict, words):
     report = compare_state({"w": old}, {"w": new})
     assert report.verdict == verdict
-    assert words in stories(report)["w"]
+    assert words in explanations(report)["w"]
     json.dumps(report.to_dict(), allow_nan=False)
 
 
@@ -145,7 +145,7 @@ def test_damage_is_found_in_the_last_block_of_a_large_tensor():
     large = torch.randn(3, 100_000)
     damaged = large.clone()
     damaged[2, -5:] = 0
-    assert "from [2, 99995] to the end" in stories(compare_state([large], [damaged]))["0"]
+    assert "from [2, 99995] to the end" in explanations(compare_state([large], [damaged]))["0"]
 
 
 @pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "module._orig_mod.", "model."])
@@ -162,15 +162,15 @@ def test_damage_is_found_among_renamed_tensors():
     renamed = {name.replace("layers", "blocks"): tensor for name, tensor in state.items()}
     renamed["blocks.1.bias"] = torch.zeros(12)
     renamed["blocks.2.weight"] = renamed["blocks.2.weight"].T
-    told = stories(compare_state(state, renamed))
-    assert told["layers.1.bias"] == "renamed and zeroed; now blocks.1.bias"
-    assert told["layers.2.weight"] == "renamed and transposed; now blocks.2.weight"
+    explained = explanations(compare_state(state, renamed))
+    assert explained["layers.1.bias"] == "renamed and zeroed; now blocks.1.bias"
+    assert explained["layers.2.weight"] == "renamed and transposed; now blocks.2.weight"
 
 
 def test_stacked_experts():
     experts = {f"expert{number}": torch.randn(4, 6) for number in range(3)}
-    told = stories(compare_state(experts, {"all": torch.stack(list(experts.values()))}))
-    assert told["expert1"] == "fused into all, stacked, as part 2 of 3"
+    explained = explanations(compare_state(experts, {"all": torch.stack(list(experts.values()))}))
+    assert explained["expert1"] == "fused into all, stacked, as part 2 of 3"
 
 
 def test_extra_state_counts():

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from closecall import compare_state
-from tests.state.models import cloned, stories, weights
+from tests.state.models import cloned, explanations, weights
 
 quick = settings(max_examples=12, derandomize=True, deadline=None, database=None)
 FLOATS = st.sampled_from([torch.float32, torch.float64, torch.bfloat16, torch.float16])
@@ -72,8 +72,8 @@ def test_damage_to_one_tensor_is_named(words, state):
     report = compare_state(state, state | {NAME: DAMAGE[words](state[NAME])})
     assert report.verdict == "different"
     assert (report.culprit.phase, report.culprit.tensor) == ("state", NAME)
-    assert list(stories(report)) == [NAME]
-    assert words in stories(report)[NAME]
+    assert list(explanations(report)) == [NAME]
+    assert words in explanations(report)[NAME]
 
 
 @pytest.mark.parametrize("words", ["zeroed", "scaled by 0.5", "transposed", "columns permuted"])
@@ -83,7 +83,7 @@ def test_a_cast_hides_no_damage(words, state, dtype):
     damaged = state | {NAME: DAMAGE[words](state[NAME])}
     report = compare_state(state, {name: tensor.to(dtype) for name, tensor in damaged.items()})
     assert (report.verdict, report.culprit.tensor) == ("different", NAME)
-    assert words in stories(report)[NAME]
+    assert words in explanations(report)[NAME]
 
 
 @quick
@@ -115,9 +115,9 @@ def test_no_flipped_bit_passes_for_rounding(state, dtype, element, bit):
 @given(STATES)
 def test_swaps_and_copies_name_the_other_tensor(state):
     swapped = compare_state(state, state | {NAME: state[OTHER], OTHER: state[NAME]})
-    assert stories(swapped) == {NAME: f"swapped with {OTHER}", OTHER: f"swapped with {NAME}"}
+    assert explanations(swapped) == {NAME: f"swapped with {OTHER}", OTHER: f"swapped with {NAME}"}
     copied = compare_state(state, state | {NAME: state[OTHER].clone()})
-    assert stories(copied) == {NAME: f"copied from {OTHER}"}
+    assert explanations(copied) == {NAME: f"copied from {OTHER}"}
 
 
 @quick
@@ -128,19 +128,19 @@ def test_a_wrong_offset_is_measured(state, shift):
     views = {name: part.view_as(state[name]) for name, part in zip(state, parts, strict=True)}
     own = views[NAME]
     moved = flat.as_strided(own.shape, own.stride(), own.storage_offset() + shift).clone()
-    story = stories(compare_state(views, cloned(views) | {NAME: moved}))[NAME]
-    assert story.startswith("read at a wrong offset")
-    assert f"read {abs(shift)} element" in story
-    assert ("layers.1.bias" if shift > 0 else "layers.0.bias") in story
+    explanation = explanations(compare_state(views, cloned(views) | {NAME: moved}))[NAME]
+    assert explanation.startswith("read at a wrong offset")
+    assert f"read {abs(shift)} element" in explanation
+    assert ("layers.1.bias" if shift > 0 else "layers.0.bias") in explanation
 
 
 @quick
 @given(STATES)
-def test_foreign_bytes_are_traced_to_their_owners(state):
+def test_misplaced_bytes_are_traced_to_their_sources(state):
     both = torch.cat([state["layers.0.weight"], state[OTHER]])
     half = len(both) // 4
-    story = stories(compare_state(state, state | {NAME: both[half:-half].clone()}))[NAME]
-    assert story == f"holds foreign data: bytes of layers.0.weight, then bytes of {OTHER}"
+    explanation = explanations(compare_state(state, state | {NAME: both[half:-half].clone()}))[NAME]
+    assert explanation == f"holds foreign data: bytes of layers.0.weight, then bytes of {OTHER}"
 
 
 @quick
@@ -149,8 +149,10 @@ def test_splitting_and_fusing(state, axis):
     first, second = state[NAME].tensor_split([3], axis)
     split = {name: tensor for name, tensor in state.items() if name != NAME}
     split |= {"b": second, "a": first}
-    assert stories(compare_state(state, split)) == {NAME: f"split into a, b, along axis {axis}"}
-    assert stories(compare_state(split, state)) == {
+    assert explanations(compare_state(state, split)) == {
+        NAME: f"split into a, b, along axis {axis}"
+    }
+    assert explanations(compare_state(split, state)) == {
         "a": f"fused into {NAME}, along axis {axis}, as part 1 of 2",
         "b": f"fused into {NAME}, along axis {axis}, as part 2 of 2",
     }
@@ -163,7 +165,7 @@ def test_renamed_tensors_are_found_by_value(state, random):
     renamed = {f"t{turn}": state[name].clone() for turn, name in enumerate(order)}
     report = compare_state(state, renamed)
     assert report.verdict == "different"
-    assert stories(report) == {name: f"renamed to t{turn}" for turn, name in enumerate(order)}
+    assert explanations(report) == {name: f"renamed to t{turn}" for turn, name in enumerate(order)}
     names = dict(zip(renamed, order, strict=True))
     assert compare_state(state, renamed, names=names).verdict == "identical"
 
@@ -172,5 +174,5 @@ def test_renamed_tensors_are_found_by_value(state, random):
 @given(STATES)
 def test_missing_and_extra(state):
     fewer = {name: tensor for name, tensor in state.items() if name != NAME}
-    assert stories(compare_state(state, fewer)) == {NAME: "missing"}
-    assert stories(compare_state(fewer, state)) == {NAME: "extra"}
+    assert explanations(compare_state(state, fewer)) == {NAME: "missing"}
+    assert explanations(compare_state(fewer, state)) == {NAME: "extra"}

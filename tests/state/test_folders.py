@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from closecall import Error, compare_state
-from tests.state.models import stories, weights
+from tests.state.models import explanations, weights
 
 CONFIG = {"hidden_act": "gelu", "torch_dtype": "float32", "transformers_version": "4.0"}
 MODEL = {"model.safetensors": weights(), "config.json": CONFIG}
@@ -59,7 +59,7 @@ def onnx_file(state, epsilon=1e-5):
 def test_weights_anywhere_in_a_folder(diff, name):
     assert diff({name: weights(1)}, {name: weights(1)}).verdict == "identical"
     assert diff({name: weights(1)}, {name: weights(2)}).verdict == "different"
-    assert set(stories(diff({name: weights(1)}, {})).values()) == {"missing"}
+    assert set(explanations(diff({name: weights(1)}, {})).values()) == {"missing"}
 
 
 @pytest.mark.parametrize(
@@ -135,6 +135,14 @@ def test_a_folder_against_bare_weights_says_so(tmp_path):
     report = compare_state(write(tmp_path, MODEL), weights())
     assert report.verdict == "identical"
     assert "Weights only" in str(report).splitlines()[0]
+
+
+def test_one_component_of_a_pipeline_by_key(tmp_path):
+    files = {f"unet/{name}": content for name, content in MODEL.items()}
+    pipeline, unet = write(tmp_path / "a", files), write(tmp_path / "b", MODEL)
+    assert compare_state(pipeline, unet, key="unet").verdict == "identical"
+    write(unet, {"config.json": CONFIG | {"hidden_act": "relu"}})
+    assert compare_state(pipeline, unet, key="unet").verdict == "different"
 
 
 def test_a_broken_config_is_named(diff):

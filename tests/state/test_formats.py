@@ -15,7 +15,7 @@ from safetensors.torch import save_file, save_model
 from torch import nn
 
 from closecall import Error, compare_state
-from tests.state.models import cloned, net, stories, weights
+from tests.state.models import cloned, explanations, net, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 TOKENS = torch.arange(4)
@@ -117,7 +117,7 @@ def test_every_format_is_read_by_content(format, tmp_path):
     assert compare_state(path, path).verdict == "identical"
     with torch.no_grad():
         model.hidden.weight *= 2
-    assert stories(compare_state(model, path)) == {"hidden.weight": "scaled by 0.5"}
+    assert explanations(compare_state(model, path)) == {"hidden.weight": "scaled by 0.5"}
 
 
 @pytest.mark.parametrize("zipped", [True, False])
@@ -214,7 +214,7 @@ def test_a_pipeline_folder_is_compared_by_component(tmp_path):
 
 def test_a_missing_component_is_not_taken_for_a_wrapper():
     whole = {"encoder": weights(0), "decoder": weights(1)}
-    assert set(stories(compare_state(whole, {"encoder": weights(0)})).values()) == {"missing"}
+    assert set(explanations(compare_state(whole, {"encoder": weights(0)})).values()) == {"missing"}
 
 
 @pytest.mark.parametrize("external", [False, True])
@@ -300,7 +300,7 @@ def test_flax_msgpack(tmp_path, monkeypatch):
     path.write_bytes(flax.serialization.to_bytes(params | {"step": np.int32(3), "lr": 0.1}))
     assert compare_state(params, path).verdict == "identical"
     halved = jax.tree.map(lambda array: array / 2, params)
-    assert stories(compare_state(halved, tmp_path)) == {"kernel": "scaled by 2"}
+    assert explanations(compare_state(halved, tmp_path)) == {"kernel": "scaled by 2"}
     # JAX arrays are pickled too.
     torch.save({"model": params, "scale": jax.numpy.ones(3)}, tmp_path / "a.pt")
     assert compare_state(params, tmp_path / "a.pt").verdict == "identical"
@@ -324,6 +324,8 @@ def test_keras_files(suffix, tmp_path, monkeypatch):
 
     first = saved("a")
     assert compare_state(first, saved("b")).verdict == "identical"
-    assert list(stories(compare_state(first, saved("c", factor=2))).values()) == ["scaled by 2"]
+    assert list(explanations(compare_state(first, saved("c", factor=2))).values()) == [
+        "scaled by 2"
+    ]
     if "weights" not in suffix:
         assert "'relu' to 'gelu'" in compare_state(first, saved("d", "gelu")).cause

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from closecall import compare_state
-from tests.state.models import net, stories, weights
+from tests.state.models import explanations, net, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 HEAD = {"weight": torch.linspace(0, 1, 8).view(2, 4)}
@@ -54,8 +54,8 @@ def checkpoint():
 @pytest.mark.parametrize("rest", [{}, {"epoch": 1}])
 def test_weights_that_one_checkpoint_lacks(diff, name, rest):
     fewer = {"model": weights()} | rest
-    assert stories(diff(fewer | {name: HEAD}, fewer)) == {f"{name}.weight": "missing"}
-    assert stories(diff(fewer, fewer | {name: HEAD})) == {f"{name}.weight": "extra"}
+    assert explanations(diff(fewer | {name: HEAD}, fewer)) == {f"{name}.weight": "missing"}
+    assert explanations(diff(fewer, fewer | {name: HEAD})) == {f"{name}.weight": "extra"}
 
 
 def test_a_head_is_part_of_the_model_where_nothing_is_a_trainers():
@@ -184,6 +184,12 @@ def test_an_object_that_may_hold_weights_is_no_pass(diff, payload):
     assert diff(first, first).verdict == "identical"
 
 
+def test_an_object_in_training_state_excuses_no_missing_weights(diff):
+    saved = {"model": weights(), "rng": Holder(bytes(99))}
+    assert diff(saved, weights()).verdict == "identical"
+    assert diff(saved, weights(layers=2)).verdict == "different"
+
+
 def test_an_object_that_cannot_be_looked_into():
     state = weights() | {"more": (tensor for tensor in weights().values())}
     assert compare_state(state, state).verdict == "inconclusive"
@@ -228,7 +234,7 @@ def test_tensor_subclasses_keep_their_inner_tensors(kind, loading, tmp_path, mon
     a, b, c = (tmp_path / name for name in files)
     trust = loading != "inert"
     assert compare_state(a, a, trust=trust).verdict == "identical"
-    assert stories(compare_state(a, b, trust=trust)) == {"w.scale": "scaled by 2"}
+    assert explanations(compare_state(a, b, trust=trust)) == {"w.scale": "scaled by 2"}
     assert compare_state(a, c, trust=trust).verdict == "different"
     assert compare_state({"w": levels}, a, trust=trust).verdict == "inconclusive"
 
@@ -249,3 +255,12 @@ def test_equal_weights_in_programs_that_differ(save, tmp_path):
         save(model, tmp_path / f"{name}.pt2")
     assert compare_state(tmp_path / "a.pt2", tmp_path / "b.pt2").verdict == "identical"
     assert not compare_state(tmp_path / "a.pt2", tmp_path / "c.pt2").passed
+
+
+def test_packed_weights_in_a_pickled_module(diff, tmp_path):
+    first, second = (torch.ao.quantization.quantize_dynamic(net(), {nn.Linear}) for _ in "ab")
+    assert diff(first, second).verdict == "identical"
+    assert compare_state(first, tmp_path / "b.pt").verdict == "inconclusive"
+    assert compare_state(first, tmp_path / "b.pt", trust=True).verdict == "identical"
+    second.hidden = torch.ao.quantization.quantize_dynamic(net(1), {nn.Linear}).hidden
+    assert diff(first, second).verdict == "different"

@@ -31,7 +31,8 @@ _NO_EFFECT = frozenset(
 )
 # What a trainer writes at the top of a checkpoint to say how far it got, and how well.
 _LOG = re.compile(
-    r"(global_|current_|start_)?(epoch|step|iter|iteration)s?|best(_.*)?|callbacks|loops|version"
+    r"(global_|current_|start_)?(epoch|step|iter|iteration)s?|callbacks|loops|version"
+    r"|best(?!.*(threshold|param|config))(_.*)?"
     r"|(.*_)?(loss|losses|acc|accuracy|metrics?|history|score)"
 )
 # In these the keys are data, so a key that one side lacks is no default.

@@ -1,10 +1,11 @@
 """Comparing the chosen parts of two sides, and recording what was left out."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from closecall.align.names import Names, pair_names
 from closecall.checkpoints.findings import combined
+from closecall.checkpoints.objects import RUN_THEM, match_objects, object_gaps, set_aside_hidden
 from closecall.checkpoints.parts import Part
 from closecall.checkpoints.selection import Selection, select
 from closecall.checkpoints.settings import compare_values
@@ -14,15 +15,13 @@ from closecall.types.errors import Error
 from closecall.types.finding import Finding, Verdict
 from closecall.types.wording import some
 
-_TRUST = "If you trust the file and have its classes, pass --trust (trust=True in Python)."
-_RUN_THEM = "Run closecall.compare on the two models."
-
 
 def compare_parts(reference: Part, candidate: Part, names: Names | None) -> Finding:
     old, new = select(reference, candidate)
-    matched = _match_unknown_objects(old, new)
+    matched = match_objects(old, new)
     outputs = _name_bare_arrays(old, new)
     pairs, _ = pair_names(list(old.tensors), list(new.tensors), names)
+    set_aside_hidden(old, new, pairs, matched)
     found = len(pairs) == len(old.tensors), len(pairs) == len(new.tensors)
     notes = [*reference.contents.notes, *candidate.contents.notes]
     notes += _excuse_absent(old, set(pairs.values()), new, found[1])
@@ -45,28 +44,6 @@ def compare_parts(reference: Part, candidate: Part, names: Names | None) -> Find
     coverage = _coverage(old, new, equal) | _coverage(new, old, equal) | _graphs(old, new)
     settings = compare_values(old.values(), new.values(), logs=reference.chosen or candidate.chosen)
     return combined([finding, settings]).covering(coverage)
-
-
-def _unknown_objects(side: Selection) -> dict[str, str]:
-    """Name -> class, for those that are compared."""
-    paths = {side.path(keys): name for keys, name in side.part.contents.unknown.items()}
-    return {".".join(path): name for path, name in paths.items() if path is not None}
-
-
-def _match_unknown_objects(old: Selection, new: Selection) -> set[str]:
-    """The names at which both sides hold one class, so that its parts can be compared."""
-    matched = {name for name, _ in _unknown_objects(old).items() & _unknown_objects(new).items()}
-    for side in (old, new):
-        for name in _unknown_objects(side).keys() & side.tensors.keys():
-            tensor = side.tensors[name]
-            if name not in matched:
-                # Against another kind of tensor, the parts of a tensor subclass say nothing.
-                for part in [part for part in side.tensors if part.startswith(f"{name}.")]:
-                    del side.tensors[part]
-            elif tensor.is_meta or not tensor.data_ptr():
-                # A wrapper has no values of its own.
-                del side.tensors[name]
-    return matched
 
 
 def _name_bare_arrays(old: Selection, new: Selection) -> bool:
@@ -122,7 +99,7 @@ def _ties_count(old: Selection, new: Selection) -> bool:
 def _coverage(side: Selection, other: Selection, equal: set[str]) -> Coverage:
     part = side.part
     source = [f"{part.key} of {part.label}"] if part.key else []
-    gaps = tuple(_object_gaps(side, other, equal))
+    gaps = tuple(object_gaps(side, other, equal))
     if not side.left_out or other.part.chosen:
         return Coverage(checked=tuple(source), gaps=gaps)
     names = [".".join(entry) for entry in side.left_out]
@@ -135,30 +112,6 @@ def _coverage(side: Selection, other: Selection, equal: set[str]) -> Coverage:
     return Coverage(checked=tuple(source), scope=(scope,), skipped=(skipped,), gaps=gaps)
 
 
-def _object_gaps(side: Selection, other: Selection, equal: set[str]) -> Iterator[Gap]:
-    part = side.part
-    for objects, what, advice in (
-        (part.contents.unknown, "may hold weights in a form that only its class knows", _TRUST),
-        (part.contents.unread, "could not be looked into", "Put its tensors in a dict."),
-    ):
-        found = []
-        for keys, class_name in objects.items():
-            path, entry = side.path(keys), part.entry_of(keys)
-            if entry and (other.part.chosen or side.is_training_state(entry)):
-                needed = path is not None and side.included[entry] in other.included.values()
-            elif entry:
-                needed = path is not None or not side.is_copy(entry)
-            else:
-                # An object that holds the chosen part has been looked into already.
-                needed = path is not None
-            if needed and (path is None or ".".join(path) not in equal):
-                found.append(f"{'.'.join(keys) or 'the content'} ({class_name})")
-        if found:
-            trusting = part.contents.format and part.contents.has_placeholders
-            way_out = advice if trusting or advice != _TRUST else _RUN_THEM
-            yield Gap(f"{some(found)} in {part.label} {what}", way_out)
-
-
 def _graphs(old: Selection, new: Selection) -> Coverage:
     """Equal weights can be wired differently, and only running the two graphs can tell."""
     first, second = old.part.contents, new.part.contents
@@ -167,5 +120,5 @@ def _graphs(old: Selection, new: Selection) -> Coverage:
     if first.graph == second.graph:
         return Coverage(checked=("the graph",))
     if first.graph and second.graph and first.format == second.format:
-        return Coverage(gaps=(Gap("the two graphs differ in their ops or arguments", _RUN_THEM),))
+        return Coverage(gaps=(Gap("the two graphs differ in their ops or arguments", RUN_THEM),))
     return Coverage(scope=("Stored tensors only, not the graph.",))

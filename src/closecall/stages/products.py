@@ -18,7 +18,6 @@ from closecall.types.errors import Error
 from closecall.workers.spec import Process
 
 
-
 class Product(NamedTuple):
     label: str
     # A side for `compare`, and one for `compare_state`.

@@ -72,6 +72,7 @@ class Contents:
         self.graph += other.graph
         self.notes += other.notes
         self.rewritten |= other.rewritten
+        self.has_placeholders |= other.has_placeholders
 
 
 class Unreadable(Exception):

@@ -82,8 +82,9 @@ class _FolderReader:
     def read(self, root: Path) -> Contents:
         files = list(self._files(root, 0))
         # Exports are the model only where nothing else is.
-        contents = self._weights(root, exports=False) or self._weights(root, exports=True)
-        contents = contents or Contents()
+        contents = self._weights(root, exports=False) or Contents()
+        if not contents.tensors:
+            contents = self._weights(root, exports=True) or contents
         for path in files:
             name = path.relative_to(root)
             if path not in contents.sources and not path.name.lower().endswith(_INDEX):
@@ -141,9 +142,9 @@ class _FolderReader:
         for path in filter(self._listings.__contains__, entries):
             name = path.name.lower()
             copy = _COPIES.fullmatch(name) and (has_model or not (exports or name[-1].isdigit()))
-            if not copy and not _TRAINING_STATE.fullmatch(name):  # noqa: SIM102
-                if inner := self._weights(path, exports=exports):
-                    found[f"{path.name}/"] = inner
+            wanted = not (copy or _TRAINING_STATE.fullmatch(name))
+            if wanted and (inner := self._weights(path, exports=exports)):
+                found[f"{path.name}/"] = inner
         return _joined(found) if found else None
 
     def _models(self, entries: list[Path], exports: bool) -> dict[str, list[Path]]:
@@ -204,7 +205,7 @@ def _preference(name: str) -> tuple[bool, int, bool, bool]:
 
 
 def _joined(found: dict[str, Contents]) -> Contents:
-    if len(found) == 1:
+    if len(found) == 1 and not next(iter(found)).endswith("/"):
         return next(iter(found.values()))
     contents = Contents(format="folder")
     # A lone array needs its file's name.

@@ -1,5 +1,6 @@
 """Inert records that take the place of pickled objects, and the NumPy arrays among them."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -57,6 +58,27 @@ def attributes(state: Any) -> dict[Any, Any]:
     if all(isinstance(part, dict | None) for part in parts):
         return {name: value for part in parts if part for name, value in part.items()}
     return {"state": state}
+
+
+def live_fields(value: Any) -> Mapping[Any, Any] | None:
+    """A live object's attributes, or else what it would be pickled as."""
+    if getattr(value, "__dict__", None) and not hasattr(value, "__slots__"):
+        return dict(vars(value))
+    try:
+        reduced: list[Any] = [*value.__reduce_ex__(4), None]
+    except TypeError:
+        return None
+    args, state = reduced[1:3]
+    args = args[1:] if args and args[0] is type(value) else args
+    return dict(enumerate(args)) | attributes(state)
+
+
+def is_module(value: object) -> bool:
+    return (
+        isinstance(value, Placeholder)
+        and isinstance(value.state, dict)
+        and {"_parameters", "_buffers", "_modules"} <= value.state.keys()
+    )
 
 
 def as_array(value: Placeholder) -> Any:

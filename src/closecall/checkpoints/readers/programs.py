@@ -83,7 +83,7 @@ def _read_torchscript(source: Source) -> Contents:
                     contents.add((".".join((prefix + name, *keys)),), tensor, listed=name in state)
                 if name != "training" and not name.startswith("_"):
                     for keys, setting in inner.values.items():
-                        contents.values["modules", prefix + name, *keys] = setting
+                        contents.values["attributes", prefix + name, *keys] = setting
 
     visit(load_archive(archive), "", 0)
     # Freezing turns every weight into a nameless constant.

@@ -17,6 +17,8 @@ from closecall.checkpoints.readers.placeholders import (
     TensorWithState,
     as_array,
     attributes,
+    is_module,
+    live_fields,
 )
 from closecall.types.arrays import from_numpy
 from closecall.types.bits import digest
@@ -38,7 +40,8 @@ _RECORDS = (
 )
 _GENERATORS = ("numpy.random.", "torch._C.Generator", "random.Random", "jax._src.prng.")
 _PLAIN_TENSORS = ("Tensor", "Parameter")
-_SETTING = str | int | float | None
+# An RNN lists its parameters a second time.
+_OF_EVERY_MODULE = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"}
 
 
 def contents_of(value: object, *, in_file: bool = False) -> Contents:
@@ -52,6 +55,7 @@ class Walk:
     def __init__(self, *, in_file: bool) -> None:
         self.contents = Contents(keeps_ties=not in_file)
         self._in_file = in_file
+        self._in_module = False
         self._entries = 0
         # How many values that may be weights have been seen.
         self._weights = 0
@@ -106,11 +110,12 @@ class Walk:
     def _tensor(self, value: TensorWithState, keys: Keys, depth: int) -> None:
         """Quantised tensors keep their data or their scales in attributes."""
         self.contents.add(keys, value.tensor)
-        self._weights += value.tensor.dim() > 0 if not nn.parameter.is_lazy(value.tensor) else 1
+        self._weights += nn.parameter.is_lazy(value.tensor) or value.tensor.dim() > 0
         # A live DTensor is gathered instead, when its values are read.
         if not value.state or hasattr(value.tensor, "full_tensor"):
             return
-        parts = attributes(value.state)
+        # nn.Parameter leaves this mark on a subclass, and a state_dict drops it.
+        parts = {name: one for name, one in attributes(value.state).items() if name != "_is_param"}
         if value.class_name in _PLAIN_TENSORS:
             # Trainers hang gradients and flags on parameters, which are no part of their state.
             if not self._in_file:
@@ -144,6 +149,8 @@ class Walk:
             )
 
     def _module(self, module: nn.Module, keys: Keys, depth: int) -> None:
+        if self._in_module:
+            return
         state = module.state_dict(keep_vars=True)
         self._children(state.items(), keys, depth)
         # A state_dict hook may have renamed a buffer, so identity counts as well as the name.
@@ -152,36 +159,50 @@ class Walk:
             if name not in state and id(buffer) not in listed:
                 self.contents.add((*keys, name), buffer, listed=False)
         for name, child in module.named_modules(remove_duplicate=False) if self._in_file else ():
-            self._module_attributes(type(child).__name__, vars(child), keys, f"{name}.".lstrip("."))
+            self._attributes(type(child).__name__, vars(child), keys, f"{name}.".lstrip("."), depth)
 
     def _pickled_module(self, module: Placeholder, keys: Keys, prefix: str, depth: int) -> None:
         self._count(depth)
+        if self._in_module:
+            return
         state = module.state
         for name, tensor in (*state["_parameters"].items(), *state["_buffers"].items()):
             if tensor is not None:
                 self.visit(tensor, (*keys, prefix + name), depth + 1)
                 if name in state.get("_non_persistent_buffers_set", ()):
                     self.contents.unlisted.add((*keys, prefix + name))
-        self._module_attributes(module.name.rpartition(".")[2], state, keys, prefix)
+        self._attributes(module.name.rpartition(".")[2], state, keys, prefix, depth)
         for name, child in state["_modules"].items():
-            if _is_module(child):
+            if is_module(child):
                 self._pickled_module(child, keys, f"{prefix}{name}.", depth + 1)
             elif child is not None:
                 self.visit(child, (*keys, prefix + name), depth + 1)
 
-    def _module_attributes(
-        self, class_name: str, state: Mapping[str, Any], keys: Keys, prefix: str
+    def _attributes(
+        self, class_name: str, state: Mapping[str, Any], keys: Keys, prefix: str, depth: int
     ) -> None:
-        """A module in a file comes with its settings, such as an epsilon or a stride."""
-        self.contents.values[*keys, "modules", prefix + CLASS] = class_name
-        for name, value in state.items():
-            if isinstance(value, Tensor):
-                if (*keys, prefix + name) not in self.contents.tensors:
-                    self.contents.add((*keys, prefix + name), value, listed=False)
-            elif not name.startswith("_") and name != "training":
-                parts = value if isinstance(value, tuple | list) else [value]
-                if all(isinstance(part, _SETTING) for part in parts):
-                    self.contents.values[*keys, "modules", prefix + name] = value
+        """A module in a file comes with settings such as an epsilon, and maybe packed weights."""
+        own = {
+            prefix + name: value for name, value in state.items() if name not in _OF_EVERY_MODULE
+        }
+        # An attribute that points at a module points at one that is read in its own place.
+        self._in_module = True
+        inner = self._apart(own | {prefix + CLASS: class_name}, (), depth)
+        self._in_module = False
+        self.contents.values |= {
+            (*keys, "attributes", *at): one for at, one in inner.values.items()
+        }
+        self.contents.unknown |= {(*keys, ".".join(at)): one for at, one in inner.unknown.items()}
+        for at, tensor in inner.tensors.items():
+            if (name := (*keys, ".".join(at))) not in self.contents.tensors:
+                self.contents.add(name, tensor, listed=False)
+
+    def _apart(self, fields: Mapping[Any, Any], keys: Keys, depth: int) -> Contents:
+        """What `fields` hold, without adding it to the contents."""
+        outer, self.contents = self.contents, Contents()
+        self._children(fields.items(), keys, depth)
+        inner, self.contents = self.contents, outer
+        return inner
 
     def _object(self, value: Any, keys: Keys, depth: int) -> None:
         if isinstance(value, Placeholder):
@@ -201,7 +222,7 @@ class Walk:
             self.contents.values[keys] = str(value)
         else:
             name = f"{type(value).__module__}.{type(value).__name__}"
-            if (fields := _fields(value)) is None:
+            if (fields := live_fields(value)) is None:
                 self.contents.unread[keys] = type(value).__name__
             else:
                 self._record(name, fields, keys, depth)
@@ -211,7 +232,7 @@ class Walk:
             self.visit(array, keys, depth + 1)
         elif value.name.startswith("pathlib."):
             self.contents.values[keys] = PurePath(*value.args)
-        elif _is_module(value):
+        elif is_module(value):
             self.contents.has_placeholders = True
             self._pickled_module(value, keys, "", depth)
         else:
@@ -229,28 +250,7 @@ class Walk:
             self._children(fields.items(), keys, depth)
             return
         # The arrays in a random generator are no weights.
-        outer, self.contents, weights = self.contents, Contents(), self._weights
-        self._children(fields.items(), keys, depth)
-        inner, self.contents, self._weights = self.contents, outer, weights
-        outer.values |= inner.values | {at: digest(array) for at, array in inner.tensors.items()}
-
-
-def _fields(value: Any) -> Mapping[Any, Any] | None:
-    """A live object's attributes, or else what it would be pickled as."""
-    if getattr(value, "__dict__", None) and not hasattr(value, "__slots__"):
-        return dict(vars(value))
-    try:
-        reduced = [*value.__reduce_ex__(4), None]
-    except TypeError:
-        return None
-    args, state = reduced[1:3]
-    args = args[1:] if args and args[0] is type(value) else args
-    return dict(enumerate(args)) | attributes(state)
-
-
-def _is_module(value: object) -> bool:
-    return (
-        isinstance(value, Placeholder)
-        and isinstance(value.state, dict)
-        and {"_parameters", "_buffers", "_modules"} <= value.state.keys()
-    )
+        weights = self._weights
+        inner, self._weights = self._apart(fields, keys, depth), weights
+        self.contents.values |= inner.values
+        self.contents.values |= {at: digest(array) for at, array in inner.tensors.items()}

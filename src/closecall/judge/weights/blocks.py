@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from closecall.types.bits import same_bits
+from closecall.types.precision import precision_of
 
 Array = np.ndarray[Any, Any]
 
@@ -71,8 +71,11 @@ def doubles(piece: Tensor, via: torch.dtype | None = None) -> Array:
 
 
 def cast_roundoff(dtype: torch.dtype) -> float:
-    """Unlike `roundoff` it counts 8-bit floats: in a checkpoint they are a cast like any other."""
-    return torch.finfo(dtype).eps / 2 if dtype.is_floating_point else 0.0
+    """`Precision.roundoff`, extended to 8-bit floats: in a checkpoint they are just a cast."""
+    precision = precision_of(dtype)
+    if precision.rounds or not dtype.is_floating_point:
+        return precision.roundoff
+    return torch.finfo(dtype).eps / 2
 
 
 def shared_dtype(first: torch.dtype, second: torch.dtype) -> torch.dtype:

@@ -8,16 +8,22 @@ import torch
 from torch import Tensor
 
 from closecall.judge.weights.blocks import Array, cast_roundoff, doubles, equal_values, pieces
-from closecall.judge.weights.story import Story
+from closecall.judge.weights.explanation import Explanation
 from closecall.types.finding import Verdict
 from closecall.types.wording import count, dtype_name
 
-# Where tensors get rounded on their way, the coarsest first.
-_WAYPOINTS = (torch.float8_e5m2, torch.float8_e4m3fn, torch.bfloat16, torch.float16, torch.float32)
+# The dtypes that a tensor may have passed through, the coarsest first.
+_INTERMEDIATE_DTYPES = (
+    torch.float8_e5m2,
+    torch.float8_e4m3fn,
+    torch.bfloat16,
+    torch.float16,
+    torch.float32,
+)
 # Inside a dtype's range, truncation errs by under two roundoffs. More means the range was left.
 _CAST_ROUNDOFFS = 2.0
 # One element can land on a coarser dtype's value by chance, as 0.9 set to 1 does. Several do not.
-_CHANGES_FOR_A_WAYPOINT = 4
+_FEWEST_CHANGES = 4
 
 Test = Callable[[Tensor, Tensor], Array]
 
@@ -30,7 +36,7 @@ def spacing(values: Array, dtype: torch.dtype) -> Array:
     return step
 
 
-def cast_story(reference: Tensor, candidate: Tensor) -> Story | None:
+def explain_cast(reference: Tensor, candidate: Tensor) -> Explanation | None:
     """For tensors of one shape whose bits differ."""
     old, new = reference.dtype, candidate.dtype
     cast = f"cast from {dtype_name(old)} to {dtype_name(new)}"
@@ -40,10 +46,12 @@ def cast_story(reference: Tensor, candidate: Tensor) -> Story | None:
 
     if holds(_unchanged):
         kind = cast if old != new else "equal but for the sign of a zero or the bits of a NaN"
-        return Story(kind, ", exactly" * (old != new), Verdict.ROUNDING, difference=0.0, limit=0.0)
+        return Explanation(
+            kind, ", exactly" * (old != new), Verdict.ROUNDING, difference=0.0, limit=0.0
+        )
     if not new.is_floating_point or not old.is_floating_point:
         if old != new and holds(lambda one, other: _unchanged(one.to(new), other)):
-            return Story(f"{cast}, which cannot hold its values")
+            return Explanation(f"{cast}, which cannot hold its values")
         return None
     if old != new:
         coarser = max(old, new, key=cast_roundoff)
@@ -57,10 +65,10 @@ def cast_story(reference: Tensor, candidate: Tensor) -> Story | None:
         for kind, test in routes.items():
             if holds(test):
                 return _measured(kind, reference, candidate, coarser, Verdict.ROUNDING)
-    for via in _WAYPOINTS:
+    for via in _INTERMEDIATE_DTYPES:
         if via not in (old, new) and holds(_rounded_through(via)):
             hidden = cast_roundoff(via) > max(cast_roundoff(old), cast_roundoff(new))
-            if hidden and _changes(reference, candidate) < _CHANGES_FOR_A_WAYPOINT:
+            if hidden and _changes(reference, candidate) < _FEWEST_CHANGES:
                 continue
             kind = f"rounded to {dtype_name(via)}, but stored as {dtype_name(new)}"
             verdict = Verdict.IMPRECISE if hidden else Verdict.ROUNDING
@@ -71,9 +79,9 @@ def cast_story(reference: Tensor, candidate: Tensor) -> Story | None:
         if (
             cast_roundoff(via) > cast_roundoff(old)
             and holds(lambda one, other: rounded(other, one))  # noqa: B023
-            and _changes(reference, candidate) >= _CHANGES_FOR_A_WAYPOINT
+            and _changes(reference, candidate) >= _FEWEST_CHANGES
         ):
-            return Story(
+            return Explanation(
                 f"equal to the reference once rounded to {dtype_name(via)}",
                 ": either the reference was rounded, or the candidate changed by less than that",
                 Verdict.INCONCLUSIVE,
@@ -104,7 +112,7 @@ def _changes(reference: Tensor, candidate: Tensor) -> int:
         both = zip(doubles(one)[changed], doubles(other)[changed], strict=True)
         for old, new in both:
             seen.add(old - new)
-            if len(seen) >= _CHANGES_FOR_A_WAYPOINT:
+            if len(seen) >= _FEWEST_CHANGES:
                 return len(seen)
     return len(seen)
 
@@ -145,7 +153,7 @@ def _share_origin(one: Tensor, other: Tensor) -> Array:
 
 def _measured(
     kind: str, reference: Tensor, candidate: Tensor, dtype: torch.dtype, verdict: Verdict
-) -> Story:
+) -> Explanation:
     energy = error = 0.0
     overflowed = flushed = 0
     largest = torch.finfo(dtype).max * (1 + cast_roundoff(dtype))
@@ -161,17 +169,19 @@ def _measured(
     wider = "Keep those tensors in a dtype with a wider range."
     if overflowed:
         rest = f" in {count(overflowed, 'element')}"
-        return Story(f"{kind}, and overflowed", rest, Verdict.IMPRECISE, wider)
+        return Explanation(f"{kind}, and overflowed", rest, Verdict.IMPRECISE, wider)
     rest = f"; {count(flushed, 'element')} became zero" if flushed else ""
     if (difference or 0.0) > _CAST_ROUNDOFFS * cast_roundoff(dtype):
         # The reference's own underflow is no fault of the candidate, but it hides any change.
         lossy = Verdict.INCONCLUSIVE if dtype == reference.dtype else Verdict.IMPRECISE
-        return Story(f"{kind}, and underflowed", rest, lossy, wider, difference)
+        return Explanation(f"{kind}, and underflowed", rest, lossy, wider, difference)
     if verdict.safe:
-        return Story(kind, rest, verdict, difference=difference, limit=2 * cast_roundoff(dtype))
+        return Explanation(
+            kind, rest, verdict, difference=difference, limit=2 * cast_roundoff(dtype)
+        )
     stored = max(cast_roundoff(reference.dtype), cast_roundoff(candidate.dtype))
     lost = math.log2(cast_roundoff(dtype) / stored)
     advice = f"Look for a cast to {dtype_name(dtype)} on the way."
-    return Story(
+    return Explanation(
         kind, f", which loses {lost:.0f} bits{rest}", verdict, advice, difference, bits_lost=lost
     )

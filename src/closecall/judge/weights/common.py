@@ -15,13 +15,13 @@ def in_common(
     damaged: list[str], reference: Tensors, candidate: Tensors, shards: Mapping[str, str]
 ) -> str | None:
     """`candidate` and `shards` go by the reference's names."""
-    hurt = set(damaged)
-    if len(hurt) < 2:
+    affected = set(damaged)
+    if len(affected) < 2:
         return None
     for role, side in (("reference", reference), ("candidate", candidate)):
-        if found := _shared_storage(hurt, side, role):
+        if found := _shared_storage(affected, side, role):
             return found
-    intact = [name for name in reference if name not in hurt]
+    intact = [name for name in reference if name not in affected]
     if not intact:
         return None
     for trait, holds in _traits(damaged[0], reference, candidate, shards):
@@ -29,19 +29,19 @@ def in_common(
             return f"They, and only they, {trait}."
     if module := _common_module(damaged):
         return f"All are in {module}."
-    if hurt == set(list(reference)[-len(hurt) :]):
+    if affected == set(list(reference)[-len(affected) :]):
         return "They are the last in order, as if a loop had stopped early."
     return None
 
 
-def _shared_storage(hurt: set[str], side: Tensors, role: str) -> str | None:
-    groups = [names for names in storages(side) if not hurt.isdisjoint(names)]
+def _shared_storage(affected: set[str], side: Tensors, role: str) -> str | None:
+    groups = [names for names in storages(side) if not affected.isdisjoint(names)]
     later = {name for names in groups for name in names if side[name].storage_offset()}
-    # A view can escape by chance, as a zero bias does. If most do, the offset is not the cause.
-    if not hurt <= later or 2 * len(hurt) <= len(later):
+    # One view can be intact by chance, as a zero bias is. If most are, offsets are not the cause.
+    if not affected <= later or 2 * len(affected) <= len(later):
         return None
     where = "one storage" if len(groups) == 1 else count(len(groups), "storage")
-    text = f"All {len(hurt):,} are views at a non-zero offset of {where} in the {role}"
+    text = f"All {len(affected):,} are views at a non-zero offset of {where} in the {role}"
     if first := [name for names in groups for name in names if name not in later]:
         text += f"; {some(first)}, at offset 0, {'is' if len(first) == 1 else 'are'} intact"
     return text + "."

@@ -7,9 +7,9 @@ import numpy as np
 from closecall.align.weights.guesses import RELATED
 from closecall.judge.weights.blocks import equal_values
 from closecall.judge.weights.casts import spacing
+from closecall.judge.weights.explanation import Explanation
 from closecall.judge.weights.pair import Pair
 from closecall.judge.weights.places import index_text
-from closecall.judge.weights.story import Story
 from closecall.judge.weights.values import share
 from closecall.types.finding import Verdict
 from closecall.types.wording import size
@@ -48,13 +48,13 @@ def could_be_rounding(pair: Pair, outputs: bool) -> bool:
     )
 
 
-def undecided(pair: Pair, outputs: bool) -> Story:
+def undecided(pair: Pair, outputs: bool) -> Explanation:
     ulps = 0.0
     for old, new in pair.blocks():
         # Near zero an element's own ulp is far below the rounding of the sum that made it.
         step = spacing(np.maximum(np.abs(old), pair.scale), pair.dtype)
         ulps = max(ulps, float(np.nan_to_num(np.abs(new - old) / step).max()))
-    return Story(
+    return Explanation(
         "close, but not equal" if outputs else "changed by no more than rounding could",
         f": by up to {size(ulps)} ulp at the tensor's scale{share(pair)}",
         Verdict.INCONCLUSIVE,
@@ -63,15 +63,15 @@ def undecided(pair: Pair, outputs: bool) -> Story:
     )
 
 
-def drift_story(pair: Pair) -> Story:
+def explain_drift(pair: Pair) -> Explanation:
     if pair.changed == 0:
-        return Story("changed", " in digits that float64 cannot hold")
+        return Explanation("changed", " in digits that float64 cannot hold")
     if pair.changed == 1:
         return _one_element(pair)
     if 2 * pair.changed <= pair.numel:
-        return Story("partly changed", f",{share(pair)}, by up to {size(pair.gap.peak)}")
+        return Explanation("partly changed", f",{share(pair)}, by up to {size(pair.gap.peak)}")
     if pair.after.peak > _WILD_FACTOR * max(pair.before.peak, 1.0):
-        return Story(
+        return Explanation(
             "unrelated", f", with values up to {size(pair.after.peak)}, as in stray memory"
         )
     correlation = pair.correlation
@@ -79,17 +79,17 @@ def drift_story(pair: Pair) -> Story:
     if correlation is not None and abs(correlation) < chance and (pair.difference or 1) > RELATED:
         spread = math.sqrt(pair.spread(pair.after) / (pair.spread(pair.before) or math.inf))
         if 1 / 2 < spread < 2:
-            return Story(
+            return Explanation(
                 "unrelated",
                 ", with a like spread, as after another initialisation",
                 advice="Check that those tensors were loaded: strict=False skips them silently.",
             )
-        return Story("unrelated", f", with {size(spread)} times the spread")
+        return Explanation("unrelated", f", with {size(spread)} times the spread")
     amount = f" by {size(pair.difference)} of its size" if pair.difference else ""
-    return Story("changed", f"{amount or ' from zero' * (not pair.scale)}{share(pair)}")
+    return Explanation("changed", f"{amount or ' from zero' * (not pair.scale)}{share(pair)}")
 
 
-def _one_element(pair: Pair) -> Story:
+def _one_element(pair: Pair) -> Explanation:
     position = 0
     for old, new in pair.blocks():
         if len(found := np.flatnonzero(~equal_values(old, new))):
@@ -97,6 +97,6 @@ def _one_element(pair: Pair) -> Story:
         position += len(old)
     values = f"from {old[found[0]]:.9g} to {new[found[0]]:.9g}"
     if pair.numel == 1:
-        return Story("changed", f" {values}")
+        return Explanation("changed", f" {values}")
     index = index_text(position + int(found[0]), tuple(pair.reference.shape))
-    return Story("one element changed", f", at {index}, {values}")
+    return Explanation("one element changed", f", at {index}, {values}")

@@ -6,11 +6,11 @@ from dataclasses import replace
 from torch import Tensor
 
 from closecall.judge.weights import drift, layout, values
-from closecall.judge.weights.casts import cast_story
-from closecall.judge.weights.copies import copy_stories
-from closecall.judge.weights.offsets import offset_stories
+from closecall.judge.weights.casts import explain_cast
+from closecall.judge.weights.copies import explain_copies
+from closecall.judge.weights.explanation import Explanation
+from closecall.judge.weights.offsets import explain_offsets
 from closecall.judge.weights.pair import Pair
-from closecall.judge.weights.story import Story
 from closecall.types.bits import same_bits
 from closecall.types.finding import Verdict
 from closecall.types.wording import dtype_name
@@ -19,7 +19,7 @@ from closecall.types.wording import dtype_name
 # two, and the errors of a few elements can line up by chance.
 _FAINT_ROUNDOFFS, _FEWEST_FOR_A_FAINT_PATTERN = 4, 32
 
-# Each holds for every element or not at all. The more particular come first.
+# Patterns that match exactly or not at all. The more specific come first.
 _EXACT_TESTS = (
     values.filled,
     values.reinterpreted,
@@ -31,47 +31,47 @@ _FITS = (values.scaled, values.clamped, values.scaled_by_slice, values.quantised
 
 def explain(
     reference: Mapping[str, Tensor], candidate: Mapping[str, Tensor], outputs: bool
-) -> dict[str, Story]:
-    """A story for each candidate tensor whose bits differ from its namesake's."""
-    stories: dict[str, Story] = {}
+) -> dict[str, Explanation]:
+    """An explanation for each candidate tensor whose bits differ from its namesake's."""
+    explanations: dict[str, Explanation] = {}
     unexplained = []
     for name, new in candidate.items():
         if not same_bits(old := reference[name], new):
-            stories[name], certain = _own_story(old, new, outputs)
+            explanations[name], certain = _explain_alone(old, new, outputs)
             if not certain:
                 unexplained.append(name)
     damaged = {
         name: candidate[name]
-        for name, story in stories.items()
-        if story.verdict is Verdict.DIFFERENT
+        for name, explanation in explanations.items()
+        if explanation.verdict is Verdict.DIFFERENT
     }
-    found = copy_stories(reference, damaged)
-    strangers = {name: damaged[name] for name in unexplained if name not in found}
-    for name, story in (found | offset_stories(reference, strangers)).items():
-        stories[name] = replace(story, difference=stories[name].difference)
+    found = explain_copies(reference, damaged)
+    untraced = {name: damaged[name] for name in unexplained if name not in found}
+    for name, explanation in (found | explain_offsets(reference, untraced)).items():
+        explanations[name] = replace(explanation, difference=explanations[name].difference)
     for name in damaged:
         old_dtype, new_dtype = (dtype_name(side[name].dtype) for side in (reference, candidate))
-        if old_dtype != new_dtype and new_dtype not in stories[name].kind:
-            rest = f"{stories[name].rest}; also cast from {old_dtype} to {new_dtype}"
-            stories[name] = replace(stories[name], rest=rest)
-    return stories
+        if old_dtype != new_dtype and new_dtype not in explanations[name].kind:
+            rest = f"{explanations[name].rest}; also cast from {old_dtype} to {new_dtype}"
+            explanations[name] = replace(explanations[name], rest=rest)
+    return explanations
 
 
-def _own_story(reference: Tensor, candidate: Tensor, outputs: bool) -> tuple[Story, bool]:
-    """What the pair shows alone, and whether that leaves no room for foreign bytes."""
+def _explain_alone(reference: Tensor, candidate: Tensor, outputs: bool) -> tuple[Explanation, bool]:
+    """From the pair alone. The flag is false if the bytes might be another tensor's."""
     if reference.shape != candidate.shape:
-        if story := layout.other_shape(reference, candidate):
-            return story, True
+        if explanation := layout.other_shape(reference, candidate):
+            return explanation, True
         shapes = f": {list(reference.shape)} became {list(candidate.shape)}"
-        return Story("another shape, with other values", shapes), False
-    if story := cast_story(reference, candidate):
-        return story, True
+        return Explanation("another shape, with other values", shapes), False
+    if explanation := explain_cast(reference, candidate):
+        return explanation, True
     pair = Pair(reference, candidate)
-    story, certain = _story_of(pair, outputs)
-    return replace(story, difference=pair.difference), certain
+    explanation, certain = _explain_values(pair, outputs)
+    return replace(explanation, difference=pair.difference), certain
 
 
-def _story_of(pair: Pair, outputs: bool) -> tuple[Story, bool]:
+def _explain_values(pair: Pair, outputs: bool) -> tuple[Explanation, bool]:
     faint = (
         pair.numel < _FEWEST_FOR_A_FAINT_PATTERN
         or (pair.difference or 0) <= _FAINT_ROUNDOFFS * pair.roundoff
@@ -79,13 +79,13 @@ def _story_of(pair: Pair, outputs: bool) -> tuple[Story, bool]:
     if faint and drift.could_be_rounding(pair, outputs=False):
         return drift.undecided(pair, outputs), True
     for test in _EXACT_TESTS:
-        if story := test(pair):
-            return story, True
-    if story := values.not_finite(pair):
-        return story, pair.nans + pair.infinities == pair.changed
+        if explanation := test(pair):
+            return explanation, True
+    if explanation := values.not_finite(pair):
+        return explanation, pair.nans + pair.infinities == pair.changed
     for test in _FITS:
-        if story := test(pair):
-            return story, True
+        if explanation := test(pair):
+            return explanation, True
     if drift.could_be_rounding(pair, outputs):
         return drift.undecided(pair, outputs), True
-    return drift.drift_story(pair), pair.changed == pair.numel and drift.is_related(pair)
+    return drift.explain_drift(pair), pair.changed == pair.numel and drift.is_related(pair)

@@ -9,12 +9,10 @@ from torch import Tensor
 from closecall.align.weights.arrangement import axis_orders
 from closecall.align.weights.relation import is_constant, same_values
 from closecall.judge.weights.blocks import MIXER, Array, bits
+from closecall.judge.weights.explanation import Explanation, axis_name
 from closecall.judge.weights.pair import Pair
-from closecall.judge.weights.story import Story, axis_name
+from closecall.types.precision import EQUAL_IN_FLOAT64
 from closecall.types.wording import some
-
-# Moving elements changes their float64 sum of squares only by the order of summation.
-_SUM_SLACK = 1e-9
 
 _CHECK_LAYOUT = "Check which layout each side expects: nn.Linear stores [out, in]."
 
@@ -23,27 +21,29 @@ def _orders(tensor: Tensor) -> Iterator[tuple[int, ...]]:
     return islice(axis_orders(tensor.shape), 1, None)
 
 
-def transposed(reference: Tensor, candidate: Tensor) -> Story | None:
+def transposed(reference: Tensor, candidate: Tensor) -> Explanation | None:
     if reference.numel() != candidate.numel():
         return None
     for order in _orders(reference):
         if same_values(reference.permute(order), candidate):
             rest = f", axes in the order {list(order)}" if len(order) > 2 else ""
-            return Story("transposed", rest, advice=_CHECK_LAYOUT, rearranged=True)
+            return Explanation("transposed", rest, advice=_CHECK_LAYOUT, rearranged=True)
     return None
 
 
-def other_shape(reference: Tensor, candidate: Tensor) -> Story | None:
+def other_shape(reference: Tensor, candidate: Tensor) -> Explanation | None:
     shapes = f" from {list(reference.shape)} to {list(candidate.shape)}"
     if reference.numel() == candidate.numel():
-        if story := transposed(reference, candidate):
-            return story
+        if explanation := transposed(reference, candidate):
+            return explanation
         if same_values(reference.reshape(candidate.shape), candidate):
             flipped = reference.dim() == 2 and reference.shape == candidate.shape[::-1]
             if flipped and 1 not in reference.shape:
                 advice = "Use .T or .permute() to swap axes: .reshape() keeps the elements' order."
-                return Story("reshaped where a transpose would fit", f",{shapes}", advice=advice)
-            return Story("reshaped", shapes, rearranged=True)
+                return Explanation(
+                    "reshaped where a transpose would fit", f",{shapes}", advice=advice
+                )
+            return Explanation("reshaped", shapes, rearranged=True)
     if reference.dim() != candidate.dim() or 0 in (reference.numel(), candidate.numel()):
         return None
     common = [min(sizes) for sizes in zip(reference.shape, candidate.shape, strict=True)]
@@ -54,26 +54,29 @@ def other_shape(reference: Tensor, candidate: Tensor) -> Story | None:
         if same_values(reference[box], candidate[box]):
             grown = list(reference.shape) == common
             kind = "padded" if grown else "cut" if list(candidate.shape) == common else "resized"
-            return Story(kind, f"{shapes}; the {end} {common} are intact")
+            return Explanation(kind, f"{shapes}; the {end} {common} are intact")
     return None
 
 
-def permuted(pair: Pair) -> Story | None:
-    slack = _SUM_SLACK * pair.before.energy
+def permuted(pair: Pair) -> Explanation | None:
+    # Moving elements changes their sum of squares only by the order of summation.
+    slack = EQUAL_IN_FLOAT64 * pair.before.energy
     if not abs(pair.before.energy - pair.after.energy) <= slack or is_constant(pair.reference):
         return None
     old, new = pair.reference, pair.candidate
-    if story := transposed(old, new):
-        return story
+    if explanation := transposed(old, new):
+        return explanation
     flipped = [axis for axis in range(2, old.dim()) if old.shape[axis] > 1]
     if len(flipped) > 1 and all(
         same_values(bits(one).flip(flipped).view(one.dtype), other)
         for one, other in zip(old.split(1), new.split(1), strict=True)
     ):
-        return Story("flipped", f" along axes {flipped}, as between convolution and correlation")
+        return Explanation(
+            "flipped", f" along axes {flipped}, as between convolution and correlation"
+        )
     for axis in pair.axes:
         if (order := _order_of_slices(pair, axis)) is not None:
-            return Story(f"{axis_name(axis, old.dim())} permuted", f": {_describe(order)}")
+            return Explanation(f"{axis_name(axis, old.dim())} permuted", f": {_describe(order)}")
     sums = np.zeros(2, np.uint64)
     for block in pair.blocks():
         sums += _mixed(np.stack(block)).sum(1)
@@ -82,8 +85,8 @@ def permuted(pair: Pair) -> Story | None:
     for one, other in ((old, new), (new, old)):
         if any(same_values(one.permute(order).reshape(old.shape), other) for order in _orders(old)):
             advice = "Look for raw memory read with the wrong strides, or a missing .contiguous()."
-            return Story("transposed in memory, under the same shape", advice=advice)
-    return Story("elements permuted")
+            return Explanation("transposed in memory, under the same shape", advice=advice)
+    return Explanation("elements permuted")
 
 
 def _mixed(values: Array) -> Array:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from closecall.judge.weights.blocks import plain
-from closecall.judge.weights.story import Story
+from closecall.judge.weights.explanation import Explanation
 
 
 class Extent(NamedTuple):
@@ -52,9 +52,9 @@ def owners(tensors: Mapping[str, Tensor]) -> dict[str, str]:
     return found
 
 
-def tie_stories(
+def explain_ties(
     reference: Mapping[str, Tensor], candidate: Mapping[str, Tensor]
-) -> Iterator[tuple[str, Story]]:
+) -> Iterator[tuple[str, Explanation]]:
     """Both sides hold the same names."""
     before, after = owners(reference), owners(candidate)
     for name, owner in before.items():
@@ -62,10 +62,10 @@ def tie_stories(
             whole = extent(reference[name]) == extent(reference[owner])
             advice = "Tie them again after loading, or training will move them apart."
             rest = f": it no longer shares memory with {owner}"
-            yield name, Story("tie lost" if whole else "aliasing lost", rest, advice=advice)
+            yield name, Explanation("tie lost" if whole else "aliasing lost", rest, advice=advice)
     for name, owner in after.items():
         if before.get(name, name) != before.get(owner, owner):
-            yield name, Story("newly tied", f": it shares memory with {owner}")
+            yield name, Explanation("newly tied", f": it shares memory with {owner}")
 
 
 def tied_names(tensors: Mapping[str, Tensor]) -> list[list[str]]:

@@ -1,4 +1,8 @@
-"""Whose bytes are these? One pass over the reference's memory answers for all damaged tensors."""
+"""Tracing the bytes of a damaged tensor to the place in the reference's memory that they are from.
+
+A few 8-byte words are sampled from each damaged tensor, and looked up in one pass over that memory.
+Each hit is then extended in both directions, for as long as the bytes agree.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -9,17 +13,17 @@ import torch
 from torch import Tensor
 
 from closecall.judge.weights.blocks import BLOCK, MIXER, Array
+from closecall.judge.weights.explanation import Explanation
 from closecall.judge.weights.memory import extent, storages
-from closecall.judge.weights.story import Story
 from closecall.types.wording import count, some
 
 _WORD = 8
 # Looking up this many words takes about 0.1 s. Larger memories are sampled at a wider stride.
 _WORDS_SCANNED = 2**24
-# Each tensor offers this many stretches of itself, since its parts may have different owners.
-_PROBES = 3
-# Words such as small integers occur all over. A few sightings of each are enough.
-_SIGHTINGS = 4
+# Each tensor is sampled in this many places, since its parts may have different sources.
+_SAMPLES = 3
+# Words such as small integers occur all over. A few hits of each are enough.
+_HITS = 4
 # A run must be too long and too varied to occur by chance, even among bfloat16 values.
 _SHORTEST_RUN, _FEWEST_DISTINCT_BYTES = 16, 8
 _FILTER_BITS = 22
@@ -36,25 +40,25 @@ class _Run(NamedTuple):
     shift: int
 
 
-def offset_stories(
+def explain_offsets(
     reference: Mapping[str, Tensor], damaged: Mapping[str, Tensor]
-) -> dict[str, Story]:
+) -> dict[str, Explanation]:
     if not damaged:
         return {}
     groups = storages(reference)
     memories = [_storage_bytes(reference[names[0]]) for names in groups]
     homes = {name: number for number, names in enumerate(groups) for name in names}
     stride = 1 + sum(map(len, memories)) // _WORD // _WORDS_SCANNED
-    probes: dict[int, list[tuple[str, int]]] = defaultdict(list)
+    samples: dict[int, list[tuple[str, int]]] = defaultdict(list)
     for name, tensor in damaged.items():
-        for word, position in _probes(_own_bytes(tensor), stride):
-            if len(probes[word]) < _SIGHTINGS * _PROBES:
-                probes[word].append((name, position))
+        for word, position in _samples(_own_bytes(tensor), stride):
+            if len(samples[word]) < _HITS * _SAMPLES:
+                samples[word].append((name, position))
     leads: dict[str, dict[tuple[int, int], int]] = defaultdict(dict)
-    for word, storage, found_at in _scan(memories, list(probes), stride):
-        for name, position in probes[word]:
+    for word, storage, found_at in _scan(memories, list(samples), stride):
+        for name, position in samples[word]:
             leads[name].setdefault((storage, found_at - position), position)
-    stories = {}
+    explanations = {}
     for name, found in leads.items():
         own, home = _own_bytes(damaged[name]), (homes.get(name), _start(reference[name]))
         runs = [
@@ -63,8 +67,8 @@ def offset_stories(
             if (run := _run(own, memories[storage], storage, shift, position))
         ]
         if any((run.storage, run.shift) != home for run in runs):
-            stories[name] = _story(name, own, _disjoint(runs), reference, groups)
-    return stories
+            explanations[name] = _explain_runs(name, own, _disjoint(runs), reference, groups)
+    return explanations
 
 
 def _start(tensor: Tensor) -> int:
@@ -87,12 +91,12 @@ def _array(data: Tensor) -> Array:
     return data.cpu().numpy()
 
 
-def _probes(own: Tensor, stride: int) -> Iterator[tuple[int, int]]:
+def _samples(own: Tensor, stride: int) -> Iterator[tuple[int, int]]:
     """Words at every byte of a stretch, so that one of them lines up with a scanned word."""
     reach = _WORD * stride
     first, end = _written_span(own)
     room = max(end - first - reach - _WORD + 1, 0)
-    for start in sorted({first + room * step // (_PROBES - 1) for step in range(_PROBES)}):
+    for start in sorted({first + room * step // (_SAMPLES - 1) for step in range(_SAMPLES)}):
         stretch = _array(own[start : start + reach + _WORD - 1]).tobytes()
         for at in range(len(stretch) - _WORD + 1):
             word = stretch[at : at + _WORD]
@@ -101,7 +105,7 @@ def _probes(own: Tensor, stride: int) -> Iterator[tuple[int, int]]:
 
 
 def _written_span(own: Tensor) -> tuple[int, int]:
-    """Without the zeros at either end, which tell of no owner."""
+    """Without the zeros at either end, which could have come from anywhere."""
     blocks = range(0, len(own), BLOCK)
     ends = []
     for order, pick in ((blocks, 0), (blocks[::-1], -1)):
@@ -113,17 +117,17 @@ def _written_span(own: Tensor) -> tuple[int, int]:
 
 
 def _scan(memories: list[Tensor], words: list[int], stride: int) -> Iterator[tuple[int, int, int]]:
-    """Word, storage and byte position of each sighting."""
+    """Word, storage and byte position of each hit."""
     drop = np.uint64(64 - _FILTER_BITS)
     wanted = np.zeros(2**_FILTER_BITS, bool)
     wanted[(np.array(words, np.uint64) * MIXER) >> drop] = True
-    remaining = dict.fromkeys(words, _SIGHTINGS)
+    remaining = dict.fromkeys(words, _HITS)
     for storage, memory in enumerate(memories):
         for start in range(0, len(memory), BLOCK * _WORD * stride):
             data = _array(memory[start : start + BLOCK * _WORD * stride])
             scanned = data[: len(data) // _WORD * _WORD].view(np.uint64)[::stride]
             hits = np.flatnonzero(wanted[(scanned * MIXER) >> drop])
-            # One sighting of a word per block keeps repetitive data from flooding this loop.
+            # One hit of a word per block keeps repetitive data from flooding this loop.
             found, first = np.unique(scanned[hits], return_index=True)
             for word, at in zip(found.tolist(), hits[first].tolist(), strict=True):
                 if remaining.get(word):
@@ -132,7 +136,7 @@ def _scan(memories: list[Tensor], words: list[int], stride: int) -> Iterator[tup
 
 
 def _run(own: Tensor, memory: Tensor, storage: int, shift: int, seen_at: int) -> _Run | None:
-    """The stretch around a sighting in which the bytes agree."""
+    """The stretch around a hit in which the bytes agree."""
     start, end = max(0, -shift), min(len(own), len(memory) - shift)
 
     def mismatches(low: int, high: int) -> Array:
@@ -160,13 +164,13 @@ def _disjoint(runs: list[_Run]) -> list[_Run]:
     return sorted(kept)
 
 
-def _story(
+def _explain_runs(
     name: str,
     own: Tensor,
     runs: list[_Run],
     reference: Mapping[str, Tensor],
     groups: list[list[str]],
-) -> Story:
+) -> Explanation:
     size = reference[name].element_size()
     parts, position, misplaced = [], 0, False
     for run in runs:
@@ -189,7 +193,7 @@ def _story(
         parts.append(part)
     parts += _filler(own[position:])
     kind = "read at a wrong offset" if misplaced else "holds foreign data"
-    return Story(kind, f": {', then '.join(parts)}", advice=_ADVICE)
+    return Explanation(kind, f": {', then '.join(parts)}", advice=_ADVICE)
 
 
 def _filler(gap: Tensor) -> list[str]:

@@ -51,7 +51,7 @@ class Pair:
     infinities: int = 0
     finite: int = 0
     # Changed elements that are not finite in the reference.
-    mended: int = 0
+    made_finite: int = 0
     product: float = 0.0
     before: Sums = field(default_factory=Sums)
     after: Sums = field(default_factory=Sums)
@@ -68,7 +68,7 @@ class Pair:
             if not (finite := np.isfinite(old) & np.isfinite(new)).all():
                 self.nans += int(np.count_nonzero(changed & np.isnan(new)))
                 self.infinities += int(np.count_nonzero(changed & np.isinf(new)))
-                self.mended += int(np.count_nonzero(changed & ~np.isfinite(old)))
+                self.made_finite += int(np.count_nonzero(changed & ~np.isfinite(old)))
                 old, new = old[finite], new[finite]
             if len(old):
                 self.finite += len(old)
@@ -108,7 +108,12 @@ class Pair:
 
     @property
     def difference(self) -> float | None:
-        if self.nans or self.infinities or self.mended or not 0 < self.before.energy < math.inf:
+        if (
+            self.nans
+            or self.infinities
+            or self.made_finite
+            or not 0 < self.before.energy < math.inf
+        ):
             return None
         return math.sqrt(self.gap.energy / self.before.energy)
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from closecall.judge.weights.blocks import LONGEST_AXIS, Array
+from closecall.judge.weights.explanation import axis_name
 from closecall.judge.weights.pair import Pair
-from closecall.judge.weights.story import axis_name
 from closecall.types.wording import NAMES_SHOWN, some
 
 

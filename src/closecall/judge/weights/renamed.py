@@ -8,8 +8,8 @@ from torch import Tensor
 
 from closecall.align.weights import match_renamed
 from closecall.align.weights.arrangement import Layout
+from closecall.judge.weights.explanation import Explanation
 from closecall.judge.weights.memory import owners
-from closecall.judge.weights.story import Story
 from closecall.types.wording import some
 
 
@@ -20,8 +20,8 @@ class Matching:
     # Those of the pairs that only their values revealed.
     renamed: set[str] = field(default_factory=set)
     # Tensors without a single match, under their own side's names.
-    missing: dict[str, Story] = field(default_factory=dict)
-    extra: dict[str, Story] = field(default_factory=dict)
+    missing: dict[str, Explanation] = field(default_factory=dict)
+    extra: dict[str, Explanation] = field(default_factory=dict)
 
 
 def match_values(
@@ -39,23 +39,25 @@ def match_values(
             matching.renamed.add(new.names[0])
         elif new.layout:
             rest = f" into {some(new.names)}, {_how(new.layout)}"
-            matching.missing[match.name] = Story("split", rest, rearranged=True)
+            matching.missing[match.name] = Explanation("split", rest, rearranged=True)
         elif old.layout:
             how = _how(old.layout)
             for turn, part in enumerate(old.names, 1):
                 rest = f" into {new.names[0]}, {how}, as part {turn} of {len(old.names)}"
-                matching.missing[part] = Story("fused", rest, rearranged=True)
+                matching.missing[part] = Explanation("fused", rest, rearranged=True)
         for left, taken in ((missing, old), (extra, new)):
             for name in taken.names:
                 del left[name]
-    for kind, left, side, stories in (
+    for kind, left, side, explanations in (
         ("missing", missing, reference, matching.missing),
         ("extra", extra, candidate, matching.extra),
     ):
         ties = owners(side) if left else {}
         ties |= {owner: name for name, owner in ties.items()}
         for name in left:
-            stories[name] = Story(kind, f"; it is tied to {ties[name]}" if name in ties else "")
+            explanations[name] = Explanation(
+                kind, f"; it is tied to {ties[name]}" if name in ties else ""
+            )
     return matching
 
 

@@ -1,15 +1,15 @@
-"""From the stories of single tensors to a finding that fits one screen."""
+"""From the explanations of single tensors to a finding that fits one screen."""
 
 from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
-from closecall.judge.weights.story import Story
+from closecall.judge.weights.explanation import Explanation
 from closecall.types.coverage import Coverage
 from closecall.types.finding import Culprit, Finding, Table, TensorFinding, Verdict, worst_verdict
 from closecall.types.wording import NAMES_SHOWN, count
 
-# Up to this many tensors each get a row, so that a small accident is told in full.
+# Up to this many tensors each get a row, so that a small accident is shown in full.
 _LISTED_SINGLY = 8
 
 # Tensors that were changed alike, as by training, differ from each other by less than this factor.
@@ -23,21 +23,23 @@ _SUMMARIES = {
     Verdict.DIFFERENT: "The two sides differ in {}.",
 }
 
-Group = list[tuple[TensorFinding, Story]]
+Group = list[tuple[TensorFinding, Explanation]]
 
 
 class Entry(NamedTuple):
     finding: TensorFinding
-    story: Story | None
+    explanation: Explanation | None
 
 
 def summarise(entries: list[Entry], shared: str | None, notes: list[str]) -> Finding:
     verdict = worst_verdict(entry.finding.verdict for entry in entries)
-    told = [(entry.finding, entry.story) for entry in entries if entry.story]
-    worst = [(tensor, story) for tensor, story in told if story.verdict is verdict]
+    explained = [(entry.finding, entry.explanation) for entry in entries if entry.explanation]
+    worst = [
+        (tensor, explanation) for tensor, explanation in explained if explanation.verdict is verdict
+    ]
     groups: dict[tuple[Verdict, str], Group] = defaultdict(list)
-    for tensor, story in sorted(told, key=lambda item: -item[1].verdict.severity):
-        groups[story.verdict, story.kind].append((tensor, story))
+    for tensor, explanation in sorted(explained, key=lambda item: -item[1].verdict.severity):
+        groups[explanation.verdict, explanation.kind].append((tensor, explanation))
     bands = [band for group in groups.values() for band in _by_size(group)]
     tally = f"{len(worst):,} of {count(len(entries), 'tensor')}"
     finding = Finding(
@@ -51,7 +53,7 @@ def summarise(entries: list[Entry], shared: str | None, notes: list[str]) -> Fin
     if verdict is Verdict.IDENTICAL:
         return finding
     # An undecided tensor is not known to be damaged, so a damaged one goes before it.
-    first = _by_size([item for item in told if is_damage(item[1])] or worst)[0][0][0]
+    first = _by_size([item for item in explained if is_damage(item[1])] or worst)[0][0][0]
     largest = max((tensor for tensor, _ in worst), key=lambda tensor: tensor.difference or 0.0)
     return replace(
         finding,
@@ -60,12 +62,15 @@ def summarise(entries: list[Entry], shared: str | None, notes: list[str]) -> Fin
         ),
         cause=" ".join(filter(None, (_cause(bands), shared))),
         worst=replace(largest, detail=None) if largest.difference else None,
-        bits_lost=max((story.bits_lost or 0.0 for _, story in worst), default=0.0) or None,
-        detection_limit=max(story.limit or 0.0 for _, story in worst) if verdict.safe else None,
-        advice=tuple(dict.fromkeys(story.advice for _, story in worst if story.advice))[
-            :NAMES_SHOWN
-        ],
-        tables=finding.tables if len(told) > 1 else (),
+        bits_lost=max((explanation.bits_lost or 0.0 for _, explanation in worst), default=0.0)
+        or None,
+        detection_limit=max(explanation.limit or 0.0 for _, explanation in worst)
+        if verdict.safe
+        else None,
+        advice=tuple(
+            dict.fromkeys(explanation.advice for _, explanation in worst if explanation.advice)
+        )[:NAMES_SHOWN],
+        tables=finding.tables if len(explained) > 1 else (),
     )
 
 
@@ -74,20 +79,27 @@ def _by_size(group: Group) -> list[Group]:
     if group[0][1].verdict.safe:
         return [group]
     # No difference is measured for a tensor that is missing, NaN or of another shape.
-    sizes = [1.0 if story.difference is None else story.difference for _, story in group]
+    sizes = [
+        1.0 if explanation.difference is None else explanation.difference
+        for _, explanation in group
+    ]
     floor = min(max(sizes), 1.0) / _STANDS_OUT
     large = [item for item, size in zip(group, sizes, strict=True) if size >= floor]
     small = [item for item, size in zip(group, sizes, strict=True) if size < floor]
     return [large, small] if large and small else [group]
 
 
-def is_damage(story: Story) -> bool:
-    return story.verdict in (Verdict.DIFFERENT, Verdict.IMPRECISE)
+def is_damage(explanation: Explanation) -> bool:
+    return explanation.verdict in (Verdict.DIFFERENT, Verdict.IMPRECISE)
 
 
 def _shared_words(group: Group) -> str:
-    story = group[0][1]
-    return str(story) if all(other.rest == story.rest for _, other in group) else story.kind
+    explanation = group[0][1]
+    return (
+        str(explanation)
+        if all(other.rest == explanation.rest for _, other in group)
+        else explanation.kind
+    )
 
 
 def _cause(groups: list[Group]) -> str:
@@ -105,14 +117,16 @@ def _tables(groups: list[Group]) -> tuple[Table, ...]:
     rows: list[tuple[str | int, ...]] = []
     singly = sum(len(group) for group in groups if not group[0][1].verdict.safe) <= _LISTED_SINGLY
     for group in groups:
-        story = group[0][1]
-        if singly and not story.verdict.safe:
-            rows += [(1, tensor.name, str(story)) for tensor, story in group]
-        elif len(group) == 1 or _shared_words(group) == str(story):
-            rows.append((len(group), _first_of(group), str(story)))
+        explanation = group[0][1]
+        if singly and not explanation.verdict.safe:
+            rows += [(1, tensor.name, str(explanation)) for tensor, explanation in group]
+        elif len(group) == 1 or _shared_words(group) == str(explanation):
+            rows.append((len(group), _first_of(group), str(explanation)))
         else:
-            tensor, story = max(group, key=lambda item: item[1].difference or 0.0)
-            rows.append((len(group), f"{tensor.name}, ...", f"{story} (the others no more)"))
+            tensor, explanation = max(group, key=lambda item: item[1].difference or 0.0)
+            sizes = {other.difference for _, other in group}
+            remark = "the largest of these" if len(sizes) > 1 else "the others alike"
+            rows.append((len(group), f"{tensor.name}, ...", f"{explanation} ({remark})"))
     columns = ("tensors", "name", "what happened")
     return (Table(title="Tensors", columns=columns, rows=tuple(rows)),) if rows else ()
 

@@ -6,10 +6,10 @@ from closecall.types.finding import Verdict
 
 
 @dataclass(frozen=True)
-class Story:
-    # The words that all tensors with this story share, so that they take one line.
+class Explanation:
+    # The words that all tensors with this explanation share, so that they take one line.
     kind: str
-    # What is particular to this tensor, as it continues `kind`.
+    # The details for this tensor, which follow `kind` in the sentence.
     rest: str = ""
     verdict: Verdict = Verdict.DIFFERENT
     advice: str | None = None
