@@ -82,6 +82,25 @@ def test_a_runtime_that_keeps_its_weights_refuses_others(tmp_path, model):
     assert side.run(RunRequest(input_perturbation=InputPerturbation(jitter=1, weights=True)))
 
 
+def test_a_refused_run_is_no_evidence_of_a_fault(monkeypatch):
+    """The error is small and steady, and only a run on whole numbers could tell why."""
+    layer, x = nn.Linear(16, 16, bias=False), torch.randn(64, 16)
+
+    class Biased(Runtime):
+        def __init__(self):
+            self.parameters = {"weight": layer.weight.detach().clone()}
+            self.matrix = layer.weight.detach().double()
+
+        def forward(self, inputs):
+            return [(inputs[0].double() @ self.matrix.T * (1 + 1e-6)).float()]
+
+    def opened(role, given, job, stack):
+        return RuntimeSide(role, given, job) if isinstance(given, Biased) else None
+
+    monkeypatch.setattr(sys.modules["closecall.backends.toy"], "try_open", opened)
+    assert closecall.compare(layer, Biased(), x).verdict == "inconclusive"
+
+
 def test_an_unknown_file_gets_the_list_of_kinds(tmp_path, model):
     (tmp_path / "model.tflite").write_bytes(b"\x1c\0\0\0TFL3")
     with pytest.raises(closecall.Error, match=r"no kind of file.*toy \(\.toy\).*ONNX \(\.onnx\)"):

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import closecall
+from closecall.backends.trial import Trial
 from tests.onnx_side.graphs import every_op_shadowed, randn, write
 
 NORM = """g (float[16, 64] x) => (float[16, 64] y) {{
@@ -178,6 +179,20 @@ def test_a_lossy_kernel_is_imprecise_only_in_the_candidate(tmp_path):
     report = closecall.compare(*sides, x)
     assert (report.verdict, report.culprit.op) == ("imprecise", "onnx.ReduceMean")
     assert "kernel (node node_m)" in report.to_dict()["cause"]
+    assert closecall.compare(*sides[::-1], x).verdict in ("rounding", "inconclusive")
+
+
+def test_the_judge_tells_a_steadily_lossy_kernel_from_a_bug(tmp_path, monkeypatch):
+    """The running sum absorbs its small terms on any nearby inputs, so only the audit can tell."""
+    text = """g (float[N, 8] x) => (float[1, 8] y) <int64[1] axes = {0}> {
+        e = Exp(x)
+        y = ReduceMean(e, axes)
+    }"""
+    sides = (lambda x: x.exp().mean(0, keepdim=True)), write(tmp_path, text)
+    x = randn(30_000, 8) / 10 - 9.2
+    x[0] *= -1
+    monkeypatch.setattr(Trial, "diagnosed", lambda trial, finding: finding)
+    assert closecall.compare(*sides, x).verdict == "imprecise"
     assert closecall.compare(*sides[::-1], x).verdict in ("rounding", "inconclusive")
 
 

@@ -118,11 +118,11 @@ class Shadowed:
         if not fits(kernel.reals, exacts):
             # Only a count of chosen elements, as NonZero's is, may follow the exact values.
             return kernel.step.op == "NonZero"
-        return (
-            kernel.step.op in quantised.WHOLE_NUMBERS
-            or all(map(is_only_rounded, flat(kernel.reals), flat(exacts)))
-            or not kernel.audit().persists
-        )
+        op, pairs = kernel.step.op, zip(flat(kernel.reals), flat(exacts), strict=True)
+        if op in quantised.WHOLE_NUMBERS or all(is_only_rounded(*pair) for pair in pairs):
+            return True
+        check = kernel.audit()
+        return not (check.wrong if op in rules.INTERPOLATE else check.persists)
 
     def _record(
         self, step: Step, parents: list[Value], reals: list[Any], exacts: list[Any], **details: Any

@@ -43,6 +43,8 @@ SUMS = _names("""
 STEPS = _names("Ceil Floor Hardmax Mod Round Shrink Sign ThresholdedRelu")
 # Read no float's value, so the runtime's own result is exact.
 SHAPES = _names("Shape Size ConstantOfShape Constant EyeLike")
+# Their kernels work out coordinates in float32, and so round however simple the operands are.
+INTERPOLATE = _names("GridSample Resize Upsample")
 # Operands that set the result's shape, which the shadow must not round in another way.
 SIZING_OPERANDS = {"Resize": (1, 2), "Upsample": (1,)}
 
