@@ -15,9 +15,11 @@ from closecall.types.trace import Side
 # Modules under `closecall.backends`, in the order in which they are asked. Each has
 #   try_open(role, given, job, stack) -> Side | None, which leaves its clean-up on `stack`,
 #   diagnose(finding, trial) -> Finding | None, further experiments after a fault,
-# or both. One that runs files also has FILE_KIND, a `FileKind`. All are imported for every side, so
-# each imports its own library only when it is used.
+#   try_judge(trial) -> Finding | None, for a side that must be taken apart before it is judged,
+# or several of these. One that runs files also has FILE_KIND, a `FileKind`. All are imported for
+# every side, so each imports its own library only when it is used.
 BACKENDS = (
+    "quantised",
     "distributed.side",
     "process.opening",
     "jax",

@@ -19,6 +19,10 @@ class Trial:
     options: Options
 
     def judge(self) -> Finding:
+        found = (backend.try_judge(self) for backend in backends_with("try_judge"))
+        return next(filter(None, found), None) or self.judge_as_given()
+
+    def judge_as_given(self) -> Finding:
         with (
             open_side(ROLES[REFERENCE], self.given[REFERENCE], self.job) as reference,
             open_side(ROLES[CANDIDATE], self.given[CANDIDATE], self.job) as candidate,
@@ -27,7 +31,8 @@ class Trial:
 
     def diagnosed(self, finding: Finding) -> Finding:
         """With what further experiments say about a fault in a compiler or another runtime."""
-        if finding.verdict.safe:
+        # A quantised model's float form has been diagnosed already.
+        if finding.verdict.safe or finding.damage:
             return finding
         diagnoses = (backend.diagnose(finding, self) for backend in backends_with("diagnose"))
         return next(filter(None, diagnoses), finding)

@@ -28,6 +28,7 @@ def compare(
     backward: bool | None = None,
     names: Names | None = None,
     min_effect: float = 0.0,
+    precision: Any = None,
     seed: int = 0,
 ) -> Report:
     """Tell whether two computations differ by rounding or by a bug, and where that starts.
@@ -44,10 +45,14 @@ def compare(
         backward: Whether to compare gradients. By default, where both sides have them.
         names: Candidate name -> reference name, for tensors or whole modules.
         min_effect: Other maths below this multiple of the rounding noise sets `passed`.
+        precision: What the candidate computes in, if that cannot be read from it: a dtype, or a
+            name such as "bfloat16" or "int4".
         seed: Seeds the sides' random draws and the cotangents.
     """
     job = make_job(args, kwargs, loss=loss, select=select, backward=backward, seed=seed)
-    options = make_options(backward=backward, names=names, min_effect=min_effect)
+    options = make_options(
+        backward=backward, names=names, min_effect=min_effect, precision=precision
+    )
     trial = Trial((reference, candidate), job, options)
     return Report(trial.diagnosed(trial.judge()))
 

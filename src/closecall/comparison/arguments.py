@@ -10,14 +10,22 @@ import torch
 from closecall.align.names import Names
 from closecall.backends.job import Job
 from closecall.judge.comparison import Options
+from closecall.quantisation.codes import NAMED
 from closecall.shadow import pytrees
 from closecall.types.errors import Error
+from closecall.types.precision import precision_of
 
 
-def make_options(*, backward: bool | None, names: Names | None, min_effect: float) -> Options:
+def make_options(
+    *, backward: bool | None, names: Names | None, min_effect: float, precision: object = None
+) -> Options:
     if not isinstance(min_effect, numbers.Real) or not 0 <= min_effect < math.inf:
         raise Error(f"min_effect is {min_effect!r}. Give a multiple of the noise, from 0 up.")
-    return Options(backward=backward, names=names, min_effect=min_effect)
+    declared = None if precision is None else precision_of(str(precision))
+    if declared and not (declared.rounds or declared.name in NAMED):
+        names_known = ", ".join(("float32", "float16", "bfloat16", *NAMED))
+        raise Error(f"precision is {precision!r}. Give a dtype, or one of: {names_known}.")
+    return Options(backward=backward, names=names, min_effect=min_effect, precision=declared)
 
 
 def make_job(

@@ -21,8 +21,9 @@ from closecall.types.coverage import Coverage
 from closecall.types.errors import SideError
 from closecall.types.faults import MemoryFault
 from closecall.types.finding import Finding, Verdict
+from closecall.types.precision import Precision, coarsest
 from closecall.types.roles import CANDIDATE, REFERENCE
-from closecall.types.trace import RunRequest, Side
+from closecall.types.trace import Capability, RunRequest, Side, Trace
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,9 +31,30 @@ class Options:
     backward: bool | None = None
     names: Names | None = None
     min_effect: float = 0.0
+    # What the user says that the candidate computes in, where that cannot be read from it.
+    precision: Precision | None = None
+
+
+@dataclass(frozen=True)
+class _Declared:
+    """A side that is entitled to the error of a precision that its tensors do not show."""
+
+    side: Side
+    precision: Precision
+
+    @property
+    def capabilities(self) -> Capability:
+        return self.side.capabilities
+
+    def run(self, request: RunRequest) -> Trace:
+        trace = self.side.run(request)
+        trace.precision = coarsest((trace.precision, self.precision))
+        return trace
 
 
 def judge_pair(sides: tuple[Side, Side], options: Options) -> Inquiry[Finding]:
+    if options.precision:
+        sides = sides[REFERENCE], _Declared(sides[CANDIDATE], options.precision)
     try:
         return (
             yield from across_ranks(

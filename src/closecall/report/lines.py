@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterable, Iterator
 
-from closecall.types.finding import Culprit, Finding, TensorFinding, Verdict
+from closecall.types.finding import Culprit, Damage, Finding, TensorFinding, Verdict
 from closecall.types.wording import printable, size, tensor_title
 
 # Keeps the answer on one screen. The JSON report holds every row.
@@ -51,6 +51,8 @@ def _lines(finding: Finding) -> Iterator[tuple[str, str]]:
     left_out = [("Unchecked", gap.what) for gap in coverage.gaps]
     left_out += [("Skipped", what) for what in coverage.skipped]
     yield from left_out if at_top else ()
+    if finding.damage:
+        yield from (("Damage", text) for text in _damage(finding.damage))
     if finding.culprit:
         label = "First differs" if finding.verdict is Verdict.ROUNDING else "Starts in"
         yield from ((label, text) for text in place(finding.culprit) if text)
@@ -67,6 +69,15 @@ def _lines(finding: Finding) -> Iterator[tuple[str, str]]:
     yield from () if at_top else left_out
     yield from (("Note", note) for note in finding.notes)
     yield from (("Try", step) for step in advice(finding))
+
+
+def _damage(damage: Damage) -> Iterator[str]:
+    yield f"{size(damage.error)} of {damage.output}; expected {size(damage.expected_error)}"
+    if damage.kl is not None and damage.expected_kl is not None:
+        yield (
+            f"KL divergence {size(damage.kl)}, expected {size(damage.expected_kl)}; "
+            f"top-1 agreement {damage.top1:.0%}, expected {damage.expected_top1:.0%}"
+        )
 
 
 def headline(finding: Finding) -> str:

@@ -90,6 +90,21 @@ class Table:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Damage:
+    """What quantisation costs one output, beside what the format leads one to expect."""
+
+    output: str
+    # RMS, relative to the reference's output.
+    error: float
+    expected_error: float
+    # For scores: the mean KL divergence, and the share of rows with the same largest entry.
+    kl: float | None = None
+    expected_kl: float | None = None
+    top1: float | None = None
+    expected_top1: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Finding:
     verdict: Verdict
     summary: str
@@ -101,6 +116,7 @@ class Finding:
     # The smallest relative difference that would have been seen.
     detection_limit: float | None = None
     prediction: str | None = None
+    damage: Damage | None = None
     coverage: Coverage = field(default_factory=Coverage)
     notes: tuple[str, ...] = ()
     advice: tuple[str, ...] = ()

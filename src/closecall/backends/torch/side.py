@@ -83,6 +83,11 @@ class TorchSide:
                     f"{name} of the {self._role} has no values yet. "
                     "Load the weights, or call a lazy module once, before comparing."
                 )
+            if private.is_subclass(tensor) and not _can_be_read(tensor):
+                raise Error(
+                    f"{name} of the {self._role} is a {type(tensor).__name__}, whose values cannot "
+                    "be read. Dequantise it, or use compare, which opens the known quantised kinds."
+                )
         modules = [module for _, module in holdings.modules()]
         self._snapshot = Snapshot(modules, self._state.tensors.values())
 
@@ -183,3 +188,11 @@ class TorchSide:
             for name, tensor in self._holdings.state().tensors.items()
             if name not in before or self._snapshot.changed(tensor, before[name])
         ]
+
+
+def _can_be_read(subclass: Tensor) -> bool:
+    try:
+        subclass.detach().clone().neg()
+    except (NotImplementedError, RuntimeError, TypeError, AssertionError):
+        return False
+    return True

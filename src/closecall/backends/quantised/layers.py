@@ -1,0 +1,122 @@
+"""Each quantised layer, checked on its own: its weight against the original, and then its calls."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from closecall.align.weights import Relation, relate
+from closecall.backends.quantised.model import Call, Layer
+from closecall.backends.quantised.originals import Originals
+from closecall.backends.quantised.steps import Step, check_step
+from closecall.quantisation.grid import Quantised, as_matrix
+from closecall.quantisation.smoothing import Scales, fit_scales
+from closecall.quantisation.soundness import Soundness, check_weight
+from closecall.types.finding import Verdict
+
+
+@dataclass(frozen=True, eq=False)
+class Checked:
+    layer: Layer
+    format: str
+    verdict: Verdict = Verdict.ROUNDING
+    cause: str | None = None
+    # The fault is in the stored weight, not in what the layer does with it.
+    in_weight: bool = False
+    # What the float form holds in the weight's place, and its name in the reference.
+    original: Tensor | None = None
+    original_name: str | None = None
+    # Set if it is a sound quantisation only of the original times these. `cause` then says what
+    # is wrong with it unless a neighbour makes up for them.
+    scales: Scales | None = None
+    calibrated: bool = False
+    # It equals the other side's weight, which is quantised too.
+    shared: bool = False
+    weight_error: float | None = None
+    steps: tuple[Step, ...] = ()
+
+
+def check_layer(
+    layer: Layer, calls: list[Call], originals: Originals | None, blurs: Mapping[str, Layer]
+) -> Checked:
+    """Without `originals`, the weight is its own. `blurs` are the other side's quantised layers."""
+    grids = {"inputs": layer.inputs, "outputs": layer.outputs}
+    activations = [f"{grid.codes.name} {end}" for end, grid in grids.items() if grid]
+    if layer.weight is None or layer.weight_name is None:
+        return _with_steps(Checked(layer, ", ".join(activations)), calls, None, None, None)
+    weight = layer.weight()
+    values = weight.values
+    # Some libraries dequantise to float32 whatever the model computes in.
+    dtypes = (call.input.dtype for call in calls if call.input.is_floating_point())
+    dtype = next(dtypes, values.dtype)
+    checked = Checked(layer, ", ".join((str(weight.grid), *activations)), original=values.to(dtype))
+    if originals is None or (found := originals.of(layer.weight_name, values)) is None:
+        return _with_steps(checked, calls, values, None, None)
+    name, original = found
+    checked = dataclasses.replace(
+        checked, original=original.to(values.device, dtype), original_name=name
+    )
+    if relate(original, values) is not Relation.DIFFERS:
+        return _with_steps(dataclasses.replace(checked, shared=True), calls, values, None, None)
+    if name in blurs and (read := blurs[name].weight):
+        weight = _blurred(weight, read(), original)
+    sound = check_weight(original, weight)
+    cause, target = sound.cause, original
+    if sound.verdict is Verdict.DIFFERENT:
+        checked, sound, target = _rescaled(checked, sound, original, weight, originals)
+    checked = dataclasses.replace(
+        checked,
+        verdict=sound.verdict,
+        cause=cause if checked.scales and sound.verdict.safe else sound.cause,
+        in_weight=not sound.verdict.safe,
+        calibrated=sound.calibrated and name not in blurs,
+        weight_error=sound.error,
+    )
+    return _with_steps(checked, calls, values, target, sound.control)
+
+
+def _rescaled(
+    checked: Checked, sound: Soundness, original: Tensor, weight: Quantised, originals: Originals
+) -> tuple[Checked, Soundness, Tensor]:
+    """A weight may have been quantised after a BatchNorm, or smoothing scales, went into it."""
+    original = original.to(weight.values.device)
+    if (folded := originals.folded(original, weight.values)) is not None:
+        checked = dataclasses.replace(checked, original=folded.to(checked.original))
+        return checked, check_weight(folded, weight), folded
+    if scales := fit_scales(original, weight):
+        smoothed = scales.applied(original)
+        # The scales are estimates, so the weight need not sit on the nearest grid points.
+        if (again := check_weight(smoothed, weight)).verdict is not Verdict.DIFFERENT:
+            return dataclasses.replace(checked, scales=scales), again, smoothed
+    return checked, sound, original
+
+
+def _blurred(weight: Quantised, other: Quantised, original: Tensor) -> Quantised:
+    """Where the other side is quantised too, the true original is known only to within its step."""
+    if other.values.shape != original.shape:
+        return weight
+    step = other.grid.step(as_matrix(other.values)).to(weight.values.device)
+    return dataclasses.replace(weight, blur=weight.blur + step)
+
+
+def _with_steps(
+    checked: Checked,
+    calls: list[Call],
+    values: Tensor | None,
+    original: Tensor | None,
+    control: Tensor | None,
+) -> Checked:
+    steps = tuple(check_step(call, values, original, control) for call in calls)
+    checked = dataclasses.replace(checked, steps=steps)
+    worst = max(steps, key=lambda step: step.verdict.severity, default=None)
+    if worst and worst.verdict.severity > checked.verdict.severity:
+        return dataclasses.replace(
+            checked, verdict=worst.verdict, cause=worst.cause, in_weight=False
+        )
+    if checked.calibrated and checked.verdict.safe and any(s.worse_than_nearest for s in steps):
+        cause = (
+            "its values are off their nearest codes, and that makes its output worse, not better"
+        )
+        return dataclasses.replace(checked, verdict=Verdict.DIFFERENT, cause=cause, in_weight=True)
+    return checked

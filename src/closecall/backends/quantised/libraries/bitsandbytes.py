@@ -1,0 +1,73 @@
+"""bitsandbytes: NF4 and FP4 in blocks, and LLM.int8()."""
+
+import copy
+import functools
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from closecall.backends.quantised.libraries.found import Found, comes_from, embedding, linear
+from closecall.quantisation.codes import codebook, integers
+from closecall.quantisation.grid import PER_ROW, Grid, Quantised
+from closecall.types.precision import precision_of
+
+# Double quantisation keeps each scale to about this share of the largest one near it.
+_SCALE_OF_SCALES = 0.01
+
+
+def find(module: nn.Module) -> Iterator[Found]:
+    layer: Any = module
+    if not (
+        comes_from(layer, "bitsandbytes")
+        and comes_from(getattr(layer, "weight", None), "bitsandbytes")
+    ):
+        return
+    if layer.weight.is_floating_point() and getattr(layer.weight, "quant_state", None) is None:
+        # It is quantised when it is moved to its device.
+        return
+    is_linear, four_bits = isinstance(layer, nn.Linear), hasattr(layer.weight, "quant_state")
+    compute = getattr(layer, "compute_dtype", None) if four_bits else "float16"
+    yield Found(
+        weight=functools.partial(_four_bits if four_bits else _eight_bits, layer),
+        inputs=Grid(integers(8), PER_ROW) if is_linear and not four_bits else None,
+        precision=precision_of(compute) if compute else None,
+        forward=linear if is_linear else embedding,
+        floats=lambda: {"bias": getattr(layer, "bias", None)},
+    )
+
+
+def _library() -> Any:
+    return importlib.import_module("bitsandbytes.functional")
+
+
+def _four_bits(layer: Any) -> Quantised:
+    library, packed, state = _library(), layer.weight.data, layer.weight.quant_state
+    if getattr(state, "packing_format_for_cpu", False):
+        # The first call on a CPU with AVX-512 repacks the weight in place.
+        unpack = library._convert_weight_packed_for_cpu_inverse
+        packed, state = unpack(packed.clone(), copy.copy(state))
+    values = library.dequantize_4bit(packed, state).view(state.shape)
+
+    def spread(per_block: Tensor, size: int) -> Tensor:
+        """Blocks run over the flattened weight, across its rows."""
+        return per_block.float().repeat_interleave(size)[: values.numel()].view(values.shape)
+
+    scales, blur = state.absmax, values.new_zeros(())
+    if state.nested:
+        scales = library.dequantize_blockwise(state.absmax, state.state2) + state.offset
+        blur = _SCALE_OF_SCALES * spread(
+            state.state2.absmax, state.state2.blocksize * state.blocksize
+        )
+    codes = codebook(state.quant_type, state.code.tolist())
+    grid = Grid(codes, (1, state.blocksize), scale=spread(scales, state.blocksize))
+    return Quantised(values, grid, blur)
+
+
+def _eight_bits(layer: Any) -> Quantised:
+    peaks = layer.weight.SCB if layer.weight.SCB is not None else layer.state.SCB
+    values = _library().int8_vectorwise_dequant(layer.weight.data, peaks)
+    # The weight went through float16 on its way to int8.
+    blur = values.abs() * 3 * precision_of("float16").roundoff
+    return Quantised(values, Grid(integers(8), PER_ROW, scale=peaks / 127), blur)

@@ -1,0 +1,84 @@
+"""Smoothing moves scales between neighbours, which must cancel. A run shows if they do."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from closecall.align.names import Names, names_that_fit, pair_by_name
+from closecall.align.weights import Relation, relate
+from closecall.backends.quantised.damage import Calls, main_output, relative_error
+from closecall.backends.quantised.layers import Checked
+from closecall.backends.quantised.model import Call, QuantisedModel
+from closecall.measure import sizes
+from closecall.quantisation.smoothing import UNIFORM
+from closecall.types.finding import Verdict
+
+
+def unsmoothed_floats(
+    model: QuantisedModel, originals: Mapping[str, Tensor], names: Names | None
+) -> dict[str, Tensor]:
+    """The reference's norms and biases, for those that the scales may have gone into."""
+    floats = model.floats()
+    fitting = names_that_fit(names, floats) if isinstance(names, Mapping) else names
+    pairs = pair_by_name(originals, floats, fitting)
+    return {
+        own: originals[name].to(floats[own])
+        for own, name in pairs.items()
+        if floats[own].ndim == 1 and floats[own].shape == originals[name].shape
+        if relate(originals[name], floats[own]) is Relation.DIFFERS
+    }
+
+
+def uncancelled(
+    model: QuantisedModel,
+    checked: list[Checked],
+    outputs: Calls[Tensor],
+    results: Mapping[str, Tensor],
+) -> Checked | None:
+    """The first layer whose scales nothing makes up for. `outputs` and `results` are without any.
+
+    The float form runs with the scaled originals and the candidate's own norms. Each layer's output
+    is then set right, so that the noise of the estimated scales does not add up.
+    """
+    by_name = {item.layer.name: item for item in checked}
+    remaining, faults = {name: iter(own) for name, own in outputs.items()}, list[Checked]()
+    steps = {item.layer.name: iter(item.steps) for item in checked}
+    # The layers since the last one that was seen to be right, whose outputs are scaled.
+    scaled: list[Checked] = []
+    tolerances = [0.0]
+
+    def visit(call: Call) -> Tensor | None:
+        name = call.layer.name
+        item, step = by_name.get(name), next(steps.get(name, iter(())), None)
+        right, output = next(remaining.get(name, iter(())), None), call.output.float()
+        if not (item and step and step.size) or right is None or right.shape != output.shape:
+            return None
+        rows = item.scales.rows.flatten() if item.scales else output.new_ones(1)
+        due = right * (rows if output.ndim < 4 else rows[:, None, None])
+        # Only the product of a weight's row and column scales could be estimated.
+        gain = float((output * due).sum() / due.square().sum()) if (rows != 1).any() else 1.0
+        tolerances.append(max(sizes.norm(step.expected) / step.size / 2, UNIFORM))
+        if not sizes.norm(output - gain * due) <= tolerances[-1] * sizes.norm(output):
+            faults.append(item if item.scales or not scaled else scaled[-1])
+        if (rows != 1).any():
+            scaled.append(item)
+        return (gain * due).to(call.output.dtype)
+
+    weights = {
+        item.layer.weight_name: item.scales.applied(item.original).to(item.original)
+        if item.scales
+        else item.original
+        for item in checked
+        if item.layer.weight_name and item.original is not None
+    }
+    ends = model.run(visit, tuple(results), weights)
+    name = main_output(results)
+    if not faults and name and relative_error(ends[name], results[name]) > max(tolerances):
+        faults += scaled[-1:] or checked[-1:]
+    if not faults:
+        return None
+    cause = "the scales that were moved into its weight and its neighbours do not cancel"
+    if faults[0].cause:
+        cause = f"{faults[0].cause}; no neighbour makes up for that, as it would after smoothing"
+    return dataclasses.replace(faults[0], verdict=Verdict.DIFFERENT, cause=cause, in_weight=True)

@@ -1,0 +1,155 @@
+"""Quantisation by hand, which `precision=` declares, and calibrated methods."""
+
+import copy
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional as F
+
+from closecall import Error, compare
+from closecall.quantisation.codes import NAMED
+from closecall.quantisation.grid import Grid, Quantised
+from closecall.quantisation.soundness import check_weight
+from tests.quantised.quantisers import LINEARS, WIDTH, gptq, network, rounded, tokens
+
+
+def with_weights(model, change):
+    candidate = copy.deepcopy(model)
+    for name in LINEARS:
+        layer = candidate.get_submodule(name)
+        layer.weight.data = change(name, layer.weight.data)
+    return candidate
+
+
+@given(
+    st.sampled_from(sorted(NAMED)),
+    st.sampled_from([(0, 0), (1, 0), (0, 1), (1, 32), (16, 48)]),
+    st.booleans(),
+    st.integers(0, 2**16),
+)
+def test_the_nearest_values_are_sound_and_scaled_ones_are_not(codes, block, known, seed):
+    weight = torch.randn(40, 100, generator=torch.Generator().manual_seed(seed))
+    grid = Grid(NAMED[codes], block, symmetric=not codes.startswith("int"))
+    fitted = grid.fitted(weight)
+    values = fitted.nearest(weight)
+    assert check_weight(weight, Quantised(values, fitted if known else grid)).verdict == "rounding"
+    assert check_weight(weight, Quantised(1.5 * values, grid)).verdict == "different"
+
+
+def test_quantisation_that_nothing_declares_declares_nothing():
+    model, x = network(), tokens()
+    candidate = with_weights(model, lambda name, weight: rounded(weight))
+    assert compare(model, candidate, x).verdict == "different"
+    report = compare(model, candidate, x, precision="int4")
+    assert report.verdict == "rounding"
+    assert "int4 in groups of 32" in str(report)
+    assert not compare(model, candidate, x, precision=torch.int8).passed
+
+
+@pytest.mark.parametrize(
+    ("cause", "to_code"),
+    [("rounds down", torch.floor), ("zero point", lambda codes: codes.round() + 1)],
+)
+def test_a_mistake_in_one_layer(cause, to_code):
+    model = network()
+    candidate = with_weights(
+        model, lambda name, w: rounded(w, to_code=to_code if name == "middle" else torch.round)
+    )
+    report = compare(model, candidate, tokens(), precision="int4")
+    assert (report.verdict, report.culprit.tensor) == ("different", "middle.weight")
+    assert cause in report.cause
+
+
+class Int8Linear(nn.Module):
+    def __init__(self, layer, to_code=torch.round):
+        super().__init__()
+        weight, self.bias, self.to_code = layer.weight.detach(), layer.bias, to_code
+        self.register_buffer("scale", weight.abs().amax(1) / 127)
+        self.register_buffer("codes", (weight / self.scale[:, None]).round().to(torch.int8))
+
+    def forward(self, x):
+        step = x.abs().max() / 127
+        return F.linear(self.to_code(x / step) * step, self.codes.float()) * self.scale + self.bias
+
+
+def test_a_layer_of_ones_own():
+    model, x = network(), tokens()
+    candidate = copy.deepcopy(model)
+    for name in LINEARS:
+        candidate.set_submodule(name, Int8Linear(model.get_submodule(name)))
+    report = compare(model, candidate, x, precision="int8")
+    assert report.verdict == "rounding", report
+    candidate.middle.to_code = torch.floor
+    report = compare(model, candidate, x, precision="int8")
+    assert (report.verdict, report.culprit.module) == ("different", "middle"), report
+    assert "activations" in report.cause
+
+
+def test_gptq_is_cleared_and_noise_of_its_size_is_not():
+    model, mixing = network(), torch.randn(24, WIDTH)
+    calibration, x = (torch.randn(n, 24) @ mixing + torch.randn(n, WIDTH) for n in (1024, 48))
+    inputs = {"up": model[:1], "middle": model[:3], "down": model[:5]}
+    candidate = with_weights(model, lambda name, w: gptq(w, inputs[name](calibration).detach()))
+    report = compare(model, candidate, x, precision="int4")
+    assert report.verdict == "rounding", report
+    assert "3 calibrated" in str(report)
+    weight = model.middle.weight.data
+    candidate.middle.weight.data = rounded(weight + 0.015 * torch.randn_like(weight))
+    assert compare(model, candidate, x, precision="int4").culprit.module == "middle"
+
+
+def smoothed(model, fold):
+    scales = torch.rand(WIDTH) * 1.5 + 0.5
+    candidate = with_weights(model, lambda name, w: rounded(w * scales if name == "down" else w))
+    fold(candidate.inner, scales)
+    return candidate
+
+
+def divide(norm, scales):
+    norm.weight.data /= scales
+    norm.bias.data /= scales
+
+
+def test_smoothing_is_cleared_if_the_scales_cancel():
+    model, x = network(), tokens()
+    report = compare(model, smoothed(model, divide), x, precision="int4")
+    assert report.verdict == "rounding", report
+    assert "1 smoothed" in str(report)
+    report = compare(
+        model, smoothed(model, lambda norm, s: divide(norm, 1 / s)), x, precision="int4"
+    )
+    assert (report.verdict, report.culprit.module) == ("different", "down"), report
+
+
+class OnePlusNorm(nn.LayerNorm):
+    def forward(self, x):
+        return F.layer_norm(x, self.normalized_shape) * (1 + self.weight)
+
+
+def test_smoothing_into_a_norm_that_adds_one():
+    model, x = network(), tokens()
+    model.inner = OnePlusNorm(WIDTH)
+    model.inner.weight.data.normal_(0, 0.3)
+    right = smoothed(model, lambda norm, s: norm.weight.data.add_(1).div_(s).sub_(1))
+    assert compare(model, right, x, precision="int4").verdict == "rounding"
+    assert compare(model, smoothed(model, divide), x, precision="int4").verdict == "different"
+
+
+def test_a_declared_float_precision():
+    model, x = network(), tokens()
+    half = copy.deepcopy(model).bfloat16()
+
+    def hidden(x):
+        return F.linear(x.bfloat16(), model.up.weight.bfloat16(), model.up.bias.bfloat16()).float()
+
+    assert compare(model.up, hidden, x, backward=False).verdict == "imprecise"
+    assert compare(model.up, hidden, x, backward=False, precision="bfloat16").verdict == "rounding"
+    assert compare(model, half, x, precision=torch.bfloat16).verdict == "rounding"
+
+
+def test_an_unknown_precision_is_refused():
+    with pytest.raises(Error, match="int4"):
+        compare(torch.sin, torch.sin, torch.ones(2), precision="q4")
