@@ -1,6 +1,7 @@
 """Torch's global switches: put back, described, and carried to workers."""
 
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ from torch import backends
 
 import closecall
 from closecall.host.environment import describe_environment
-from closecall.host.flags import apply_flags, changed_flags, read_flags
+from closecall.host.flags import apply_flags, changed_flags, read_flags, tf32_switch
+from closecall.judge.location.precision_loss import without_tf32
 
 
 def setting(owner, name, value):
@@ -98,6 +100,28 @@ def test_the_two_tf32_interfaces_can_be_mixed(callers, sides):
     assert read_flags() == wanted
 
 
+@pytest.mark.parametrize(
+    ("statement", "backend"),
+    [
+        ("torch.backends.cuda.matmul.allow_tf32 = True", "cuda.matmul"),
+        ("torch.set_float32_matmul_precision('high')", "cuda.matmul"),
+        ("torch.backends.cuda.matmul.fp32_precision = 'tf32'", "cuda.matmul"),
+        ("torch.backends.fp32_precision = 'tf32'", "cuda.matmul"),
+        ("torch.backends.cudnn.allow_tf32 = True", "cudnn"),
+        ("torch.backends.cudnn.rnn.fp32_precision = 'ieee'", "cudnn"),
+        ("torch.backends.fp32_precision = 'tf32'", "cudnn"),
+    ],
+)
+def test_the_advice_on_tf32_switches_it_off(statement, backend):
+    exec(statement)
+    switch = tf32_switch(backend, "conv")
+    assert switch
+    exec(without_tf32(SimpleNamespace(tf32=switch)))
+    owner = backends.cudnn.conv if backend == "cudnn" else backends.cuda.matmul
+    assert owner.fp32_precision != "tf32"
+    assert tf32_switch(backend, "conv") is None
+
+
 def test_an_outer_autocast_hides_no_weight_from_the_shadow():
     reference, candidate = torch.nn.Linear(32, 32), torch.nn.Linear(32, 32)
     candidate.load_state_dict(reference.state_dict())
@@ -108,12 +132,13 @@ def test_an_outer_autocast_hides_no_weight_from_the_shadow():
 
 
 @pytest.mark.slow
-def test_a_process_runs_under_the_callers_flags(tmp_path):
+def test_ranks_run_under_the_callers_flags_and_a_process_under_its_own(tmp_path):
     (tmp_path / "target.py").write_text(
         "import torch\n"
         "def build():\n"
         "    return lambda x: x + torch.backends.mha.get_fastpath_enabled()\n"
     )
     backends.mha.set_fastpath_enabled(False)
-    worker = closecall.Process(f"{tmp_path / 'target.py'}:build")
-    assert closecall.compare(lambda x: x + False, worker, torch.ones(3)).passed
+    target, x = f"{tmp_path / 'target.py'}:build", torch.ones(3)
+    assert closecall.compare(torch.clone, closecall.Distributed(target, world_size=1), x).passed
+    assert closecall.compare(lambda x: x + 1, closecall.Process(target), x).passed

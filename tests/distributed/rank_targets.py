@@ -321,6 +321,37 @@ class FromLastStage(torch.autograd.Function):
         return gradient
 
 
+def batched_ring():
+    """As under NCCL, the ops of a batch have no handles of their own."""
+    from closecall.shadow.collectives import private
+
+    def turn(x):
+        rank, count, work_in, hidden = dist.get_rank(), dist.get_world_size(), private.work_in, []
+        own, received = x / 3, torch.empty_like(x)
+        around = [(dist.isend, own, rank + 1), (dist.irecv, received, rank - 1)]
+        private.work_in = lambda returned: hidden.append(work_in(returned))
+        try:
+            works = dist.batch_isend_irecv([dist.P2POp(op, t, to % count) for op, t, to in around])
+        finally:
+            private.work_in = work_in
+        for work in {id(work): work for work in (*works, *hidden)}.values():
+            work.wait()
+        return received * 3
+
+    return turn
+
+
+def ring_on_gpus():
+    def turn(x):
+        rank, count, own = dist.get_rank(), dist.get_world_size(), x.cuda() / 3
+        around = [(dist.isend, own, rank + 1), (dist.irecv, received := own * 0, rank - 1)]
+        for work in dist.batch_isend_irecv([dist.P2POp(op, t, to % count) for op, t, to in around]):
+            work.wait()
+        return (received * 3).cpu()
+
+    return turn
+
+
 def pipeline(model, fault=None):
     """Of `model.blocks`: each rank keeps its own block."""
     if fault:

@@ -1,5 +1,7 @@
 """Rules, called directly: most are for kernels that a CPU cannot run."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 from closecall.shadow import rules
 from closecall.shadow.call import Call, plan_for
 from closecall.shadow.rules import attention
+from closecall.types.devices import float64_device
 from closecall.types.trace import Watch
 from tests.shadow.native import TOLERANCE, Program, gap, unshadowed_ops
 
@@ -62,6 +65,96 @@ def test_attention_against_the_math_path(monkeypatch, kernel, causal, scale, key
     assert_close(found, torch.autograd.grad(wanted, leaves, upstream))
 
 
+def math_attention(operands, seen, bias=0):
+    """On (position, head, feature), as the packed kernels take them."""
+    with sdpa_kernel(SDPBackend.MATH):
+        heads_first = (operand.transpose(-3, -2) for operand in operands)
+        mask = seen.log().double() + bias
+        return F.scaled_dot_product_attention(*heads_first, mask, enable_gqa=True).transpose(-3, -2)
+
+
+def assert_kernel_gives(kernel, wanted, given, layout, leaves):
+    out, totals = by_rule(f"_{kernel}_attention_forward", **given)
+    assert_close(out, wanted)
+    upstream = torch.randn_like(out)
+    given |= {"grad_out": upstream, "grad_out_": upstream, "out": out}
+    given |= {"logsumexp": totals.fit(torch.zeros(layout))}
+    assert_close(
+        by_rule(f"_{kernel}_attention_backward", **given),
+        torch.autograd.grad(wanted, leaves, upstream),
+    )
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(
+    ("kernel", "settings", "band"),
+    [
+        ("flash", {"window_size_left": -1, "window_size_right": -1}, (-9, 9)),
+        ("flash", {"is_causal": True}, (-9, 2)),
+        ("flash", {"window_size_left": 1, "window_size_right": 1}, (1, 3)),
+        ("efficient", {"custom_mask_type": 1}, (-9, 0)),
+        ("efficient", {"custom_mask_type": 2}, (-9, 2)),
+    ],
+)
+def test_the_kernels_behind_packed_attention(kernel, settings, band, packed):
+    def seen(queries):
+        return torch.ones(queries, queries + 2).triu(band[0]).tril(band[1])
+
+    if packed:
+        batch = [1] * (kernel == "efficient")
+        query, key, value = leaves = [leaf(*batch, n, h, 8) for n, h in ((8, 4), (12, 2), (12, 2))]
+        cuts = query.split([3, 5], -3), key.split([5, 7], -3), value.split([5, 7], -3)
+        parts = [math_attention(one, seen(one[0].size(-3))) for one in zip(*cuts, strict=True)]
+        wanted, layout = torch.cat(parts, -3), (4, 8) if kernel == "flash" else (2, 4, 32)
+        starts = {"q": torch.tensor([0, 3, 8]), "k": torch.tensor([0, 5, 12])}
+        given = {f"{p}_{n}": starts[n] for p in ("cum_seq", "cu_seqlens") for n in starts}
+    else:
+        leaves = [leaf(2, 5, 4, 8), leaf(2, 7, 2, 8), leaf(2, 7, 2, 8)]
+        leaves += [leaf(2, 4, 5, 7)] * (kernel == "efficient")
+        wanted = math_attention(leaves[:3], seen(5), *leaves[3:])
+        layout, given = (2, 4, 5 if kernel == "flash" else 32), {"bias_requires_grad": True}
+    given |= dict(zip(("query", "key", "value", "bias"), leaves, strict=False)) | settings
+    assert_kernel_gives(kernel, wanted, given, layout, leaves)
+
+
+@pytest.mark.parametrize("batch", [(), (2,), (2, 3)])
+@pytest.mark.parametrize("mask", ["causal", "bool", "float"])
+def test_apples_attention_against_the_math_path(batch, mask):
+    operands = [leaf(*batch, 4, 5, 8), leaf(*batch, 2, 7, 8), leaf(*batch, 2, 7, 6)]
+    given = dict(zip(("query", "key", "value"), operands, strict=True))
+    given["is_causal"] = mask == "causal"
+    given["attn_mask"] = {"bool": torch.rand(5, 7) < 0.7, "float": leaf(5, 7)}.get(mask)
+    with sdpa_kernel(SDPBackend.MATH):
+        wanted = F.scaled_dot_product_attention(**given, enable_gqa=True)
+    assert_close(by_rule("_scaled_dot_product_attention_math_for_mps", **given), (wanted,))
+
+
+@pytest.mark.parametrize("shapes", [((), ()), ((4, 1), (1, 256)), ((4, 2), (2, 2))])
+def test_a_scaled_product_is_that_of_the_scaled_values(shapes):
+    matrices, scales = (leaf(4, 256), leaf(256, 256)), [leaf(*shape) for shape in shapes]
+    given = dict(zip(("self", "mat2", "scale_a", "scale_b"), (*matrices, *scales), strict=True))
+    if shapes[1] == (2, 2):
+        scales = scales[0].kron(torch.ones(1, 128)), scales[1].kron(torch.ones(128, 128))
+    wanted = (matrices[0] * scales[0]) @ (matrices[1] * scales[1])
+    assert_close(by_rule("_scaled_mm", **given), wanted)
+
+
+def test_a_scaled_grouped_product():
+    left, right, rows, columns = leaf(8, 4), leaf(2, 4, 3), leaf(8), leaf(2, 3)
+    given = {"self": left, "mat2": right, "scale_a": rows, "scale_b": columns}
+    parts = (left * rows[:, None]).split([3, 5])
+    wanted = torch.cat([part @ right[n] * columns[n] for n, part in enumerate(parts)])
+    assert_close(by_rule("_scaled_grouped_mm", offs=torch.tensor([3, 8]), **given).values, wanted)
+
+
+def test_a_device_without_float64_keeps_its_shadows_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(
+        torch.xpu, "get_device_properties", lambda d: SimpleNamespace(has_fp64=d.index == 1)
+    )
+    homes = [float64_device.__wrapped__(torch.device(name)) for name in ("mps", "xpu:0", "xpu:1")]
+    assert list(map(str, homes)) == ["cpu", "cpu", "xpu:1"]
+
+
 @pytest.mark.parametrize("suffix", ["", "_backward"])
 def test_attention_with_dropout_has_no_rule(suffix):
     with pytest.raises(NotImplementedError):
@@ -79,7 +172,8 @@ def test_attention_with_dropout_has_no_rule(suffix):
         (nn.GRU, 3, {}),
     ],
 )
-def test_cudnn_rnn_against_the_module(kind, mode, options, packed):
+@pytest.mark.parametrize("kernel", ["_cudnn_rnn", "miopen_rnn"])
+def test_a_recurrent_kernel_against_the_module(kernel, kind, mode, options, packed):
     module = kind(3, 4, 2, batch_first=True, bidirectional=True, **options).double()
     weights = list(module.parameters())
     states = [leaf(4, 2, options.get("proj_size", 4)), *[leaf(4, 2, 4)] * (kind is nn.LSTM)]
@@ -94,11 +188,11 @@ def test_cudnn_rnn_against_the_module(kind, mode, options, packed):
     given |= {"input": frames, "weight": weights, "weight_stride0": len(weights) // 4}
     given |= {"mode": mode, "num_layers": 2, "batch_first": True, "bidirectional": True}
     given |= {"batch_sizes": sizes.tolist() if packed else [], "output_mask": [True] * 4}
-    assert_close(by_rule("_cudnn_rnn", **given), wanted)
+    assert_close(by_rule(kernel, **given), wanted)
 
     upstream = [torch.randn_like(result) for result in wanted]
     given |= dict(zip(("grad_output", "grad_hy", "grad_cy"), upstream, strict=False))
-    *found, found_weights = by_rule("_cudnn_rnn_backward", **given)
+    *found, found_weights = by_rule(f"{kernel}_backward", **given)
     assert_close(
         [*found[: 1 + len(states)], *found_weights],
         torch.autograd.grad(wanted, [frames, *states, *weights], upstream),
@@ -142,6 +236,11 @@ def _grouped(x):
     return torch._grouped_mm(x, experts, torch.tensor([3, 8], dtype=torch.int32)).sin()
 
 
+def _scaled(x, dtype):
+    left, right = (t.to(torch.float8_e4m3fn) for t in (x.repeat(2, 2), x.repeat(2, 2).T / 3))
+    return torch._scaled_mm(left, right, x[0, 0] / 3, x[0, 1] / 3, out_dtype=dtype).float()
+
+
 # A float64 run of these either does not exist or means something else.
 CLOSE_TO_REAL = {
     "nan_to_num": lambda x: (x / 0).nan_to_num(),
@@ -155,6 +254,8 @@ CLOSE_TO_REAL = {
         x, x[0], x[1], torch.zeros(8), torch.ones(8), 0.1, 1e-5
     )[0],
     "grouped product": _grouped,
+    "scaled product": lambda x: _scaled(x, torch.float32),
+    "scaled product in 8 bits": lambda x: _scaled(x, torch.float8_e4m3fn),
 }
 
 

@@ -50,9 +50,8 @@ class Recorder:
 
     def constant(self, real: Tensor, name: str | None = None, *, weight: bool = False) -> Value:
         """Use the exact value that this returns: the judge may have replaced or perturbed it."""
-        outer, self._memory.latest_unshadowed = self._memory.latest_unshadowed, None
+        self._memory.provenance.declare_constant(real)
         index = self._memory.node_of(real := real.detach(), self.place)
-        self._memory.latest_unshadowed = outer
         node = self._memory.nodes[index]
         node.name = name
         if weight and is_float(real):

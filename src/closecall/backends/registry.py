@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from closecall.backends.files import as_path
 from closecall.backends.job import Job
+from closecall.shadow.escapes import hidden_from_outer_study
 from closecall.types.errors import Error
 from closecall.types.trace import Side
 
@@ -38,7 +39,7 @@ def backends_with(attribute: str) -> Iterator[ModuleType]:
 @contextlib.contextmanager
 def open_side(role: str, given: object, job: Job) -> Iterator[Side]:
     """Whatever the side has started, such as a worker process, ends with the block."""
-    with contextlib.ExitStack() as stack:
+    with hidden_from_outer_study(), contextlib.ExitStack() as stack:
         opened = (
             backend.try_open(role, given, job, stack) for backend in backends_with("try_open")
         )

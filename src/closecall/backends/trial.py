@@ -3,6 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 
+from closecall.backends.compile.fallbacks import unscripted
 from closecall.backends.job import Job
 from closecall.backends.registry import backends_with, open_side
 from closecall.judge.comparison import Options, judge_pair
@@ -27,7 +28,8 @@ class Trial:
             open_side(ROLES[REFERENCE], self.given[REFERENCE], self.job) as reference,
             open_side(ROLES[CANDIDATE], self.given[CANDIDATE], self.job) as candidate,
         ):
-            return drive(judge_pair((reference, candidate), self.options))
+            finding = drive(judge_pair((reference, candidate), self.options))
+        return finding.covering(unscripted(*self.given))
 
     def diagnosed(self, finding: Finding) -> Finding:
         """With what further experiments say about a fault in a compiler or another runtime."""

@@ -32,9 +32,9 @@ OutputOption = Annotated[
 
 def answer(study: Callable[[], Report | Sweep], as_json: bool, output: Path | None) -> NoReturn:
     """Run a study, print and save its report, and exit with the verdict's code."""
-    from closecall.report.report import formatter_for
-
     with errors_as_messages():
+        from closecall.report.report import formatter_for
+
         if output:
             formatter_for(output)
         with stdout_to_stderr():
@@ -70,15 +70,32 @@ def errors_as_messages() -> Iterator[None]:
         for line in "\n".join(lines).splitlines():
             print(printable(line), file=sys.stderr)
         raise typer.Exit(EXIT_BAD_INPUT) from None
+    except (typer.Exit, typer.Abort):
+        raise
+    except Exception as error:
+        # Left to Python it would exit with 1, which means "different".
+        print(printable(f"closecall: {_unexpected(error)}"), file=sys.stderr)
+        raise typer.Exit(EXIT_BAD_INPUT) from None
+
+
+def _unexpected(error: Exception) -> str:
+    from closecall.shadow.private import is_out_of_memory
+
+    text = ": ".join(filter(None, (type(error).__name__, str(error).partition("\n")[0])))
+    if is_out_of_memory(error):
+        return f"Ran out of memory ({text}). Try smaller inputs, or a part of the model."
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    return f"Stopped without a verdict by {text} (at {last.filename}:{last.lineno})."
 
 
 def _user_frames(error: BaseException) -> list[str]:
     """The lines of the user's own code that led to the error."""
-    ours = (str(Path(__file__).parents[1]) + os.sep, "<frozen")
+    own_files = (str(Path(__file__).parents[1]) + os.sep, "<frozen")
     return [
         f"  {frame.filename}:{frame.lineno}, in {frame.name}: {frame.line}"
         for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith(ours) and f"{os.sep}torch{os.sep}" not in frame.filename
+        if not frame.filename.startswith(own_files)
+        and f"{os.sep}torch{os.sep}" not in frame.filename
     ]
 
 

@@ -50,7 +50,10 @@ def _fp32_precision(backend: str, op: str, default: str = "none") -> _Flag:
 
 
 def _older_tf32(flag: _Flag) -> _Flag:
-    """None once a program has used `fp32_precision`, because the getter then raises."""
+    """None once a program has used `fp32_precision`, because the getter then raises.
+
+    https://github.com/pytorch/pytorch/issues/179445
+    """
 
     def get() -> Any:
         try:
@@ -202,6 +205,22 @@ def changed_flags() -> dict[str, Any]:
     linked = {name for name in flags if name.endswith(_TF32_NAMES)}
     wanted = changed | linked if changed & linked else changed
     return {name: value for name, value in flags.items() if name in wanted}
+
+
+def tf32_switch(backend: str, op: str) -> str | None:
+    """The switch under `torch.backends` that lets an op use TF32; None if it may not.
+
+    `backend` is "cuda.matmul" or "cudnn", and `op` is cuDNN's "conv" or "rnn". The answer is the
+    backend alone if the program uses `allow_tf32`, which torch does not allow to be mixed with
+    `fp32_precision`.
+    """
+    flags, is_cudnn = read_flags(), backend == "cudnn"
+    older = flags["cudnn.allow_tf32" if is_cudnn else "float32 matmul precision"]
+    inherits = any(flags.get(f"{n}fp32_precision", "none") != "none" for n in ("", "cudnn."))
+    if older is not None and not inherits:
+        return None if older in (False, "highest") else backend
+    newer = f"cudnn.{op}.fp32_precision" if is_cudnn else f"{backend}.fp32_precision"
+    return newer if flags[newer] == "tf32" else None
 
 
 def apply_flags(flags: Flags) -> None:

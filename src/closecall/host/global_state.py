@@ -29,6 +29,11 @@ def seeded_and_restored(seed: int) -> Iterator[None]:
         yield
 
 
+def stream_position() -> int:
+    """A hash of where torch's random streams stand."""
+    return hash(tuple(generator.get_state().numpy().tobytes() for generator in _generators()))
+
+
 def _generators() -> list[torch.Generator]:
     """`torch.manual_seed` would also queue a seed for devices that have not started yet."""
     found = [torch.default_generator]

@@ -16,6 +16,8 @@ from collections.abc import Iterator
 _M_PERTURB = -6
 # As a float of any width, this byte repeated is huge or NaN.
 _POISON = 0x7F
+# A comparison inside a side must not switch it off for the outer one.
+_poisoning = False
 
 
 @functools.cache
@@ -25,12 +27,15 @@ def _glibc() -> ctypes.CDLL | None:
 
 @contextlib.contextmanager
 def poisoned_memory() -> Iterator[None]:
-    if not (libc := _glibc()):
+    global _poisoning
+    if _poisoning or not (libc := _glibc()):
         yield
         return
     users_own = os.environ.get("MALLOC_PERTURB_", "")
     libc.mallopt(_M_PERTURB, _POISON ^ 0xFF)
+    _poisoning = True
     try:
         yield
     finally:
+        _poisoning = False
         libc.mallopt(_M_PERTURB, int(users_own) if users_own.isdigit() else 0)

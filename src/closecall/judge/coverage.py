@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
+from closecall.align.labels import one_sided_attributes
 from closecall.align.results import Pair, Pairing
 from closecall.judge.asks import Traces
 from closecall.judge.evidence import Evidence
@@ -36,7 +37,7 @@ def of_results(pairing: Pairing, traces: Traces) -> Coverage:
     scope = "Integers only, which hide a small bug: return the scores behind them."
     return Coverage(
         scope=(scope,) * integers_only,
-        skipped=tuple(_unpaired_changes(pairing, traces)),
+        skipped=(*_unpaired_changes(pairing, traces), *_unpaired_attributes(traces)),
         gaps=(
             *dict.fromkeys(gap for trace in traces for gap in trace.gaps),
             *_nothing_to_compare(pairing, traces),
@@ -91,6 +92,12 @@ def _has_no_finite_element(tensor: Tensor) -> bool:
     # One finite element settles it, and that is nearly always the first.
     first = tensor[(0,) * tensor.ndim]
     return not (sizes.wide(first).isfinite().any() or sizes.wide(tensor).isfinite().any())
+
+
+def _unpaired_attributes(traces: Traces) -> Iterator[str]:
+    for role, own, other in zip(ROLES, traces, traces[::-1], strict=True):
+        if names := one_sided_attributes(own.labels, other.labels):
+            yield f"{some(names)}, which only the {role}'s result has"
 
 
 def _unpaired_changes(pairing: Pairing, traces: Traces) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from closecall.align.labels import unequal_floats
 from closecall.align.results import Pairing
 from closecall.align.weights import Relation
 from closecall.judge.asks import Ask, Inquiry, Traces
@@ -27,6 +28,10 @@ def first_runs(
         backward=reference.backward or bool(backward),
     )
     candidate = yield Ask(sides[CANDIDATE], request, "the candidate (plain run)")
+    if floats := unequal_floats(reference.labels, candidate.labels):
+        request = dataclasses.replace(request, attributes=floats)
+        reference = yield Ask(sides[REFERENCE], request, "the reference (plain run)")
+        candidate = yield Ask(sides[CANDIDATE], request, "the candidate (plain run)")
     return request, (reference, candidate)
 
 

@@ -4,6 +4,7 @@ import math
 import textwrap
 from collections.abc import Iterator
 
+from closecall.align.labels import unequal_labels
 from closecall.align.results import Pair, Pairing
 from closecall.judge import coverage, remarks
 from closecall.judge.accuracy import IMPRECISE
@@ -38,8 +39,7 @@ def unlike_results(traces: Traces) -> Finding | None:
             f"the {role} returns {count(len(own), 'tensor')} ({some(own)})"
             for role, own in zip(ROLES, names, strict=True)
         )
-    elif list(reference.values()) != list(candidate.values()) and reference != candidate:
-        alone = [n for n in (*reference, *candidate) if reference.get(n) != candidate.get(n)]
+    elif alone := unequal_labels(reference, candidate, names[REFERENCE]):
         told = [textwrap.shorten(own.get(alone[0], "absent"), 80) for own in (reference, candidate)]
         cause = f"it is {told[REFERENCE]} in the reference and {told[CANDIDATE]} in the candidate"
     else:

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from closecall.types.devices import float64_device
+
 # A single row or element strays further from its own noise than the whole tensor does, by about
 # these factors among a million Gaussian values.
 _LINE_ALLOWANCE = 2
@@ -22,7 +24,7 @@ _SENTINEL_GAP = 64
 def wide(tensor: Tensor, like: Tensor | None = None) -> Tensor:
     """Float64 values; a complex tensor gains a last axis for its two parts."""
     device = (tensor if like is None else like).device
-    tensor = tensor.to("cpu" if device.type == "mps" else device).resolve_conj().resolve_neg()
+    tensor = tensor.to(float64_device(device)).resolve_conj().resolve_neg()
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).double()
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from closecall.shadow import families, private
 from closecall.shadow.private import Op
+from closecall.types.devices import float64_device
 from closecall.types.precision import is_float, precision_of
 
 _SEQUENCES = list, tuple
@@ -170,7 +171,7 @@ class Call:
             if isinstance(value, torch.dtype) and precision_of(value).rounds:
                 changes[name] = wide_dtype(value)
             elif isinstance(value, torch.device):
-                changes[name] = shadow_device(value)
+                changes[name] = float64_device(value)
             elif name == "half_to_float":
                 changes[name] = False
         return call.replace(**changes) if changes else call
@@ -180,12 +181,7 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.complex128 if dtype.is_complex else torch.float64
 
 
-def shadow_device(device: torch.device) -> torch.device:
-    # Apple's GPUs have no float64.
-    return torch.device("cpu") if device.type == "mps" else device
-
-
 def widen(tensor: Tensor) -> Tensor:
     """A float64 copy of a float tensor; integers only move to where the shadows are."""
-    moved = tensor if tensor.is_cpu else tensor.to(shadow_device(tensor.device))
+    moved = tensor if tensor.is_cpu else tensor.to(float64_device(tensor.device))
     return moved.to(wide_dtype(tensor.dtype), copy=True) if is_float(tensor) else moved

@@ -156,7 +156,7 @@ def _rounds_on_purpose(call: Call, output: Tensor) -> bool:
     if not output.is_floating_point():
         return False
     if not precision_of(output.dtype).rounds:
-        return call.plan.family in ("_to_copy", "copy")
+        return call.plan.family in ("_to_copy", "copy", "_scaled_mm", "_scaled_mm_v2")
     other = call["other"] if call.plan.family == "add" else None
     magic = isinstance(other, int | float) and other in MAGIC_NUMBERS
     return magic and output.dtype is torch.float32

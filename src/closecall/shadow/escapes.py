@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -20,17 +21,39 @@ _EXITS = {
 }
 
 
+# One entry for each `uncompiled` block that is open.
+_UNCOMPILED: list[None] = []
+
+
 @contextlib.contextmanager
 def uncompiled() -> Iterator[None]:
-    """Run the source program. Left alone, compiled code would fall back to eager for good."""
-    with (
-        # Autograd gives each GPU a thread, which would race on a mode and number its nodes anew.
-        torch.autograd.set_multithreading_enabled(False),
-        torch.compiler.set_stance("force_eager"),
-        private.unfused_torchscript(),
-        private.plain_control_flow(),
-    ):
-        yield
+    """Run the source program. Left alone, compiled code would fall back to eager for good.
+
+    https://github.com/pytorch/pytorch/issues/190286
+    """
+    _UNCOMPILED.append(None)
+    try:
+        with (
+            # Autograd gives each GPU a thread, which would race on a mode and renumber its nodes.
+            torch.autograd.set_multithreading_enabled(False),
+            torch.compiler.set_stance("force_eager"),
+            private.unfused_torchscript(),
+            private.plain_control_flow(),
+        ):
+            yield
+    finally:
+        _UNCOMPILED.pop()
+
+
+def is_uncompiled() -> bool:
+    """Whether closecall itself has switched the compilers off."""
+    return bool(_UNCOMPILED)
+
+
+def hidden_from_outer_study() -> contextlib.AbstractContextManager[Any]:
+    """A side may make a comparison of its own. Its ops are no part of that side's program."""
+    nested = any(type(mode).__module__.startswith("closecall.") for mode in private.active_modes())
+    return private.unwatched() if nested else contextlib.nullcontext()
 
 
 class _Passing(private.TorchDispatchMode):
@@ -92,17 +115,45 @@ def noticing_escapes(mode: private.TorchDispatchMode, unshadowed: Listener) -> I
 
 
 @contextlib.contextmanager
+def noticing_reads(
+    mode: private.TorchDispatchMode, on_read: Callable[[Tensor | None], None]
+) -> Iterator[None]:
+    """Quieter ways out: integers, pointers, and (with None for the tensor) other threads."""
+    thread = threading.get_ident()
+
+    def watched(original: Callable[..., Any]) -> Callable[..., Any]:
+        def method(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() != thread:
+                on_read(None)
+            elif private.is_active(mode):
+                on_read(tensor)
+            return original(tensor, *args, **kwargs)
+
+        return method
+
+    with contextlib.ExitStack() as stack:
+        for name in (*_EXITS, "data_ptr"):
+            stack.enter_context(_replaced(Tensor, name, watched(getattr(Tensor, name))))
+        yield
+
+
 def _diverted(
     mode: private.TorchDispatchMode, kind: type, name: str, instead: Callable[..., Any]
-) -> Iterator[None]:
+) -> contextlib.AbstractContextManager[None]:
     """While `mode` is active, `instead` gets the method and its arguments."""
-    original, override = getattr(kind, name), vars(kind).get(name)
+    original = getattr(kind, name)
 
     def method(*args: Any, **kwargs: Any) -> Any:
         if private.is_active(mode):
             return instead(original, *args, **kwargs)
         return original(*args, **kwargs)
 
+    return _replaced(kind, name, method)
+
+
+@contextlib.contextmanager
+def _replaced(kind: type, name: str, method: Callable[..., Any]) -> Iterator[None]:
+    override = vars(kind).get(name)
     setattr(kind, name, method)
     try:
         yield

@@ -8,6 +8,9 @@ def _names(text: str) -> frozenset[str]:
 # Return memory that nothing has written yet.
 ALLOCATES = _names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
 
+# Hand the dispatcher a tensor that was filled from a Python list or a NumPy array.
+FROM_PYTHON = _names("lift_fresh lift_fresh_copy")
+
 # Take only a shape from their first argument, or overwrite it.
 IGNORES_FIRST_OPERAND = _names("""
     new_empty new_empty_strided new_zeros new_ones new_full copy fill zero
@@ -47,7 +50,8 @@ SUMS = _names("""
     _scaled_dot_product_flash_attention_for_cpu_backward embedding_dense_backward index_add
     scatter_add mkldnn_convolution _grouped_mm cudnn_batch_norm_backward _fused_rms_norm_backward
     _scaled_dot_product_flash_attention_backward _scaled_dot_product_efficient_attention_backward
-    _scaled_dot_product_cudnn_attention_backward
+    _scaled_dot_product_cudnn_attention_backward _flash_attention_backward
+    _efficient_attention_backward _scaled_mm _scaled_mm_v2 _scaled_grouped_mm _scaled_grouped_mm_v2
 """)
 
 # Return counts, and then the edges of the bins.
@@ -116,6 +120,7 @@ SCRATCH_OUTPUTS = _names("""
     mkldnn_rnn_layer _cudnn_rnn cudnn_batch_norm _batch_norm_with_update _batch_norm_no_update
     _scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention
     _scaled_dot_product_cudnn_attention _scaled_dot_product_fused_attention_overrideable
+    _flash_attention_forward _efficient_attention_forward miopen_rnn
 """)
 
 # Draw whole numbers, against odds that may be computed.

@@ -1,6 +1,5 @@
 """A torch op as the kernel audit sees it."""
 
-import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from closecall.host import flags
 from closecall.shadow import families, rules
 from closecall.shadow.audit import Change, KernelCheck, audit_kernel
 from closecall.shadow.call import Call
@@ -29,19 +29,11 @@ def check_kernel(before: Call, returned: Any, outputs: list[Tensor]) -> list[Ker
 
 
 def tf32_switch(call: Call) -> str | None:
-    """The backend that lets this call use TF32, if one does."""
+    """The switch that lets this call use TF32, if one does."""
     backend = families.TF32_SWITCHES[call.plan.family]
     if not any(t.is_cuda and t.dtype is torch.float32 for t in call.tensors()):
         return None
-    owner = operator.attrgetter(backend)(torch.backends)
-    try:
-        allowed = owner.allow_tf32
-    except RuntimeError:
-        # The program has used the newer switches, which cuDNN has for each kind of op.
-        if backend == "cudnn":
-            owner = owner.rnn if "rnn" in call.plan.family else owner.conv
-        allowed = owner.fp32_precision == "tf32"
-    return backend if allowed else None
+    return flags.tf32_switch(backend, "rnn" if "rnn" in call.plan.family else "conv")
 
 
 @dataclass(frozen=True)

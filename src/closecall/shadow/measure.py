@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from closecall.shadow.call import shadow_device
 from closecall.types.bits import CACHED_ELEMENTS, block_length, in_memory_order
+from closecall.types.devices import float64_device
 from closecall.types.graph import Fingerprint
 from closecall.types.precision import is_float
 
@@ -87,7 +87,7 @@ def _every(flat: Tensor, count: int) -> Tensor:
 def _flat(tensor: Tensor, like: Tensor) -> Tensor:
     flat = in_memory_order(tensor, like).reshape(-1).resolve_conj().resolve_neg()
     flat = torch.view_as_real(flat).reshape(-1) if flat.is_complex() else flat
-    return flat.to(shadow_device(flat.device))
+    return flat.to(float64_device(flat.device))
 
 
 def _sums(real: Tensor, exact: Tensor | None, room: Tensor) -> list[Tensor]:

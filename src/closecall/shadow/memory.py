@@ -13,6 +13,7 @@ from closecall.shadow.backlog import Backlog, fill
 from closecall.shadow.call import widen
 from closecall.shadow.measure import UNMEASURED, hash_values, measure
 from closecall.shadow.perturbation import Perturber, moved_off_ties
+from closecall.shadow.provenance import Prior, Provenance
 from closecall.shadow.storage import (
     ShadowStorage,
     component,
@@ -47,6 +48,8 @@ class UnshadowedOp(NamedTuple):
     parents: tuple[int, ...]
     # It may have written to any buffer, even the values that were there already.
     anywhere: bool = False
+    # It was only handed some values, so a tensor that turns up later need not come from it.
+    handed_values: bool = False
 
 
 class ShadowMemory:
@@ -56,6 +59,7 @@ class ShadowMemory:
         self.perturber = Perturber(request.perturbation) if request.perturbation else None
         # The latest code to take values out of sight. New values may have come from it.
         self.latest_unshadowed: UnshadowedOp | None = None
+        self.provenance = Provenance(Prior())
         self._request, self._backlog = request, Backlog()
         self._shadows: weakref.WeakKeyDictionary[UntypedStorage, ShadowStorage] = (
             weakref.WeakKeyDictionary()
@@ -255,11 +259,10 @@ class ShadowMemory:
     def _first_sight(self, tensor: Tensor, place: Place) -> ShadowStorage:
         storage = tensor.untyped_storage()
         named, at_start = self._named.get(storage), self._at_start.pop(storage, None)
+        maker = self._maker_of(tensor, named, place)
         shadow = self.start(tensor)
-        if self.latest_unshadowed and (
-            not named or (self.latest_unshadowed.anywhere and named[0].origin is Origin.CONSTANT)
-        ):
-            self.restart(tensor, self.latest_unshadowed)
+        if maker:
+            self.restart(tensor, maker)
             return shadow
         if at_start is not None and at_start.nbytes() == storage.nbytes():
             shadow.snapshot = at_start
@@ -279,6 +282,29 @@ class ShadowMemory:
         if shadow.snapshot is None and self.nodes[shadow.node].origin is not Origin.PARAMETER:
             shadow.remember(tensor)
         return shadow
+
+    def _maker_of(
+        self, tensor: Tensor, named: list[Named] | None, place: Place
+    ) -> UnshadowedOp | None:
+        """What made a tensor that no op of this run made; None if it was simply there."""
+        latest = self.latest_unshadowed
+        if named:
+            written = latest and latest.anywhere and named[0].origin is Origin.CONSTANT
+            return latest if written else None
+        if self.provenance.is_declared(tensor):
+            return None
+        if latest and not latest.handed_values:
+            return latest
+        if not (label := self.provenance.maker_of(tensor, floats_left=latest is not None)):
+            return None
+        if latest:
+            return latest
+        # Nothing tells what that code was given. The inputs and the latest value are a guess.
+        parents = [*range(len(self.nodes))[-1:]]
+        for first, *_ in self._named.values():
+            if first.origin is Origin.INPUT:
+                parents.append(self.node_of(first.tensor, place))
+        return UnshadowedOp(label, place, tuple(dict.fromkeys(parents)))
 
     def _add_stored(self, tensor: Tensor, name: str, origin: Origin, place: Place) -> int:
         shadow, request = self.shadow_of(tensor), self._request

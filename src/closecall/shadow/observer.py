@@ -11,7 +11,7 @@ from closecall.shadow import families, kernels, private
 from closecall.shadow.call import Call, tensors_in, widen
 from closecall.shadow.decisions import Decisions, needs_operands_kept
 from closecall.shadow.draws import Draw, draws
-from closecall.shadow.escapes import noticing_escapes, uncompiled
+from closecall.shadow.escapes import noticing_escapes, noticing_reads, uncompiled
 from closecall.shadow.memory import BIT_CAST, Named, ShadowMemory, UnshadowedOp
 from closecall.shadow.places import Places
 from closecall.shadow.private import Op, TorchDispatchMode
@@ -45,14 +45,18 @@ class Observer(TorchDispatchMode):
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         private.admit_higher_order_ops(Observer)
-        with uncompiled(), noticing_escapes(self, self._unshadowed), self:
+        with (
+            uncompiled(),
+            noticing_escapes(self, self._unshadowed),
+            noticing_reads(self, self._unshadowed.read_out),
+            self,
+        ):
             yield
 
     def expect_unshadowed(self, label: str) -> None:
         """Results that no op made are then not taken for constants."""
-        self.memory.latest_unshadowed = self.memory.latest_unshadowed or UnshadowedOp(
-            label, Place("forward"), ()
-        )
+        latest = self.memory.latest_unshadowed or UnshadowedOp(label, Place("forward"), ())
+        self.memory.latest_unshadowed = latest._replace(handed_values=False)
 
     def result(self, tensor: Tensor) -> Result:
         """Call this outside `watching`."""
@@ -78,6 +82,8 @@ class Observer(TorchDispatchMode):
             if any(map(private.is_subclass, tensors)):
                 return call.run() if any(map(private.is_traced, tensors)) else NotImplemented
             return self._structured.compute(call, call.run)
+        if call.plan.family in families.FROM_PYTHON:
+            self.memory.provenance.made_from_python(tensors[0])
         device = tensors[0].device if tensors else torch.device("cpu")
         if user_rule(func) is None:
             if private.is_composite(func, device):
@@ -109,6 +115,9 @@ class Observer(TorchDispatchMode):
         returned = call.run()
         if resizes:
             self.memory.shadow_of(base).resized(base)
+        if call.plan.family == "set":
+            # This is how `torch.load` and `pickle` give a tensor its memory.
+            self.memory.provenance.made_from_python(base)
         if call.plan.written:
             return returned
         for view in tensors_in(returned):
@@ -152,6 +161,9 @@ class Observer(TorchDispatchMode):
             return self._structured.compute(call, lambda: returned)
         if not outputs and not plan.reads_values:
             return returned
+        if not outputs and not isinstance(returned, bool):
+            memory.provenance.read_a_float |= any(map(is_float, call.operands()))
+            self._unshadowed.nodes_read(parents)
         if outputs and not overwritten and all(map(memory.knows, outputs)) and parents:
             for view in outputs:
                 memory.viewed(view, plan.label, place, parents[0])

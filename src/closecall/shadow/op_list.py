@@ -12,10 +12,11 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from closecall.shadow import private
-from closecall.shadow.call import map_tensors, tensors_in
-from closecall.shadow.escapes import noticing_escapes, uncompiled
+from closecall.shadow import families, private
+from closecall.shadow.call import Call, map_tensors, tensors_in
+from closecall.shadow.escapes import noticing_escapes, noticing_reads, uncompiled
 from closecall.shadow.measure import hash_values
+from closecall.shadow.provenance import Prior, Provenance
 from closecall.shadow.storage import geometry
 from closecall.types.bits import CACHED_ELEMENTS
 
@@ -23,31 +24,46 @@ from closecall.types.bits import CACHED_ELEMENTS
 class OpList(private.TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, inputs: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> None:
+    def __init__(
+        self,
+        inputs: Mapping[str, Tensor],
+        named: Mapping[str, Tensor],
+        provenance: Provenance | None = None,
+    ) -> None:
+        """With a `provenance` the inputs are a call's own, which it is expected to read."""
         super().__init__()  # type: ignore[no-untyped-call]
         self._hash, self._ops, self._complete = hashlib.sha256(), 0, True
+        self._provenance = provenance or Provenance(Prior())
         self._origins = weakref.WeakKeyDictionary[UntypedStorage, object]()
-        for tensor in filter(private.has_storage, state.values()):
+        # Memory that no op has written to. If it is read, a kernel has done so out of sight.
+        self._blank = weakref.WeakSet[UntypedStorage]()
+        # Likewise, an input that no op reads may have been given to an extension.
+        self._unread: set[UntypedStorage] = set()
+        for tensor in filter(private.has_storage, named.values()):
+            self._provenance.declare_constant(tensor)
             # The judge has compared the weights. Small ones are cheap to tell apart here as well.
             if tensor.numel() > CACHED_ELEMENTS:
                 self._origins[tensor.untyped_storage()] = "weight"
         for name, tensor in inputs.items():
             if private.has_storage(tensor):
                 self._origins[tensor.untyped_storage()] = name
+                if provenance and tensor.numel():
+                    self._unread.add(tensor.untyped_storage())
 
     @property
     def digest(self) -> bytes | None:
-        """None if part of the program ran out of the dispatcher's sight."""
-        return self._hash.digest() if self._complete else None
+        """None if part of the program may have run out of the dispatcher's sight."""
+        return self._hash.digest() if self._complete and not self._unread else None
 
     @contextlib.contextmanager
     def listing(self) -> Iterator[None]:
         private.admit_higher_order_ops(OpList)
-        with uncompiled(), noticing_escapes(self, self), self:
+        with uncompiled(), noticing_escapes(self, self), noticing_reads(self, self._read_out), self:
             yield
 
     def returned(self, tensor: Tensor) -> None:
         self._hash.update(repr(self._origin(tensor)).encode())
+        self._values_used([tensor])
 
     def escaped(self, tensor: Tensor, label: str) -> None:
         self._complete = False
@@ -66,19 +82,43 @@ class OpList(private.TorchDispatchMode):
         # The profiler's marks compute nothing, and their text holds an address.
         if not self._complete or func.namespace == "profiler":
             return func(*args, **kwargs)
-        call = str(func), map_tensors(self._origin, (args, *kwargs.items()))
-        self._hash.update(repr(call).encode())
+        call = Call(func, args, kwargs)
+        if call.plan.family in families.FROM_PYTHON and private.has_storage(args[0]):
+            self._provenance.made_from_python(args[0])
+        text = repr((str(func), map_tensors(self._origin, (args, *kwargs.items()))))
+        self._hash.update(text.encode())
+        if not call.plan.view and (self._unread or self._blank):
+            self._values_used(call.operands())
         returned = func(*args, **kwargs)
         self._ops += 1
-        for position, tensor in enumerate(filter(private.has_storage, tensors_in(returned))):
-            self._origins[tensor.untyped_storage()] = self._ops, position
+        for position, tensor in enumerate(filter(private.has_storage, call.outputs(returned))):
+            storage = tensor.untyped_storage()
+            self._origins[storage] = self._ops, position
+            if call.plan.family in families.ALLOCATES and tensor.numel():
+                self._blank.add(storage)
+            elif not call.plan.view:
+                self._blank.discard(storage)
+        if call.plan.reads_values and not (tensors_in(returned) or isinstance(returned, bool)):
+            self._provenance.data_was_read = True
         return returned
+
+    def _read_out(self, tensor: Tensor | None) -> None:
+        """Lengths and ids are often read into Python. Floats are on their way to a kernel."""
+        self._provenance.data_was_read = True
+        self._complete &= tensor is not None and not tensor.is_floating_point()
+
+    def _values_used(self, tensors: list[Tensor]) -> None:
+        for tensor in filter(private.has_storage, tensors):
+            self._unread.discard(tensor.untyped_storage())
+            self._complete &= tensor.untyped_storage() not in self._blank
 
     def _origin(self, tensor: Tensor) -> object:
         if not private.has_storage(tensor):
             self._complete = False
             return None
-        storage = tensor.untyped_storage()
+        storage, provenance = tensor.untyped_storage(), self._provenance
         if storage not in self._origins:
+            if not provenance.is_declared(tensor):
+                self._complete &= provenance.maker_of(tensor, floats_left=False) is None
             self._origins[storage] = hash_values(tensor)
         return self._origins[storage], geometry(tensor)

@@ -69,6 +69,7 @@ def call_kernel(op: Op, device: torch.device, args: tuple[Any, ...], kwargs: dic
 def higher_order_program(op: Any) -> Callable[..., Any] | None:
     """What a higher-order op runs, as ordinary torch code that a mode can watch."""
     # The other eager kernels refuse to run under a mode.
+    # https://github.com/pytorch/pytorch/issues/140322
     watchable = ("flex_attention", "flex_attention_backward")
     kernel: Callable[..., Any] | None = op.py_kernels.get(DispatchKey.CompositeExplicitAutograd)
     return kernel if op.name() in watchable else None
@@ -108,7 +109,10 @@ def plain_control_flow() -> Iterator[None]:
 
 
 def admit_higher_order_ops(kind: type[TorchDispatchMode]) -> None:
-    """In torch 2.8 each of these ops must be told of a mode, or it raises under it."""
+    """In torch 2.8 each of these ops must be told of a mode, or it raises under it.
+
+    https://github.com/pytorch/pytorch/pull/158077
+    """
     if hasattr(TorchDispatchMode, "supports_higher_order_operators"):
         return
     for op in torch._ops._higher_order_ops.values():
@@ -181,6 +185,15 @@ def running_backward_node() -> Any:
 def keywords_of_module_call() -> dict[str, Any]:
     """Call this from a global forward pre-hook, which is handed positional arguments only."""
     return dict(sys._getframe(2).f_locals.get("kwargs") or {})
+
+
+def hooks_on(tensor: Tensor) -> list[Any]:
+    tables = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return [hook for table in tables if table for hook in table.values()]
+
+
+def unwrapped_hook(value: Any) -> Any:
+    return value.hook if isinstance(value, torch.nn.modules.module._WrappedHook) else value
 
 
 def with_lazy_bits_of(real: Tensor, view: Tensor) -> Tensor:

@@ -1,9 +1,10 @@
-"""Arguments and results are nests: containers, dataclasses and objects with tensors inside."""
+"""Arguments and results are pytrees: containers, dataclasses and objects with tensors inside."""
 
 import copy
 import dataclasses
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections import UserList, deque
+from collections.abc import ItemsView, Iterator, KeysView, Mapping, ValuesView
 from typing import Any
 
 import numpy as np
@@ -14,16 +15,18 @@ from closecall.shadow import private
 from closecall.shadow.storage import laid_over, whole
 from closecall.types.errors import Error
 
-# Real results nest a few levels; anything deeper is a walk through unrelated objects.
+# Real results are a few levels deep; anything deeper is a walk through unrelated objects.
 _MAX_DEPTH = 32
-# Reading an iterator would use it up, and a set has no order to pair by.
-_UNREADABLE = (Iterator, set, frozenset)
-UNREAD = "<unread>"
+_SEQUENCES = (list, tuple, deque, UserList, KeysView, ValuesView, ItemsView)
+CONTAINERS = (Mapping, *_SEQUENCES)
 _NOT_DATA = (nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType)
 
 
 def leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """Every tensor, array, number and string in a nest, under the expression that reaches it."""
+    """Every tensor, array, number and string, under the expression that reaches it.
+
+    An iterator or a set is a leaf too: reading the one uses it up, and the other has no order.
+    """
     return _leaves(value, name, (), inside_object=False)
 
 
@@ -32,18 +35,23 @@ def _leaves(
 ) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Tensor | np.ndarray):
         yield name, value
-    elif isinstance(value, (bool, int, float, complex, str, bytes, np.generic, *_UNREADABLE)):
-        # An object's own numbers and strings are its settings, not results.
+    elif isinstance(
+        value, (bool, int, float, complex, str, bytes, np.generic, Iterator, set, frozenset)
+    ):
         if not inside_object:
             yield name, value
     elif id(value) not in trail and not isinstance(value, _NOT_DATA):
-        if len(trail) > _MAX_DEPTH:
-            raise Error(f"{name[:80]}... nests more than {_MAX_DEPTH} deep. Flatten it.")
-        data = isinstance(value, Mapping | list | tuple) or dataclasses.is_dataclass(value)
+        check_depth(name, len(trail))
+        data = isinstance(value, CONTAINERS) or dataclasses.is_dataclass(value)
         for suffix, child in children(value):
             yield from _leaves(
                 child, name + suffix, (*trail, id(value)), inside_object=inside_object or not data
             )
+
+
+def check_depth(name: str, depth: int) -> None:
+    if depth > _MAX_DEPTH:
+        raise Error(f"{name[:80]}... nests more than {_MAX_DEPTH} deep. Flatten it.")
 
 
 def children(value: Any) -> list[tuple[str, Any]]:
@@ -51,7 +59,7 @@ def children(value: Any) -> list[tuple[str, Any]]:
         return [(_suffix(key), item) for key, item in value.items()]
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return [(f".{field}", getattr(value, field)) for field in value._fields]
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         return [(f"[{index}]", item) for index, item in enumerate(value)]
     slots = [slot for kind in type(value).__mro__ for slot in vars(kind).get("__slots__", ())]
     fields = {slot: getattr(value, slot, None) for slot in slots if not slot.startswith("__")}
@@ -65,34 +73,28 @@ def _suffix(key: object) -> str:
 
 
 def argument_leaves(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    _check_copyable(args, "args", {})
+    _check_copyable(dict(kwargs), "kwargs", {})
     found = [*leaves(args, "args"), *leaves(kwargs, "kwargs")]
     return {
         name: leaf for name, leaf in found if as_tensor(leaf) is not None and hasattr(leaf, "shape")
     }
 
 
-def split_results(
-    value: Any, like: tuple[str, ...] | None
-) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """Numbers and text. A tuple lines up with the dict named in `like` by position."""
-    tensors, labels = {}, {}
-    for name, leaf in leaves(value, "output"):
-        if (tensor := as_tensor(leaf)) is None:
-            labels[name] = UNREAD if isinstance(leaf, _UNREADABLE) else repr(leaf)
-        else:
-            tensors[name] = tensor
-    if like is not None and len(like) == len(tensors) and not _same_words(like, tensors):
-        tensors = dict(zip(like, tensors.values(), strict=True))
-    return tensors, labels
-
-
-def holds_arrays(value: Any) -> bool:
-    return any(isinstance(leaf, np.ndarray | np.floating) for _, leaf in leaves(value, ""))
-
-
-def _same_words(first: Iterable[str], second: Iterable[str]) -> bool:
-    """Where the sides share a field name, position would pair other fields by chance."""
-    return set(first) == set(second) or any("." in name for name in set(first) & set(second))
+def _check_copyable(value: Any, name: str, trail: dict[int, str]) -> None:
+    """Every run gets its own copy of the arguments. Objects are left to `deepcopy`."""
+    if isinstance(value, types.GeneratorType):
+        raise Error(f"{name} is a generator, which the first run would use up. Pass a list.")
+    if type(value) not in (list, tuple, dict):
+        return
+    if id(value) in trail:
+        raise Error(
+            f"{name[:80]} is {trail[id(value)]} again. An argument cannot contain itself, "
+            f"nor nest more than {_MAX_DEPTH} deep. Pass it without the cycle."
+        )
+    check_depth(name, len(trail))
+    for suffix, child in children(value):
+        _check_copyable(child, name + suffix, {**trail, id(value): name})
 
 
 def as_tensor(leaf: Any) -> Tensor | None:
@@ -138,13 +140,17 @@ def copy_tensors(tensors: list[Tensor]) -> dict[int, Tensor]:
 
 
 def rebuilt(value: Any, replacements: dict[int, Any]) -> Any:
-    """A copy of a nest with its tensors replaced. What cannot be copied is shared."""
+    """A copy of a pytree with its tensors replaced. What cannot be copied is shared."""
     if id(value) in replacements:
         return replacements[id(value)]
     if type(value) in (list, tuple):
         return type(value)(rebuilt(item, replacements) for item in value)
     if type(value) is dict:
         return {key: rebuilt(item, replacements) for key, item in value.items()}
+    if isinstance(value, ValuesView):
+        return dict(enumerate(rebuilt(list(value), replacements))).values()
+    if isinstance(value, ItemsView):
+        return rebuilt(dict(value), replacements).items()
     # A bare object() is a sentinel, and means something only by its identity.
     if isinstance(value, _NOT_DATA) or type(value) is object:
         return value

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from closecall.shadow import private
-from closecall.shadow.call import shadow_device, wide_dtype, widen
+from closecall.shadow.call import wide_dtype, widen
 from closecall.types.bits import CACHED_ELEMENTS, as_bits, same_bits, same_memory
+from closecall.types.devices import float64_device
 from closecall.types.precision import is_float
 
 Geometry = tuple[torch.Size, tuple[int, ...], int, torch.dtype]
@@ -136,7 +137,7 @@ class ShadowStorage:
         layout = geometry(real)
         if (
             geometry(exact) == (*layout[:3], wide_dtype(real.dtype))
-            and (exact.is_cpu if real.is_cpu else exact.device == shadow_device(real.device))
+            and (exact.is_cpu if real.is_cpu else exact.device == float64_device(real.device))
             and not (exact.is_conj() or exact.is_neg() or real.is_conj() or real.is_neg())
             and covers_storage(real)
         ):

@@ -93,10 +93,25 @@ class UnshadowedCode:
 
     def escaped(self, tensor: Tensor, label: str) -> None:
         maker, earlier = self.maker(label, [tensor]), self._memory.latest_unshadowed
+        inside_op = earlier if earlier and not earlier.handed_values else None
         self._memory.shadow_of(tensor).remember(tensor)
         if earlier and earlier.place[:3] == maker.place[:3]:
             maker = maker._replace(parents=(*earlier.parents[-_ESCAPES_KEPT:], *maker.parents))
-        self._memory.latest_unshadowed = maker
+        self._memory.latest_unshadowed = maker._replace(handed_values=inside_op is None)
+
+    def read_out(self, tensor: Tensor | None) -> None:
+        """Integers or a pointer have left torch. None stands for a tensor of another thread."""
+        memory = self._memory
+        if tensor is None or not (private.has_storage(tensor) and memory.knows(tensor)):
+            memory.provenance.data_was_read = True
+        else:
+            self.nodes_read([memory.shadow_of(tensor).node])
+
+    def nodes_read(self, indices: Iterable[int]) -> None:
+        """Positions and sizes do not count: what Python makes of them is a constant."""
+        for node in map(self._memory.nodes.__getitem__, indices):
+            if node.from_input or node.live or node.origin.stored:
+                self._memory.provenance.data_was_read = True
 
     def _credit(self, maker: UnshadowedOp, tensors: list[Tensor]) -> None:
         """Whatever is new or changed in these tensors came from `maker`."""

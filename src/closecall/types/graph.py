@@ -94,7 +94,7 @@ class Node:
     kernel_error: float = 0.0
     # The op is wrong even on inputs that leave nothing to round.
     kernel_wrong: bool = False
-    # For an op that was free to use TF32: the backend that allows it, such as "cudnn".
+    # For an op that was free to use TF32: what in `torch.backends` allows it, such as "cudnn".
     tf32: str | None = None
     # Its real value came from another runtime, whose near-ties the shadow could not follow.
     replayed: bool = False

@@ -28,6 +28,10 @@ class Key(NamedTuple):
     name: str
 
 
+class Attribute(str):
+    """A label from inside an object. It is compared only with one of the same name."""
+
+
 class Watch(Enum):
     # Unobserved: the results that the user really gets.
     PLAIN = auto()
@@ -90,6 +94,8 @@ class RunRequest:
     list_ops: bool = False
     # The other side's output names. Outputs that line up with them take those names.
     output_names: tuple[str, ...] | None = None
+    # Numbers among the `Attribute` labels that are to be returned as outputs, as they may round.
+    attributes: frozenset[str] = frozenset()
     input_perturbation: InputPerturbation | None = None
     # Exact values for stored tensors, by name or `Node.bits`, in place of their own.
     exact_overrides: Mapping[str | int, Tensor] = field(default_factory=dict)

@@ -7,10 +7,12 @@ away the caller's compiled code, and it reaches only code that is compiled after
 import contextlib
 import copy
 import importlib
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 import torch
@@ -18,6 +20,8 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 Compiled = Callable[..., Any]
+# A function's file, first line and name.
+CodeKey = tuple[str, int, str]
 Backend = Callable[[GraphModule, list[Any]], Compiled]
 
 # Dynamo's wrappers point to what they wrap under one of these names, depending on the release.
@@ -57,7 +61,7 @@ class Usage:
 
 
 @contextlib.contextmanager
-def noticing_compiled_code() -> Iterator[Usage]:
+def noticing_compiled_code(on_entry: Callable[[], None] = lambda: None) -> Iterator[Usage]:
     usage, frames = Usage(), sys.modules.get("torch._dynamo.eval_frame")
     if frames is None or not hasattr(frames, "_callback_from_stance"):
         yield usage
@@ -66,7 +70,9 @@ def noticing_compiled_code() -> Iterator[Usage]:
 
     def notice(callback: Any) -> Any:
         # Dynamo asks for the stance on the way into a region, and again on the way into a graph.
-        usage.entered |= callable(callback)
+        if callable(callback):
+            usage.entered = True
+            on_entry()
         if not usage.ran_a_graph:
             stack = traceback.walk_stack(sys._getframe())
             usage.ran_a_graph = any(frame.f_code in rewritten for frame, _ in stack)
@@ -74,6 +80,62 @@ def noticing_compiled_code() -> Iterator[Usage]:
 
     with _replaced(frames, "_callback_from_stance", notice):
         yield usage
+
+
+def is_loaded() -> bool:
+    return "torch._dynamo.eval_frame" in sys.modules
+
+
+def compile_was_called() -> bool:
+    """`torch.compile` imports this module; an optimizer, which loads dynamo too, does not."""
+    return "torch._inductor.compiler_bisector" in sys.modules
+
+
+def switched_off() -> str | None:
+    """The setting that keeps dynamo from compiling, if one does."""
+    stance = _torch("_dynamo.eval_frame")._stance.stance
+    if stance == "force_eager":
+        return 'set_stance("force_eager")'
+    return "torch._dynamo.config.disable" if _torch("_dynamo.config").disable else None
+
+
+@contextlib.contextmanager
+def without_default_recompile_limit() -> Iterator[None]:
+    """A study of many shapes would use it up. A limit that the caller has chosen stands."""
+    config = _torch("_dynamo.config")
+    limit = config.recompile_limit
+    if limit == config._config["recompile_limit"].default:
+        config.recompile_limit = config.accumulated_recompile_limit
+    try:
+        yield
+    finally:
+        config.recompile_limit = limit
+
+
+def code_key(code: CodeType) -> CodeKey:
+    return code.co_filename, code.co_firstlineno, code.co_name
+
+
+def is_rewritten(code: CodeType) -> bool:
+    return code in _torch("_dynamo.utils").orig_code_map
+
+
+def failed_compilations() -> Iterator[tuple[CodeKey, str]]:
+    """The functions that dynamo has lately given up on, and why. Graph breaks are left out."""
+    errors, records = _torch("_dynamo.exc"), _torch("_dynamo.utils").get_compilation_metrics()
+    # The record of a used-up limit has the function's number, but not its name.
+    functions: dict[str, CodeKey] = {}
+    for record in records:
+        number = str(record.compile_id).partition("/")[0]
+        if record.co_name:
+            functions[number] = record.co_filename, record.co_firstlineno, record.co_name
+        if not record.fail_type or number not in functions:
+            continue
+        kind = getattr(errors, record.fail_type, Exception)
+        if re.search("recompile.limit", f"{record.fail_type} {record.fail_reason}"[:80], re.I):
+            yield functions[number], "the recompile limit is used up"
+        elif not issubclass(kind, errors.Unsupported | errors.UserError):
+            yield functions[number], f"suppress_errors hid a {record.fail_type}"
 
 
 class Diversion:

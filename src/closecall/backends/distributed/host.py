@@ -14,7 +14,9 @@ from closecall.backends.distributed.wholes import made_whole
 from closecall.backends.job import Job
 from closecall.backends.process import torch_host
 from closecall.backends.torch.discovery import Holdings, find_roots
+from closecall.backends.torch.reach import reach_of
 from closecall.backends.torch.side import TorchSide
+from closecall.backends.torch.snapshot import Snapshot
 from closecall.shadow import pytrees
 from closecall.shadow.collectives.dtensors import in_pieces
 from closecall.shadow.collectives.observer import RankObserver
@@ -79,8 +81,11 @@ class _RankSide:
                 observers.append(self)
 
         self._backward = False
+        self._surroundings = Snapshot((), (), reach_of(side).stateful)
         self._side = TorchSide(role, whole, job, holdings.roots)
         self._side.observer_class = Listed
+        # The ranks must make the same calls, so none may decide on another by itself.
+        self._side.may_repeat = False
 
     def run(self, request: RunRequest) -> Trace:
         self._backward = request.backward
@@ -90,5 +95,6 @@ class _RankSide:
                 observer.exchanges.settle()
         finally:
             self._observers.clear()
+            self._surroundings.restore()
             self._shards.restore()
         return in_pieces(self._shards.without_gathered_weights(trace))

@@ -21,18 +21,20 @@ def try_open(role: str, given: object, job: Job, stack: contextlib.ExitStack) ->
     if not isinstance(given, Process):
         return None
     worker = stack.enter_context(start_worker(role, given))
-    return start_side(role, given, with_tensors(job), worker, load_target(worker, given))
+    # A `Process` stands for another set-up, so it starts from torch's defaults.
+    greeting = load_target(worker, given, with_flags=False)
+    return start_side(role, given, with_tensors(job), worker, greeting)
 
 
-def load_target(worker: Worker, spec: Process) -> Greeting:
+def load_target(worker: Worker, spec: Process, *, with_flags: bool = True) -> Greeting:
     path = sys.path if spec.python == sys.executable else []
-    flags = callers_flags() if spec.arrays == "torch" else None
+    flags = callers_flags() if with_flags and spec.arrays == "torch" else None
     greeting: Greeting = worker.call("load", spec.target, spec.arrays, path, flags)
     return greeting
 
 
 def callers_flags() -> bytes:
-    """A side in a worker runs under the same switches as one in this process."""
+    """For a worker that stands in for this process: a rank, or a cell of a sweep."""
     return pack({name: value for name, value in changed_flags().items() if name not in PLACEMENT})
 
 

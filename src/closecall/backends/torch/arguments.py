@@ -29,6 +29,11 @@ class Arguments:
         self.adapted: str | None = None
         self._dtype: torch.dtype | None = None
 
+    @property
+    def arrays(self) -> list[Tensor]:
+        """The values of the NumPy arrays that the side takes as they are."""
+        return [values for name, values in self.before.items() if name not in self._tensors]
+
     def copies(self) -> dict[str, Tensor]:
         made = pytrees.copy_tensors(list(self._tensors.values()))
         return {name: made[id(tensor)] for name, tensor in self._tensors.items()}

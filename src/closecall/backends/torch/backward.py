@@ -72,7 +72,7 @@ def differentiate(
         for name, root in roots.items()
     ]
     cotangents = [jittered_cotangent(c, run.input_perturbation) for c in cotangents]
-    trace.cotangents = run.nodes_of(cotangents)
+    trace.cotangents = run.constant_nodes(cotangents)
     if run.observer:
         run.observer.decisions.in_final_backward = True
     with contextlib.ExitStack() as restore:

@@ -38,12 +38,12 @@ def find_roots(side: Callable[..., Any]) -> dict[str, Root]:
             roots[name] = value
         elif depth < _MAX_DEPTH:
             queue.extend(
-                (child_name, child, depth + 1) for child_name, child in _reach(name, value)
+                (child_name, child, depth + 1) for child_name, child in references(name, value)
             )
     return _outermost(roots)
 
 
-def _reach(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+def references(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, functools.partial):
         yield name, value.func
         yield from ((f"partial[{index}]", item) for index, item in enumerate(value.args))
@@ -53,7 +53,7 @@ def _reach(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield name, value.__func__
     elif isinstance(value, types.FunctionType):
         yield from _variables(value)
-    elif isinstance(value, dict | list | tuple) or not _from_torch(type(value)):
+    elif isinstance(value, dict | list | tuple) or not from_torch(type(value)):
         yield from ((name + suffix, child) for suffix, child in children(value))
         if callable(value):
             yield name, type(value).__call__
@@ -82,7 +82,7 @@ def names_in(code: types.CodeType) -> Iterator[str]:
             yield from names_in(constant)
 
 
-def _from_torch(kind: type) -> bool:
+def from_torch(kind: type) -> bool:
     return str(kind.__module__).partition(".")[0] == "torch"
 
 

@@ -1,24 +1,31 @@
 """One call of a torch side, plain or observed: entering user code, and taking its results."""
 
 import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+import inspect
+import itertools
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from closecall.backends.job import Job
+from closecall.backends.torch.outputs import MOST_ITEMS, Outputs, lined_up
 from closecall.shadow import pytrees
 from closecall.shadow.call import widen
 from closecall.shadow.escapes import dispatched
 from closecall.shadow.observer import Observer
 from closecall.shadow.op_list import OpList
+from closecall.shadow.provenance import Prior, Provenance
 from closecall.shadow.triton import Kernels
+from closecall.types.coverage import Gap
 from closecall.types.errors import Error, SideError
 from closecall.types.graph import Origin
 from closecall.types.precision import coarsest, is_float, precision_of
-from closecall.types.trace import InputPerturbation, Result, Trace
+from closecall.types.trace import InputPerturbation, Result, RunRequest, Trace
+from closecall.types.wording import some
 
 LOSS = "loss"
 
@@ -32,6 +39,7 @@ class Run:
     input_perturbation: InputPerturbation | None = None
     dispatched: bool = False
     ops: OpList | None = None
+    provenance: Provenance = field(default_factory=lambda: Provenance(Prior()))
 
     @contextlib.contextmanager
     def user_code(self, failure: str) -> Iterator[None]:
@@ -50,19 +58,28 @@ class Run:
             raise SideError(message) from error
 
     def outputs(
-        self, returned: Any, job: Job, like: tuple[str, ...] | None
-    ) -> tuple[dict[str, Tensor], dict[str, str]]:
-        """The numbers and the text in what a side returned."""
+        self, returned: Any, job: Job, request: RunRequest, trace: Trace, held: Container[int]
+    ) -> dict[str, Tensor]:
+        """The numbers in what a side returned. Its text, and what is unread, go into `trace`."""
         with self.user_code("returned a result on which select= raised"):
             selected = job.select(returned) if job.select else returned
-        tensors, labels = pytrees.split_results(
-            selected, like and tuple(n for n in like if n != LOSS)
+        if job.loss and inspect.isgenerator(selected):
+            selected = self._drained(itertools.islice(selected, MOST_ITEMS + 1))
+        # An iterator further inside is left for `loss` to use up.
+        found = Outputs(selected, None if job.loss else self._drained, held)
+        asked = request.attributes if found.numbers else found.attributes.keys()
+        extra = {name: number for name, number in found.attributes.items() if name in asked}
+        trace.labels = {name: text for name, text in found.labels.items() if name not in extra}
+        if found.unread:
+            what = f"{some(found.unread)} of the {self.role} cannot be looked into"
+            trace.gaps.append(Gap(what, "turn it into tensors, or leave it out with select="))
+        like = request.output_names and tuple(
+            name for name in request.output_names if name != LOSS and name not in extra
         )
+        tensors = lined_up(self._as_tensors(found.numbers), like) | self._as_tensors(extra)
         if jagged := {name: t for name, t in tensors.items() if t.layout is torch.jagged}:
             with self.user_code("returned a nested tensor that cannot be read"):
                 tensors |= {name: tensor.values() for name, tensor in jagged.items()}
-        if self.observer and pytrees.holds_arrays(selected):
-            self.observer.expect_unshadowed("NumPy code")
         if not tensors:
             source = "select= returned" if job.select else "it returned"
             raise Error(
@@ -73,12 +90,12 @@ class Run:
             with self.user_code("returned a result on which loss= raised"):
                 loss = job.loss(selected)
             if not isinstance(loss, Tensor) or loss.numel() != 1:
-                found = (
+                given = (
                     f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
                 )
-                raise Error(f"loss= returned {found}. It must return a tensor of one element.")
+                raise Error(f"loss= returned {given}. It must return a tensor of one element.")
             tensors[LOSS] = loss
-        return tensors, labels
+        return tensors
 
     def result(self, tensor: Tensor) -> Result:
         """A copy, because backward, a later call or the restoring of state may write there."""
@@ -86,7 +103,9 @@ class Run:
         exact = None if found.exact is None else found.exact.clone()
         return Result(found.real.clone(), exact, found.node)
 
-    def nodes_of(self, tensors: list[Tensor]) -> tuple[int, ...]:
+    def constant_nodes(self, tensors: list[Tensor]) -> tuple[int, ...]:
+        for tensor in tensors:
+            self.provenance.declare_constant(tensor)
         nodes = (self._read(tensor).node for tensor in tensors if self.observer)
         return tuple(node for node in nodes if node is not None)
 
@@ -118,6 +137,22 @@ class Run:
             if any(precision.rounds for precision in precisions):
                 trace.precision = coarsest(precisions)
                 break
+
+    def _drained(self, iterator: Iterator[Any]) -> list[Any]:
+        with self.user_code("returned an iterator that raised"):
+            return list(iterator)
+
+    def _as_tensors(self, numbers: dict[str, Any]) -> dict[str, Tensor]:
+        tensors = {}
+        for name, number in numbers.items():
+            if (tensor := pytrees.as_tensor(number)) is None:
+                raise Error(f"{name} of the {self.role} is a number that torch cannot hold.")
+            if tensor is not number:
+                self.provenance.made_from_python(tensor)
+            if self.observer and isinstance(number, np.ndarray | np.floating):
+                self.observer.expect_unshadowed("NumPy code")
+            tensors[name] = tensor
+        return tensors
 
     def _read(self, tensor: Tensor) -> Result:
         if self.ops:

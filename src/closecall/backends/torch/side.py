@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from closecall.backends.compile.private import Usage, noticing_compiled_code
+from closecall.backends.compile.fallbacks import Compilation, noticing_fallbacks
 from closecall.backends.job import Job
 from closecall.backends.torch.arguments import Arguments
 from closecall.backends.torch.backward import differentiate
+from closecall.backends.torch.call_checks import CallChecks
 from closecall.backends.torch.discovery import Holdings, Root, find_roots, used_roots
 from closecall.backends.torch.perturbations import perturb_inputs
+from closecall.backends.torch.reach import reach_of
 from closecall.backends.torch.run import LOSS, Run
 from closecall.backends.torch.snapshot import Snapshot
 from closecall.host.global_state import seeded_and_restored
@@ -23,18 +25,24 @@ from closecall.shadow.escapes import uncompiled
 from closecall.shadow.memory import Named
 from closecall.shadow.observer import Observer
 from closecall.shadow.op_list import OpList
+from closecall.shadow.provenance import Prior, Provenance, Suspicion, note_existing
 from closecall.shadow.triton import Kernels
-from closecall.types.coverage import Gap
 from closecall.types.errors import Error, SideError
 from closecall.types.faults import MemoryFault
 from closecall.types.graph import Origin
 from closecall.types.trace import Capability, Key, Kind, RunRequest, State, Trace, Watch
-from closecall.types.wording import some
+
+# TorchScript profiles its first call and optimises at the second, and then does so for backward.
+_PROFILING_CALLS = 2
+# Two suffice, unless another thread keeps drawing random numbers.
+_MOST_ATTEMPTS = 6
 
 
 class TorchSide:
     capabilities = Capability.TORCH
     observer_class: type[Observer] = Observer
+    # Whether a call that cannot be trusted may be made again.
+    may_repeat = True
 
     def __init__(
         self,
@@ -43,10 +51,13 @@ class TorchSide:
         job: Job,
         roots: dict[str, Root] | None = None,
     ) -> None:
-        """`roots` says what the side holds; otherwise that is found out."""
+        """`roots` says what the side holds. Without it that is found out, optimizers included."""
         self._role, self._function, self._job = role, function, job
         self._arguments = Arguments(job)
         self._has_run = False
+        self._reach = reach_of(function, job.loss, job.select)
+        self._surroundings = Snapshot((), (), self._reach.stateful if roots is None else ())
+        self._checks, self._provenance = CallChecks(), Provenance(Prior())
         self._hold(Holdings(find_roots(function) if roots is None else roots))
         if roots is None and len(self._holdings.roots) > 1:
             self._hold(Holdings(used_roots(self._holdings.roots, self._storages_read())))
@@ -63,17 +74,30 @@ class TorchSide:
                 raise error from error.__cause__
 
     def _run(self, request: RunRequest) -> Trace:
+        if self._reach.has_torchscript and not self._has_run:
+            for _ in range(_PROFILING_CALLS):
+                self._attempt(RunRequest(backward=request.backward))
+        note_existing(self._reach.tensors)
+        for _ in range(_MOST_ATTEMPTS):
+            trace = self._attempt(request)
+            if self._checks.accept(trace, self._provenance) or not self.may_repeat:
+                break
+        self._has_run = True
+        return trace
+
+    def _attempt(self, request: RunRequest) -> Trace:
         try:
             if request.warm:
                 self._call(RunRequest(backward=request.backward))
                 if not request.carry:
                     self._snapshot.restore_tensors()
+                    self._surroundings.restore()
+                note_existing(reach_of(self._function).tensors)
             with poisoned_memory() if request.poison else contextlib.nullcontext():
-                trace = self._call(request)
+                return self._call(request)
         finally:
             self._snapshot.restore()
-        self._has_run = True
-        return trace
+            self._surroundings.restore()
 
     def _hold(self, holdings: Holdings) -> None:
         self._holdings, self._state = holdings, holdings.state()
@@ -89,6 +113,7 @@ class TorchSide:
                     "be read. Dequantise it, or use compare, which opens the known quantised kinds."
                 )
         modules = [module for _, module in holdings.modules()]
+        self._module_names = {id(module): name for name, module in reversed(holdings.modules())}
         self._snapshot = Snapshot(modules, self._state.tensors.values())
 
     def _storages_read(self) -> set[object]:
@@ -109,6 +134,7 @@ class TorchSide:
 
     def _call(self, request: RunRequest) -> Trace:
         job, inputs, arrays = self._job, self._arguments.copies(), self._arguments.array_copies()
+        self._provenance = Provenance(self._prior())
         if request.input_perturbation:
             given = (*inputs.values(), *map(torch.from_numpy, arrays.values()))
             perturb_inputs(request.input_perturbation, given, self._state.tensors.values())
@@ -116,10 +142,11 @@ class TorchSide:
         run = Run(
             self._role,
             observer,
-            Kernels(self._role, request, observer, self._module_names()),
+            Kernels(self._role, request, observer, self._module_names),
             request.input_perturbation,
             request.dispatched,
-            OpList(inputs, self._state.tensors) if request.list_ops else None,
+            OpList(inputs, self._state.tensors, self._provenance) if request.list_ops else None,
+            self._provenance,
         )
         trace = Trace(results={}, state=self._state_before(), inputs=self._arguments.before)
         trace.gradient_wanted = job.gradient_wanted
@@ -127,15 +154,17 @@ class TorchSide:
         self._snapshot.clear_gradients()
         first_own_node = private.next_sequence_number()
         with seeded_and_restored(job.seed), torch.set_grad_enabled(job.needs_grad):
+            self._checks.note_seeded()
             noticing = (
-                contextlib.nullcontext(Usage())
+                contextlib.nullcontext(Compilation())
                 if run.observer or run.dispatched
-                else noticing_compiled_code()
+                else noticing_fallbacks(self._role)
             )
-            with noticing as compiler, run.user_code("raised"):
-                args, kwargs = self._arguments.bind(inputs, arrays, self._state)
-                returned = self._function(*args, **kwargs)
-            outputs, trace.labels = run.outputs(returned, job, request.output_names)
+            with noticing as compilation:
+                with run.user_code("raised"):
+                    args, kwargs = self._arguments.bind(inputs, arrays, self._state)
+                    returned = self._function(*args, **kwargs)
+                outputs = run.outputs(returned, job, request, trace, self._module_names)
             for name, output in outputs.items():
                 trace.results[Key(Kind.OUTPUT, name)] = run.result(output)
             ends = {LOSS: outputs[LOSS]} if job.loss else outputs
@@ -144,21 +173,23 @@ class TorchSide:
             if request.backward and roots:
                 known = inputs | dict(self._state.tensors)
                 differentiate(run, trace, roots, known, job, first_own_node)
+            self._checks.note_random_streams()
         for name, tensor in (*self._arguments.changed(args, kwargs), *self._changed_state()):
             trace.results[Key(Kind.AFTER, name)] = run.result(tensor)
         trace.remembers = self._snapshot.attributes_changed()
         if adapted := self._arguments.adapted:
             trace.notes.append(f"the inputs were turned into {adapted} for the {self._role}")
-        trace.compiled = compiler.entered
-        if compiler.entered and not compiler.ran_a_graph:
-            what = f"the {self._role} ran uncompiled: torch.compile made no graph for this call"
-            advice = "look for suppress_errors, force_eager or a used-up recompile limit"
-            trace.gaps.append(Gap(what, advice))
-        if unread := [name for name, text in trace.labels.items() if text == pytrees.UNREAD]:
-            what = f"{some(unread)} cannot be read: it is an iterator or a set"
-            trace.gaps.append(Gap(what, "return a list, or leave it out with select="))
+        trace.compiled = compilation.entered
+        trace.gaps += filter(None, [compilation.gap])
+        self._checks.missed_the_compiler = compilation.unwatched
         run.describe(trace)
         return trace
+
+    def _prior(self) -> Prior:
+        given = self._arguments.arrays
+        at_least = Suspicion.INPUTS_READ if given else Suspicion.NONE
+        suspicion = max(self._checks.suspicion, at_least)
+        return Prior([*given, *self._reach.arrays], suspicion, self.may_repeat)
 
     def _observer(self, request: RunRequest, inputs: Mapping[str, Tensor]) -> Observer | None:
         if request.watch is Watch.PLAIN:
@@ -170,10 +201,9 @@ class TorchSide:
         ):
             origin = Origin.PARAMETER if name in self._state.parameters else Origin.CONSTANT
             named.append(Named(name, origin, tensor))
-        return self.observer_class(request, named, self._module_names())
-
-    def _module_names(self) -> dict[int, str]:
-        return {id(module): name for name, module in reversed(self._holdings.modules())}
+        observer = self.observer_class(request, named, self._module_names)
+        observer.memory.provenance = self._provenance
+        return observer
 
     def _state_before(self) -> State:
         values = {

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import random
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -17,6 +18,7 @@ from closecall.types.bits import CACHED_ELEMENTS, same_bits
 
 # Reaches `self.cache.layers[0].keys`, and stops short of whole frameworks.
 _ATTRIBUTE_DEPTH = 5
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _REGISTRIES = ("_parameters", "_buffers")
 _COPIES: weakref.WeakValueDictionary[object, Tensor] = weakref.WeakValueDictionary()
 
@@ -32,7 +34,10 @@ class _Saved(NamedTuple):
 
 
 class Snapshot:
-    def __init__(self, modules: Iterable[nn.Module], tensors: Iterable[Tensor]) -> None:
+    def __init__(
+        self, modules: Iterable[nn.Module], tensors: Iterable[Tensor], objects: Iterable[Any] = ()
+    ) -> None:
+        """`objects` are random generators, and objects whose attributes are their state."""
         self._saved: dict[int, _Saved] = {}
         self._registries: list[tuple[Any, dict[str, Any]]] = []
         self._containers: dict[int, tuple[Any, Any]] = {}
@@ -45,6 +50,8 @@ class Snapshot:
             # DDP's own attributes go with its reducer, which cannot be put back.
             if not isinstance(module, nn.parallel.DistributedDataParallel):
                 self._remember(vars(module), 0)
+        for value in objects:
+            self._remember(value if isinstance(value, GENERATORS) else vars(value), 0)
         for registry, _ in self._registries:
             self._containers.pop(id(registry), None)
 
@@ -102,6 +109,10 @@ class Snapshot:
         elif isinstance(value, np.random.Generator):
             stream = copy.deepcopy(value.bit_generator.state)
             self._rewinds.append(lambda: setattr(value.bit_generator, "state", stream))
+        elif isinstance(value, np.random.RandomState):
+            self._rewinds.append(functools.partial(value.set_state, value.get_state()))
+        elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+            self._rewinds.append(functools.partial(value.setstate, value.getstate()))
         elif type(value) is np.ndarray and value.flags.writeable:
             self._rewinds.append(functools.partial(np.copyto, value, value.copy()))
         elif depth > _ATTRIBUTE_DEPTH or id(value) in self._containers:
@@ -131,8 +142,8 @@ def _copy_of(tensor: Tensor) -> Tensor:
 def _is_plain_object(value: object) -> bool:
     """Not code, and not torch's machinery, whose caches must live on."""
     package = str(type(value).__module__).partition(".")[0]
-    foreign = package in ("torch", "builtins", "logging", "threading")
-    return isinstance(getattr(value, "__dict__", None), dict) and not (foreign or callable(value))
+    machinery = package in ("torch", "builtins", "logging", "threading")
+    return isinstance(getattr(value, "__dict__", None), dict) and not (machinery or callable(value))
 
 
 def _same_items(now: Any, then: Any) -> bool:
@@ -140,7 +151,7 @@ def _same_items(now: Any, then: Any) -> bool:
         return False
     if isinstance(now, dict):
         return all(key in now and now[key] is item for key, item in then.items())
-    return all(mine is theirs for mine, theirs in zip(now, then, strict=True))
+    return all(item is earlier for item, earlier in zip(now, then, strict=True))
 
 
 def _restore(saved: _Saved) -> None:

@@ -167,6 +167,8 @@ def advice(audited: Node) -> str:
 
 
 def without_tf32(node: Node) -> str:
+    if str(node.tf32).endswith("fp32_precision"):
+        return f'torch.backends.{node.tf32} = "ieee"'
     return f"torch.backends.{node.tf32}.allow_tf32 = False"
 
 

@@ -53,6 +53,7 @@ class Exchanges:
         self._turns: Counter[str] = Counter()
         self._receives: list[_Receive] = []
         self._sends: list[threading.Thread] = []
+        self._batched: list[Call] = []
 
     def run(self, call: Call) -> Any:
         name = call.plan.label.removeprefix("c10d.")
@@ -81,6 +82,7 @@ class Exchanges:
         self.arrive([receive.call.tensors()[0] for receive in self._receives])
         while self._sends:
             self._sends.pop().join()
+        self._batched.clear()
 
     def _collective(self, call: Call, *, in_place: bool) -> Any:
         """It is waited for at once. Its callbacks then run in this thread, where they are seen."""
@@ -114,9 +116,14 @@ class Exchanges:
         returned = call.run()
         if is_float(tensor):
             wide = call.map(self._exact).replace(tag=call["tag"] ^ _SHADOW_TAG)
-            waiter = threading.Thread(target=private.work_in(wide.run()).wait, daemon=True)
-            waiter.start()
-            self._sends = [*filter(threading.Thread.is_alive, self._sends), waiter]
+            if work := private.work_in(wide.run()):
+                waiter = threading.Thread(target=work.wait, daemon=True)
+                waiter.start()
+                self._sends = [*filter(threading.Thread.is_alive, self._sends), waiter]
+            else:
+                # In a batch, NCCL sends only when the batch ends, under one handle for all of it.
+                # https://github.com/pytorch/pytorch/issues/134833
+                self._batched.append(wide)
         receiver = private.ranks_in(call["process_group"])[call["dst"]]
         exchange = self._next(f"from {dist.get_rank()} to {receiver} as {call['tag']}")
         self._given_away(call, place, (parent,), [(EXCHANGE, exchange)])

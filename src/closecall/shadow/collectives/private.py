@@ -65,7 +65,10 @@ def work_in(returned: Any) -> Any:
 
 
 def as_finished(returned: Any, outputs: list[Tensor]) -> Any:
-    """With a handle that does nothing: some of gloo's copy the result at every `wait()`."""
+    """With a handle that does nothing: some of gloo's copy the result at every `wait()`.
+
+    https://github.com/pytorch/pytorch/pull/118911
+    """
     future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
     future.set_result(outputs)
     bindings: Any = torch._C._distributed_c10d

@@ -7,7 +7,16 @@ from torch import Tensor
 
 from closecall.shadow.call import Call, tensors_in
 from closecall.shadow.registry import user_rule
-from closecall.shadow.rules import attention, defaults, dense, norms, optimizers, recurrent, user
+from closecall.shadow.rules import (
+    attention,
+    defaults,
+    dense,
+    norms,
+    optimizers,
+    recurrent,
+    scaled,
+    user,
+)
 from closecall.shadow.rules.table import RULES, InLayoutOf
 from closecall.types.precision import is_float
 
@@ -21,6 +30,7 @@ __all__ = [
     "norms",
     "optimizers",
     "recurrent",
+    "scaled",
 ]
 
 

@@ -4,6 +4,7 @@ import itertools
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from closecall.shadow.call import Call
 from closecall.shadow.rules.table import InLayoutOf, rule
@@ -33,8 +34,11 @@ def _reducing_product(wide: Call, real: Call) -> Any:
 
 @rule("_grouped_mm")
 def _grouped_product(wide: Call, real: Call) -> Any:
+    return InLayoutOf(grouped_product(wide, wide["self"], wide["mat2"]))
+
+
+def grouped_product(wide: Call, left: Tensor, right: Tensor) -> Tensor:
     """The experts of a mixture. `offs` cuts whichever operand is not already one per group."""
-    left, right = wide["self"], wide["mat2"]
     if wide["bias"] is not None:
         raise NotImplementedError
     if wide["offs"] is None:
@@ -46,4 +50,4 @@ def _grouped_product(wide: Call, real: Call) -> Any:
         parts = [left[cut] @ matrix for cut, matrix in zip(cuts, right, strict=True)]
     else:
         parts = [matrix @ right[:, cut] for cut, matrix in zip(cuts, left, strict=True)]
-    return InLayoutOf(torch.cat(parts, dim=left.ndim - 2))
+    return torch.cat(parts, dim=left.ndim - 2)

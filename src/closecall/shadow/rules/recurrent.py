@@ -10,7 +10,7 @@ from closecall.shadow import private
 from closecall.shadow.call import Call
 from closecall.shadow.rules.table import gradients, rule
 
-# In the order of cuDNN's `mode`.
+# In the order of `mode`, in cuDNN and in MIOpen.
 _NETWORKS: tuple[Any, ...] = (torch.rnn_relu, torch.rnn_tanh, torch.lstm, torch.gru)
 
 
@@ -60,12 +60,12 @@ def _cudnn_network(operands: Sequence[Tensor], call: Call) -> tuple[Tensor, ...]
         return tuple(network(frames, state, *settings, call["batch_first"]))
 
 
-@rule("_cudnn_rnn")
+@rule("_cudnn_rnn", "miopen_rnn")
 def _cudnn_rnn(wide: Call, real: Call) -> Any:
     return _cudnn_network([wide["input"], *_cudnn_states(wide), *wide["weight"]], wide)
 
 
-@rule("_cudnn_rnn_backward")
+@rule("_cudnn_rnn_backward", "miopen_rnn_backward")
 def _cudnn_rnn_backward(wide: Call, real: Call) -> Any:
     states = _cudnn_states(wide)
     frames, *rest = gradients(
