@@ -16,7 +16,7 @@ from tests.state.test_folders import onnx_file
 from tests.state.test_formats import WRITERS, arrays
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
-quick = settings(max_examples=20, derandomize=True, deadline=None, database=None)
+seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 
 
 def hdf5(model, path):
@@ -48,7 +48,13 @@ FILES = {
 }
 
 
-@pytest.fixture(scope="module", params=FILES)
+QUICK = ("zip", "safetensors")
+
+
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in FILES],
+)
 def saved(request, tmp_path_factory):
     """The checkpoint's path, the file to damage, and the tensors."""
     path = tmp_path_factory.mktemp("saved") / "model.pt2"
@@ -66,7 +72,7 @@ def changed(file, change):
         file.write_bytes(data)
 
 
-@quick
+@seeded
 @given(st.integers(1, 200) | st.integers(1, 2**16))
 def test_a_truncated_file_is_refused(saved, lost):
     path, file, _ = saved
@@ -78,7 +84,7 @@ def test_a_truncated_file_is_refused(saved, lost):
     assert str(path) in str(caught.value)
 
 
-@quick
+@seeded
 @given(st.integers(-300, 1500), st.integers(1, 255))
 def test_a_wrong_byte_is_refused_or_spoils_one_tensor_at_most(saved, at, flipped):
     path, file, original = saved
@@ -99,3 +105,11 @@ def test_a_wrong_byte_is_refused_or_spoils_one_tensor_at_most(saved, at, flipped
     ]
     # Tied tensors share their bytes.
     assert len({original[keys].data_ptr() for keys in spoiled}) <= 1
+
+
+@pytest.mark.slow
+def test_a_pt2_without_its_end_is_not_taken_for_the_archive_inside_it(tmp_path):
+    WRITERS["export"](net(), path := tmp_path / "model.pt2")
+    path.write_bytes(path.read_bytes()[:-30])
+    with pytest.raises(Error, match="truncated"):
+        read_path(path)

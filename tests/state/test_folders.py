@@ -86,6 +86,7 @@ def test_training_state_and_copies_count_where_both_have_them(diff, name):
         ("tokenizer.json", {"vocab": {"a": 0}}, {"vocab": {"a": 0, "use_cache": 1}}, "use_cache"),
         ("vocab.txt", b"a\nb\n", b"b\na\n", "vocab.txt"),
         ("chat_template.jinja", b"x" * 99 + b"<user>", b"x" * 99 + b"<human>", "<human>"),
+        ("chat_template.jinja", b"<user>\n", b"<user>\n\n", "chat_template"),
         ("spiece.model", b"\n\1", b"\n\2", "spiece.model"),
         ("scheduler.pt", {"last_epoch": 5}, {"last_epoch": 0}, "last_epoch"),
     ],

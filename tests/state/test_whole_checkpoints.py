@@ -30,7 +30,7 @@ def diff(tmp_path):
 
 
 def first_line(report):
-    return str(report).partition("\n  Skipped")[0]
+    return str(report).splitlines()[0]
 
 
 def checkpoint():
@@ -76,7 +76,7 @@ def test_bare_weights_meet_the_model_of_a_training_checkpoint(diff):
     saved = checkpoint()
     for report in (diff(saved, saved["model"]), diff(saved["model"], saved)):
         assert report.verdict == "identical"
-        assert "alone, not its ema, optimizer" in " ".join(first_line(report).split())
+        assert "alone, not its ema, optimizer" in first_line(report)
 
 
 def test_an_optimizer_that_one_side_lacks_is_named_in_the_first_line(diff):
@@ -245,7 +245,12 @@ def test_tensor_subclasses_keep_their_inner_tensors(kind, loading, tmp_path, mon
         torch.save,
         lambda model, path: torch.jit.save(torch.jit.script(model), path),
         lambda model, path: torch.jit.save(torch.jit.trace(model, torch.arange(4)), path),
-        lambda model, path: torch.export.save(torch.export.export(model, (torch.arange(4),)), path),
+        pytest.param(
+            lambda model, path: torch.export.save(
+                torch.export.export(model, (torch.arange(4),)), path
+            ),
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_equal_weights_in_programs_that_differ(save, tmp_path):

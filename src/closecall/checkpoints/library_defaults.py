@@ -30,10 +30,9 @@ def read_settings(path: Path) -> Any:
     with reading(path):
         if path.suffix.lower() == ".json":
             return parse_json(map_file(path), "it", object_hook=_in_one_spelling)
-        data = path.read_bytes()
         if path.suffix.lower() not in (".txt", ".jinja"):
-            return data
-        return re.split(r"\r?\n", data.decode("utf-8-sig", "backslashreplace").rstrip("\r\n"))
+            return path.read_bytes()
+        return path.read_text("utf-8-sig", "backslashreplace").removesuffix("\n").split("\n")
 
 
 def _in_one_spelling(entry: dict[str, Any]) -> dict[str, Any]:

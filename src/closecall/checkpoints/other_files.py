@@ -1,8 +1,10 @@
 """The files that lie beside the weights in two folders."""
 
 import filecmp
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import PurePosixPath
 
 from closecall.checkpoints.findings import of_coverage
 from closecall.checkpoints.parts import WHOLE, Part, choose_parts
@@ -39,7 +41,7 @@ def compare_other_files(reference: Part, candidate: Part, trust: bool) -> Iterat
         yield compare_settings(settings[0], settings[1], dtypes)
     for part, own, held in zip((reference, candidate), (old, new), settings, strict=True):
         if held and not all(settings):
-            scope = f"Weights only: the other side has nothing like {some(held)} of {part.label}."
+            scope = f"Weights only: just {part.label} has settings ({some(held)})."
             yield of_coverage(Coverage(scope=(scope,)))
         alone = {name: own[name] for name in own if name not in shared and name not in held}
         yield of_coverage(_on_one_side(part, alone))
@@ -84,8 +86,14 @@ def _on_one_side(part: Part, files: Files) -> Coverage:
             and (name.lower().endswith(_BINARY) or file.path.stat().st_size >= _LARGE_BYTES)
         ]
     gap = Gap(f"only {part.label} has {some(doubtful)}, which may hold weights", _COMPARE_ALONE)
-    rest = [name for name in files if name not in doubtful]
-    state = [name for name in rest if files[name].optional]
+    rest = [name for name, file in files.items() if not file.optional and name not in doubtful]
+    # Many files in one subfolder take one name.
+    folders = Counter(PurePosixPath(name).parent for name in files if "/" in name)
+    state = dict.fromkeys(
+        f"{PurePosixPath(name).parent}/*" if folders[PurePosixPath(name).parent] > 2 else name
+        for name, file in files.items()
+        if file.optional
+    )
     return Coverage(
         scope=(f"Not compared: {some(state)}, which only {part.label} holds.",) if state else (),
         skipped=(f"{some(rest)}: only in {part.label}",) if rest else (),

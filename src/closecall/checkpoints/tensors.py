@@ -24,6 +24,7 @@ def compare_parts(reference: Part, candidate: Part, names: Names | None) -> Find
     set_aside_hidden(old, new, pairs, matched)
     found = len(pairs) == len(old.tensors), len(pairs) == len(new.tensors)
     notes = [*reference.contents.notes, *candidate.contents.notes]
+    notes += _other_keys(old) + _other_keys(new)
     notes += _excuse_absent(old, set(pairs.values()), new, found[1])
     notes += _excuse_absent(new, set(pairs), old, found[0])
     shards = candidate.contents.shards
@@ -107,9 +108,14 @@ def _coverage(side: Selection, other: Selection, equal: set[str]) -> Coverage:
         scope = f"Not compared: {some(names)}, which only {part.label} holds."
     else:
         scope = f"Compared with the model of {part.label} alone, not its {some(names)}."
-    keys = some(f"--key {name}" for name in names)
-    skipped = f"{some(names)} of {part.label}. To compare another part: {keys}"
-    return Coverage(checked=tuple(source), scope=(scope,), skipped=(skipped,), gaps=gaps)
+    return Coverage(checked=tuple(source), scope=(scope,), gaps=gaps)
+
+
+def _other_keys(side: Selection) -> list[str]:
+    """A note on the weights that were left out, since the user may have meant them."""
+    entries = [entry for entry in side.left_out if not side.is_training_state(entry)]
+    keys = some(f"--key {'.'.join(entry)}" for entry in entries)
+    return [f"To compare another part of {side.part.label}: {keys}."] if entries else []
 
 
 def _graphs(old: Selection, new: Selection) -> Coverage:
