@@ -3,7 +3,8 @@
 The blocks of a page run in order, in one namespace and one empty folder:
 
 - `python` is run, and a `text` block right after it is what it prints. If its first line is
-  `# NAME.py`, it is written to that file instead; if `# src/...`, it must be a quote from there.
+  `# NAME.py`, it is written to that file instead; if `# src/...` or `# tests/...`, it must be a
+  quote from there.
 - `console` holds commands after `$ `, each followed by what it prints.
 - Any other kind, such as `sh`, is not run.
 
@@ -56,7 +57,7 @@ def shows(shown, printed):
 
 def run_python(page, block, namespace, capsys):
     heading, _, rest = block.code.partition("\n")
-    if heading.startswith("# src/"):
+    if heading.startswith(("# src/", "# tests/")):
         assert rest in (ROOT / heading[2:]).read_text()
     elif re.fullmatch(r"# \w+\.py", heading):
         Path(heading[2:]).write_text(block.code)
