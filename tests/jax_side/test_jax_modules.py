@@ -110,3 +110,17 @@ def test_an_nnx_module_in_training_is_left_as_found(in_a_closure):
     )
     assert report.passed, str(report)
     assert not port.mean[...].any()
+
+
+def test_a_scalar_weight_gets_its_gradient():
+    class Scaled(eqx.Module):
+        gain: jax.Array
+
+        def __call__(self, x):
+            return jnp.tanh(x * self.gain)
+
+    gain = nn.Parameter(torch.tensor(0.7))
+    sides = (lambda x: (x * gain).tanh()), Scaled(jnp.array(0.7, jnp.float32))
+    report = closecall.compare(*sides, torch.randn(32), backward=True)
+    assert report.passed, str(report)
+    assert "1 gradient" in report.to_dict()["checked"][0]
