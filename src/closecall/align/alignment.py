@@ -5,11 +5,12 @@ It needs only a list of `Node`s for each side, so live runs, recordings and repl
 
 import math
 from collections.abc import Iterable
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import NamedTuple
 
+from closecall.align import anchors
 from closecall.align.gaps import RELATED, Distance, exact_distance, least_gap, sampled_gap
-from closecall.align.names import unwrapped_module
+from closecall.align.names import public_module
 from closecall.align.ranks.wholes import as_wholes
 from closecall.align.structure import NodePair, Structure
 from closecall.align.values import Graph, Matching
@@ -23,12 +24,6 @@ class ValueMatch(NamedTuple):
 
     node: int
     exact: Distance
-
-
-@lru_cache(maxsize=4096)
-def public_module(module: str | None) -> str | None:
-    """Without the parts that wrappers such as DDP add to its name."""
-    return unwrapped_module(module or "") or None
 
 
 class Alignment:
@@ -62,9 +57,13 @@ class Alignment:
         return self._matchings[side]
 
     @cached_property
-    def by_structure(self) -> list[NodePair]:
-        """Values that play the same part in the two programs, equal or not."""
-        return self.structure.walk(self.results)
+    def by_structure(self) -> dict[NodePair, tuple[NodePair, ...]]:
+        """Values that play the same part in the two programs, equal or not, and their operands."""
+        lines, weights = (
+            anchors.on_the_same_line(*self.nodes),
+            anchors.at_the_same_weight(self.by_value()),
+        )
+        return self.structure.walk([*self.results, *lines, *weights])
 
     def match(self, index: int, within: float = math.inf) -> ValueMatch | None:
         """The reference's value that stands for the same thing as one of the candidate's.

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 
 from closecall.types.errors import Error, SideError
 from closecall.types.wording import some
@@ -22,6 +23,12 @@ def unwrapped(name: str) -> str:
 def unwrapped_module(name: str) -> str:
     """Empty for a wrapper itself, which stands for the model."""
     return unwrapped(f"{name}.weight").rpartition(".")[0]
+
+
+@lru_cache(maxsize=4096)
+def public_module(module: str | None) -> str | None:
+    """`unwrapped_module`, with None for the model itself."""
+    return unwrapped_module(module or "") or None
 
 
 def pair_by_name(

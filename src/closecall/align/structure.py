@@ -62,24 +62,27 @@ class Structure:
         pairs = crossed if self._misfit(step.pairs, crossed) else step.pairs
         return () if self._regrouped(pair, pairs) else pairs
 
-    def walk(self, starts: Iterable[NodePair]) -> list[NodePair]:
-        """`starts`, and the pairs behind them. Each op of the candidate is followed once."""
-        found: dict[NodePair, None] = {}
-        followed: set[int] = set()
-        pending = list(starts)[::-1]
-        while pending:
-            if (pair := pending.pop()) in found:
-                continue
-            reference, candidate = self.at(pair)
-            if computes := not any(map(_only_passes_on, (reference, candidate))):
-                other_size = reference.fingerprint.numel != candidate.fingerprint.numel
-                if other_size or pair[CANDIDATE] in followed:
+    def walk(self, starts: Iterable[NodePair]) -> dict[NodePair, tuple[NodePair, ...]]:
+        """`starts` and the pairs behind them, each with its operands. Earlier starts prevail."""
+        found: dict[NodePair, tuple[NodePair, ...]] = {}
+        paired: tuple[set[int], set[int]] = set(), set()
+        for start in starts:
+            pending = [start]
+            while pending:
+                if (pair := pending.pop()) in found:
                     continue
-            found[pair] = None
-            behind = self.corresponding(pair)
-            followed.update([pair[CANDIDATE]] if computes else [])
-            pending += behind
-        return list(found)
+                reference, candidate = self.at(pair)
+                if pair != start and not any(map(_only_passes_on, (reference, candidate))):
+                    resized = reference.fingerprint.numel != candidate.fingerprint.numel
+                    # A whole pairs with each of its chunks, but the walk must stay linear.
+                    taken = all(index in own for own, index in zip(paired, pair, strict=True))
+                    if taken or (resized and reference.op != candidate.op):
+                        continue
+                    for own, index in zip(paired, pair, strict=True):
+                        own.add(index)
+                found[pair] = self.corresponding(pair)
+                pending += found[pair]
+        return found
 
     def at(self, pair: NodePair) -> tuple[Node, Node]:
         return self.nodes[REFERENCE][pair[REFERENCE]], self.nodes[CANDIDATE][pair[CANDIDATE]]
@@ -115,6 +118,8 @@ class Structure:
         if self.at(pair)[CANDIDATE].op not in ("aten.add", "aten.add_"):
             return False
         bases = list(map(self._bases, terms))
+        if any(a.fingerprint.numel != b.fingerprint.numel for a, b in (self.at(pair), *bases)):
+            return False
         if all(least_gap(b.fingerprint, a.fingerprint) < _SAME_TERM for a, b in bases):
             return False
         return max(distance(*term) for term in bases) > _CLEARLY * distance(*self.at(pair))
@@ -123,6 +128,13 @@ class Structure:
 def base_of(nodes: list[Node], index: int) -> int:
     """The node that a view shows; any other node itself."""
     while nodes[index].origin is Origin.VIEW and nodes[index].parents:
+        index = nodes[index].parents[0]
+    return index
+
+
+def source_of(nodes: list[Node], index: int) -> int:
+    """The node behind any views and copies."""
+    while is_copy(nodes, index := base_of(nodes, index)):
         index = nodes[index].parents[0]
     return index
 

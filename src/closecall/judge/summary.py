@@ -90,6 +90,7 @@ def conclude(evidence: Evidence, blame: Blame, min_effect: float) -> Finding:
         summary=_summary(verdict, blame, bits_lost, tensors),
         culprit=blame.culprit,
         cause=blame.cause,
+        explanation=blame.explanation,
         worst=tensors[worst] if worst else None,
         bits_lost=bits_lost,
         detection_limit=_detection_limit(evidence) if verdict is Verdict.ROUNDING else None,
@@ -98,7 +99,7 @@ def conclude(evidence: Evidence, blame: Blame, min_effect: float) -> Finding:
             checked=(coverage.counts(pairing, traces), *coverage.of_shadows(evidence))
         ),
         notes=tuple(dict.fromkeys(notes)),
-        advice=blame.advice or tuple(_advice(evidence, verdict, blame)),
+        advice=blame.advice or tuple(_advice(evidence, verdict, list(tensors.values()))),
         tensors=(*damaged, *tensors.values()),
         in_runtime=blame.in_runtime,
         tolerated=tolerated,
@@ -120,9 +121,9 @@ def _summary(
 
 
 def _worst(evidence: Evidence, tensors: dict[Pair, TensorFinding]) -> Pair | None:
-    """Outputs speak before gradients, and a result that is mostly noise speaks last."""
+    """Outputs go before gradients, and logits before a cache. What is mostly noise goes last."""
 
-    def rank(pair: Pair) -> tuple[int, bool, bool, bool, float]:
+    def rank(pair: Pair) -> tuple[int, bool, bool, bool, int, float]:
         tensor = tensors[pair]
         meaningful = (tensor.reference_error or 0.0) < sizes.FAR_OFF
         weight = (
@@ -133,7 +134,10 @@ def _worst(evidence: Evidence, tensors: dict[Pair, TensorFinding]) -> Pair | Non
         if tensor.verdict is Verdict.DIFFERENT and tensor.exact_difference is not None:
             weight = tensor.exact_difference
         main = tensor.verdict.safe and pair is evidence.pairing.pairs[0]
-        return tensor.verdict.severity, main, pair.kind is Kind.OUTPUT, meaningful, weight or 0.0
+        is_output = pair.kind is Kind.OUTPUT
+        # A model returns its main result at the top level, and the rest in containers.
+        nesting = (pair.name.count(".") + pair.name.count("[")) * is_output
+        return tensor.verdict.severity, main, is_output, meaningful, -nesting, weight or 0.0
 
     worst = max(tensors, key=rank, default=None)
     return worst if worst and tensors[worst].verdict is not Verdict.IDENTICAL else None
@@ -166,13 +170,10 @@ def _detection_limit(evidence: Evidence) -> float:
     )
 
 
-def _advice(evidence: Evidence, verdict: Verdict, blame: Blame) -> Iterator[str]:
+def _advice(evidence: Evidence, verdict: Verdict, tensors: list[TensorFinding]) -> Iterator[str]:
     real_only = any(ruling.real_only for ruling in evidence.rulings.values())
-    if verdict is Verdict.DIFFERENT and blame.culprit and blame.culprit.op:
-        if blame.culprit.phase == "backward":
-            yield "run torch.autograd.gradcheck on this step, in float64"
-        else:
-            yield "compare this step with the reference's; if it is meant, min_effect= accepts it"
+    if verdict is Verdict.DIFFERENT and not evidence.damaged and _below(1, tensors):
+        yield "if this change is meant, min_effect=1 accepts it"
     elif verdict is Verdict.INCONCLUSIVE:
         told = (ruling.advice for ruling in evidence.rulings.values() if ruling.advice)
         yield (

@@ -7,6 +7,7 @@ from torch import Tensor
 from closecall.align.results import Pair
 from closecall.judge.asks import Traces
 from closecall.judge.evidence import Evidence, Shadow, exact_gap, rounding_error
+from closecall.judge.location.extents import extent
 from closecall.judge.observed import Observed
 from closecall.measure import sizes
 from closecall.measure.profiles import norm_of_difference
@@ -17,7 +18,7 @@ from closecall.types.trace import Kind
 from closecall.types.wording import count, dtype_name
 
 # A gap is local if this share of the elements holds it, and the rest are a million times nearer.
-_LOCAL_SHARE = 0.25
+_LOCAL_SHARE = 0.8
 _LOCAL_CONTRAST = 1e-6
 
 
@@ -125,12 +126,5 @@ def _pattern(pair: Pair, traces: Traces, gap: Tensor | None) -> str | None:
     if broken := int(gap.isinf().sum()):
         return f"NaN or infinite on one side only in {broken:,} of {count(gap.numel(), 'element')}"
     differing = gap > _LOCAL_CONTRAST * gap.max()
-    if (number := int(differing.sum())) > _LOCAL_SHARE * gap.numel():
-        return None
-    spans = [(int(axis.min()), int(axis.max())) for axis in differing.nonzero().T]
-    box = ", ".join(
-        ":" if (low, high + 1) == (0, length) else str(low) if low == high else f"{low}:{high + 1}"
-        for (low, high), length in zip(spans, gap.shape, strict=True)
-    )
-    within = f", all within [{box}]" if box.strip(":, ") else ""
-    return f"only {number:,} of {count(gap.numel(), 'element')} differ{within}"
+    where = extent(differing) if differing.sum() <= _LOCAL_SHARE * gap.numel() else None
+    return where and f"differs {where}"

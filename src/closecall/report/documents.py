@@ -20,6 +20,7 @@ def as_data(finding: Finding) -> dict[str, Any]:
     fields |= {
         "summary": headline(finding),
         "advice": advice(finding),
+        "explanation": fields["explanation"] if finding.explained else None,
         "checked": coverage.checked,
         "skipped": coverage.skipped,
         "unchecked": [gap.what for gap in coverage.gaps],

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Iterator
+from pathlib import PurePath
 
 from closecall.types.finding import Culprit, Damage, Finding, TensorFinding, Verdict
 from closecall.types.wording import printable, size, tensor_title
@@ -26,7 +27,7 @@ def clipped(name: str, length: int) -> str:
 
 
 def source_line(culprit: Culprit) -> str:
-    source = culprit.source and _shorten(culprit.source)
+    source = culprit.source and short_path(culprit.source)
     return " at ".join(filter(None, (culprit.function, source)))
 
 
@@ -58,6 +59,7 @@ def _lines(finding: Finding) -> Iterator[tuple[str, str]]:
         yield from ((label, text) for text in place(finding.culprit) if text)
     if finding.cause:
         yield "Cause", finding.cause
+    yield from _explanation(finding)
     if finding.worst:
         yield from _measurements(finding.worst, finding.verdict)
     if finding.prediction:
@@ -78,6 +80,23 @@ def _damage(damage: Damage) -> Iterator[str]:
             f"KL divergence {size(damage.kl)}, expected {size(damage.expected_kl)}; "
             f"top-1 agreement {damage.top1:.0%}, expected {damage.expected_top1:.0%}"
         )
+
+
+def _explanation(finding: Finding) -> Iterator[tuple[str, str]]:
+    if (explanation := finding.explained) is None:
+        return
+    quoted, statements = set[str](), finding.pictures.statements
+    for computation in explanation.computations:
+        label = computation.role.capitalize()
+        if f"{computation.role}: {computation.expression}" not in (finding.cause or ""):
+            yield label, computation.expression
+        for source in (s for s in computation.sources if s in statements and s not in quoted):
+            quoted.add(source)
+            yield label, f"{PurePath(source).name}: {statements[source]}"
+    if explanation.proof:
+        yield "Proof", explanation.proof
+    if explanation.next_fault:
+        yield "Next fault", explanation.next_fault
 
 
 def headline(finding: Finding) -> str:
@@ -103,7 +122,7 @@ def place(culprit: Culprit) -> tuple[str, str]:
     return ", ".join(parts), source_line(culprit)
 
 
-def _shorten(source: str) -> str:
+def short_path(source: str) -> str:
     _, packaged, inside = source.rpartition(f"site-packages{os.sep}")
     return inside if packaged else source.removeprefix(os.getcwd() + os.sep)
 

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 
 from closecall.report import terminal
-from closecall.report.lines import source_line
 from closecall.report.tables import environment_table, tensor_table
 from closecall.types.finding import Finding, Verdict
 from closecall.types.pictures import Environments
@@ -28,9 +27,9 @@ def document(title: str, answer: str, environments: Environments, *sections: str
 
 
 def _evidence(finding: Finding) -> Iterator[str]:
-    if finding.culprit and (excerpt := finding.pictures.excerpt):
-        lines = [f"# {printable(source_line(finding.culprit))}"] + [
-            printable(line) + "  # <-- here" * (number == excerpt.marked_line)
+    for excerpt in finding.pictures.excerpts:
+        lines = [f"# {excerpt.title}: {printable(excerpt.place)}"] + [
+            printable(line) + "  # <-- here" * (number in excerpt.marked_lines)
             for number, line in enumerate(excerpt.lines, excerpt.first_line)
         ]
         yield _fenced("\n".join(lines), "python")

@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from closecall.shadow import private
 from closecall.shadow.backlog import Backlog, fill
 from closecall.shadow.call import widen
+from closecall.shadow.inspection import Inspector
 from closecall.shadow.measure import UNMEASURED, hash_values, measure
 from closecall.shadow.perturbation import Perturber, moved_off_ties
 from closecall.shadow.provenance import Prior, Provenance
@@ -57,6 +58,7 @@ class ShadowMemory:
         self.nodes: list[Node] = []
         self.constants: dict[int, Tensor] = {}
         self.perturber = Perturber(request.perturbation) if request.perturbation else None
+        self.inspector = Inspector(request.inspection) if request.inspection else None
         # The latest code to take values out of sight. New values may have come from it.
         self.latest_unshadowed: UnshadowedOp | None = None
         self.provenance = Provenance(Prior())
@@ -253,6 +255,8 @@ class ShadowMemory:
         for source in map(self.nodes.__getitem__, parents):
             node.from_input |= source.from_input
             node.live |= source.live
+        if self.inspector:
+            self.inspector.visit(len(self.nodes), tensor, self.shadow_of(tensor))
         self.nodes.append(node)
         return node
 

@@ -64,20 +64,19 @@ class Places:
         """The running op's place and, in backward, the node count at its forward op."""
         place = self._from_stack()
         node = private.running_backward_node()
-        # In backward too: a checkpoint runs forward again there, and may differentiate that run.
-        self._forward.setdefault(private.next_sequence_number() - 1, (place, node_count))
-        if node is None:
-            return place, None
-        forward, index = self._forward.get(private.sequence_number(node), (Place("forward"), None))
-        by_hand = place if place.function else forward
-        return Place(
-            "backward",
-            place.module or forward.module,
-            by_hand.function,
-            by_hand.source,
-            hash((place.call_path, forward.call_path, node.name())),
-            node.name(),
-        ), index
+        index, made_here = None, place
+        if node is not None:
+            forward, index = self._forward.get(
+                private.sequence_number(node), (Place("forward"), None)
+            )
+            by_hand = place if place.function else forward
+            path = hash((place.call_path, forward.call_path, node.name()))
+            module = place.module or forward.module
+            place = Place("backward", module, by_hand.function, by_hand.source, path, node.name())
+            # A checkpoint's second forward pass has frames of its own. A double backward has none.
+            made_here = made_here if made_here.module else place
+        self._forward.setdefault(private.next_sequence_number() - 1, (made_here, node_count))
+        return place, index
 
     def _from_stack(self) -> Place:
         module: str | None = None

@@ -7,6 +7,7 @@ from enum import StrEnum
 from typing import Literal
 
 from closecall.types.coverage import Coverage
+from closecall.types.explanation import Explanation
 from closecall.types.pictures import Environments, Pictures, Point
 from closecall.types.precision import FLOAT64, precision_of
 
@@ -110,6 +111,7 @@ class Finding:
     summary: str
     culprit: Culprit | None = None
     cause: str | None = None
+    explanation: Explanation | None = None
     # The tensor that shows the verdict best.
     worst: TensorFinding | None = None
     bits_lost: float | None = None
@@ -146,6 +148,16 @@ class Finding:
     @property
     def passed(self) -> bool:
         return self.verdict.safe or self.tolerated
+
+    @property
+    def explained(self) -> Explanation | None:
+        """The explanation, unless a further experiment has named another culprit since."""
+        told, culprit = self.explanation, self.culprit
+        return (
+            told
+            if told and culprit and (told.op, told.source) == (culprit.op, culprit.source)
+            else None
+        )
 
     def covering(self, more: Coverage) -> "Finding":
         """With `more` added to its coverage, and the verdict that follows from both."""

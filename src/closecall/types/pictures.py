@@ -1,7 +1,7 @@
 """What a report can draw: measured numbers, in records that are small beside the tensors."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 Measure = Literal["observed difference", "exact difference", "error"]
@@ -85,9 +85,12 @@ class DriftPoint(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Excerpt:
+    # Such as "Reference", and the file and line.
+    title: str
+    place: str
     first_line: int
     lines: tuple[str, ...]
-    marked_line: int
+    marked_lines: frozenset[int]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,7 +100,9 @@ class Pictures:
     modules: tuple[Point, ...] = ()
     error_map: ErrorMap | None = None
     drift: tuple[DriftPoint, ...] = ()
-    excerpt: Excerpt | None = None
+    excerpts: tuple[Excerpt, ...] = ()
+    # The statement at each "file:line" that the explanation names.
+    statements: Mapping[str, str] = field(default_factory=dict)
     # Why a picture is missing that should be there.
     failures: tuple[str, ...] = ()
 

@@ -75,6 +75,18 @@ class InputPerturbation:
     weights: bool = False
 
 
+@dataclass(frozen=True)
+class Inspection:
+    """Values to take out of an observed run, and to put into it. Nodes are an earlier run's."""
+
+    # Their exact values go into `Trace.kept`, as they were before any patch.
+    keep: frozenset[int]
+    # Below 1, only about this share of the elements is kept, chosen by their values.
+    share: float = 1.0
+    # What to write over a node's real and exact values, as soon as it has been made.
+    patches: Mapping[int, Tensor] = field(default_factory=dict)
+
+
 @dataclass(frozen=True, kw_only=True)
 class RunRequest:
     watch: Watch = Watch.PLAIN
@@ -108,6 +120,7 @@ class RunRequest:
     check_kernels: frozenset[int] = frozenset()
     # Fingerprint every value. Location needs that; measuring noise does not.
     fingerprints: bool = True
+    inspection: Inspection | None = None
 
 
 @dataclass(frozen=True)
@@ -166,6 +179,8 @@ class Trace:
     ranks: tuple[Trace, ...] = ()
     # The rest is known only to an observed run.
     nodes: list[Node] = field(default_factory=list)
+    # Exact values by node, as `RunRequest.inspection` asks.
+    kept: Mapping[int, Tensor] = field(default_factory=dict)
     # The nodes that the backward pass started from.
     cotangents: tuple[int, ...] = ()
     # Float tensors that the run read and that are not part of `state`, by `Node.bits`.

@@ -126,6 +126,8 @@ class Run:
         nodes, decisions = self.observer.memory.measured_nodes(), self.observer.decisions
         trace.nodes, trace.compiled = nodes, self.observer.places.compiled
         trace.constants = self.observer.memory.constants
+        if inspector := self.observer.memory.inspector:
+            trace.kept = inspector.kept
         trace.decides, trace.fragile = decisions.taken, decisions.fragile
         trace.flips, trace.reads = decisions.flips, decisions.reads
         trace.followed = decisions.followed

@@ -13,16 +13,29 @@ from closecall.judge.asks import Inquiry
 from closecall.judge.evidence import Evidence, Shadow
 from closecall.judge.location import precision_loss, setup_causes
 from closecall.judge.location.culprits import Blame, culprit_at, tensor_culprit
+from closecall.judge.location.descriptions import at_result, described
+from closecall.judge.location.divergence import Divergence
 from closecall.judge.location.hidden_faults import find_hidden_fault
-from closecall.judge.location.locator import Locator
+from closecall.judge.location.locator import Locator, forward_first
+from closecall.judge.location.other_maths import explained, with_other_sizes
+from closecall.judge.location.roundings import with_computations
 from closecall.judge.weights import judge_state
 from closecall.types.finding import Culprit, Verdict
 from closecall.types.graph import Origin
 from closecall.types.roles import CANDIDATE, REFERENCE, ROLES
 from closecall.types.trace import InputPerturbation, Kind, Watch
 
+_BUILT_IN = ("aten.", "onnx.", "jax.", "mxnet.")
+
 
 def assign_blame(evidence: Evidence) -> Inquiry[Blame]:
+    blame = yield from _blame(evidence)
+    if (blame.verdict or evidence.verdict) is Verdict.IMPRECISE:
+        return with_computations(evidence.alignment, blame)
+    return blame
+
+
+def _blame(evidence: Evidence) -> Inquiry[Blame]:
     if evidence.damaged:
         return _state(evidence, evidence.damaged)
     verdict, locator = evidence.verdict, Locator(evidence)
@@ -36,17 +49,19 @@ def assign_blame(evidence: Evidence) -> Inquiry[Blame]:
         return dataclasses.replace(blame, in_runtime=True)
     if all(ruling.wider for ruling in rulings):
         wider = yield from _in_wider_dtype(evidence)
-        return _unshadowed(wider, Locator(wider), pairs)
+        return _unshadowed(wider, pairs, Locator(wider).divergence(forward_first(pairs)))
     if all(ruling.real_only for ruling in rulings):
         if any(evidence.weaker_shadow(pair) is Shadow.MISSING for pair in pairs):
-            return _unshadowed(evidence, locator, pairs)
-        return _in_runtime(evidence, locator, pairs)
+            found = locator.divergence(pairs := forward_first(pairs))
+            blame = _unshadowed(evidence, pairs, found)
+            return (yield from explained(evidence, pairs, found, blame)) if found else blame
+        return _in_runtime(evidence, pairs)
     if verdict is Verdict.IMPRECISE:
         results = locator.results([worst])
         hidden = (index for index, _ in precision_loss.hidden_losses(locator.matching, results))
         table = next((index for index in hidden if not locator.nodes[index].live), None)
         return (yield from locator.lost_digits(results if table is None else [table]))
-    return _other_maths(evidence, locator, pairs)
+    return (yield from _other_maths(evidence, locator, pairs))
 
 
 def _in_wider_dtype(evidence: Evidence) -> Inquiry[Evidence]:
@@ -79,7 +94,10 @@ def _state(evidence: Evidence, damaged: Sequence[Match]) -> Blame:
     told, name = judge_state(reference, candidate, ties=False), damaged[0].name
     damage = {tensor.name: tensor.detail for tensor in told.tensors if tensor.detail}
     advice = ("check how this tensor was saved, converted or loaded",)
-    blame = Blame(tensor_culprit(name), told.cause or damage.get(name), advice, damage=damage)
+    cause, own = told.cause, damage.get(name)
+    if own and len(damage) > 1:
+        cause = f"{name}: {own.rstrip('.')}. {cause or ''}".rstrip()
+    blame = Blame(tensor_culprit(name), cause or own, advice, damage=damage)
     # The reference's tensors might be the candidate's, saved in a narrower type.
     if told.verdict is Verdict.INCONCLUSIVE and all(
         relate(values(match, CANDIDATE), values(match, REFERENCE)) is Relation.CANDIDATE_ROUNDED
@@ -89,22 +107,25 @@ def _state(evidence: Evidence, damaged: Sequence[Match]) -> Blame:
     return blame
 
 
-def _other_maths(evidence: Evidence, locator: Locator, pairs: list[Pair]) -> Blame:
+def _other_maths(evidence: Evidence, locator: Locator, pairs: list[Pair]) -> Inquiry[Blame]:
     if tie := setup_causes.lost_tie(evidence, pairs):
         return tie
+    pairs = forward_first(pairs)
     found = locator.divergence(pairs)
+    if found and (containment := (yield from with_other_sizes(evidence, pairs, found))):
+        found = Locator(evidence, containment).divergence(pairs) or found
     if found is None:
-        return locator.other_maths(pairs, None)
+        return at_result(evidence, pairs[0])
     read = {node.name for node in (*found.candidate, *found.reference) if node.origin.stored}
     unequal = [match for match in evidence.pairing.matches if not match.settled]
     if blamed := [match for match in unequal if read & {n for s in match.sides for n in s.names}]:
         return _stored_otherwise(evidence, blamed, len(unequal))
-    blame = locator.other_maths(pairs, found)
+    blame = described(evidence, pairs, found)
     return (
         setup_causes.wrong_mode(evidence, found)
         or setup_causes.other_draws(evidence, found, blame)
         or setup_causes.padding(evidence, pairs, blame)
-        or blame
+        or (yield from explained(evidence, pairs, found, blame))
     )
 
 
@@ -123,8 +144,8 @@ def _stored_otherwise(evidence: Evidence, blamed: list[Match], unequal: int) -> 
     return blame
 
 
-def _in_runtime(evidence: Evidence, locator: Locator, pairs: list[Pair]) -> Blame:
-    blame = locator.other_maths(pairs, None)
+def _in_runtime(evidence: Evidence, pairs: list[Pair]) -> Blame:
+    blame = at_result(evidence, pairs[0])
     # The op that made the result is where the fault shows, not where it starts.
     culprit = blame.culprit and Culprit(phase=blame.culprit.phase, tensor=blame.culprit.tensor)
     cause = "a side gives other results from one call to the next, or when it is observed"
@@ -133,12 +154,17 @@ def _in_runtime(evidence: Evidence, locator: Locator, pairs: list[Pair]) -> Blam
     return Blame(culprit, cause, in_runtime=True)
 
 
-def _unshadowed(evidence: Evidence, locator: Locator, pairs: list[Pair]) -> Blame:
-    found = locator.divergence(pairs)
+def _unshadowed(evidence: Evidence, pairs: list[Pair], found: Divergence | None) -> Blame:
+    blame = described(evidence, pairs, found)
     regions = ((CANDIDATE, found.candidate), (REFERENCE, found.reference)) if found else ()
     for side, region in regions:
         if node := next((node for node in region if node.origin is Origin.UNSHADOWED), None):
             cause = f"{node.op} has no shadow, and the first values that do not match come from it"
-            advice = ("for a custom op, @closecall.exact_rule checks the kernel on its own",)
-            return Blame(culprit_at(node, evidence.sides[side].nodes), cause, advice)
-    return locator.other_maths(pairs, found)
+            culprit = culprit_at(node, evidence.sides[side].nodes)
+            explanation = blame.explanation and dataclasses.replace(
+                blame.explanation, op=culprit.op, source=culprit.source
+            )
+            is_custom_op = node.op.count(".") == 1 and not node.op.startswith(_BUILT_IN)
+            advice = (f"give {node.op} a @closecall.exact_rule, to check its kernel on its own",)
+            return Blame(culprit, cause, advice * is_custom_op, explanation=explanation)
+    return blame

@@ -1,10 +1,23 @@
-"""Why the sides part, where the ops around the culprit make it evident. Never a guess."""
+"""Why the sides differ, where the ops around the culprit make it evident. Never a guess."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Container, Iterable
+from pathlib import PurePath
 
-from closecall.judge.location.divergence import Divergence, Fault, differing_settings, odd_constants
-from closecall.judge.location.op_words import op_list, setting_name, setting_value, with_scalar
+from closecall.align.names import public_module
+from closecall.align.structure import source_of
+from closecall.judge.location.divergence import Divergence, Fault, is_hand_written, odd_constants
+from closecall.judge.location.op_words import (
+    differing_settings,
+    op_list,
+    op_name,
+    setting_name,
+    setting_value,
+    with_scalar,
+)
+from closecall.types.explanation import Computation
 from closecall.types.graph import Node, Origin
+from closecall.types.roles import ROLES
 from closecall.types.wording import some
 
 # A longer list of ops explains nothing that the source line does not.
@@ -13,7 +26,8 @@ _GELU_CUBIC = 0.044715
 _OVERFLOWING = ("aten.exp", "aten.exp_", "aten.exp2", "aten.expm1", "aten.cosh", "aten.sinh")
 
 
-def explain(found: Divergence) -> str | None:
+def explain(found: Divergence, shared: Container[str] = ()) -> str | None:
+    """`shared` names the stored tensors that the other side has too, in whatever form."""
     node = found.node
     if found.fault is Fault.OVERWRITES:
         return f"{node.op} writes over a tensor that an earlier op had saved for its backward pass"
@@ -23,10 +37,31 @@ def explain(found: Divergence) -> str | None:
         return (
             f"the values are right, but {node.op} arranges them in another order than the reference"
         )
-    for explanation in (_gelu_forms, _random_draws, _settings, _operands, _own_backward, _ops):
-        if cause := explanation(found):
-            return cause
-    return None
+    return (
+        _gelu_forms(found)
+        or _random_draws(found)
+        or settings_cause(found)
+        or _operands(found, shared)
+        or _ops(found)
+        or _own_backward(found)
+    )
+
+
+def side_by_side(computations: Iterable[Computation]) -> str:
+    """The cause where nothing more particular is known."""
+    return "; ".join(f"{own.role}: {own.expression}" for own in computations)
+
+
+def short_source(node: Node) -> str:
+    return PurePath(node.place.source or "").name
+
+
+def value_title(nodes: list[Node], index: int) -> str:
+    node = nodes[source_of(nodes, index)]
+    if node.origin.stored:
+        return node.name or "a constant"
+    where = ", ".join(filter(None, (public_module(node.place.module), short_source(node))))
+    return f"the result of {op_name(node.op)}" + f" ({where})" * bool(where)
 
 
 def draws_of(nodes: Iterable[Node]) -> list[Node]:
@@ -76,9 +111,9 @@ def _random_draws(found: Divergence) -> str | None:
     return f"the {role} draws random numbers here ({op}) and the {other} does not"
 
 
-def _settings(found: Divergence) -> str | None:
-    changes = differing_settings(found.node, found.twin) if found.twin else []
-    if not found.twin and (odd := odd_constants(found.candidate, found.reference)):
+def settings_cause(found: Divergence) -> str | None:
+    changes = differing_settings(found.match, found.node) if found.match else []
+    if not found.match and (odd := odd_constants(found.candidate, found.reference)):
         changes = [("the small constant", float(f"{odd[1]:.7g}"), float(f"{odd[2]:.7g}"))]
     return "; ".join(
         f"{setting_name(name)} is {setting_value(found.node.op, name, reference)} in the reference "
@@ -87,9 +122,9 @@ def _settings(found: Divergence) -> str | None:
     )
 
 
-def _operands(found: Divergence) -> str | None:
+def _operands(found: Divergence, shared: Container[str]) -> str | None:
     candidate, reference = (
-        [n.name for n in nodes if n.origin.stored and n.name]
+        [n.name for n in nodes if n.origin.stored and n.name and n.name not in shared]
         for nodes in (found.candidate, found.reference)
     )
     if candidate and reference:
@@ -106,37 +141,34 @@ def _operands(found: Divergence) -> str | None:
 
 
 def _own_backward(found: Divergence) -> str | None:
-    function = found.node.place.function or ""
-    if found.node.place.phase == "backward" and function.endswith(".backward"):
-        if found.fault is Fault.OMITTED:
-            return None
-        return f"the forward passes agree, but {function} gives another gradient than the reference"
-    return None
+    if not is_hand_written(found.node) or found.fault is Fault.OMITTED:
+        return None
+    function = found.node.place.function
+    return f"the forward passes agree, but {function} gives another gradient than the reference"
 
 
 def _ops(found: Divergence) -> str | None:
-    def listed(nodes: tuple[Node, ...]) -> str:
-        computed = (
-            n for n in nodes if n.origin in (Origin.COMPUTED, Origin.UNSHADOWED) and not n.output
-        )
-        return op_list(computed)
-
-    reference, candidate = listed(found.reference), listed(found.candidate)
-    if found.fault is Fault.OMITTED:
-        return (
-            f"the reference runs {with_scalar(found.node)} here, and the candidate has no such step"
-        )
-    same_module = (
-        found.candidate
-        and found.reference
-        and found.candidate[-1].place[:2] == found.reference[-1].place[:2]
+    """Where one side runs all that the other does, and more."""
+    reference, candidate = (
+        [n for n in nodes if n.origin in (Origin.COMPUTED, Origin.UNSHADOWED) and not n.output]
+        for nodes in (found.reference, found.candidate)
     )
-    if (
-        same_module
-        and candidate != reference
-        and candidate
-        and reference
-        and max(candidate.count(", "), reference.count(", ")) < _OPS_LISTED
+    if found.fault is Fault.OMITTED:
+        if found.node.place.phase == "backward" and found.node.place.autograd_node:
+            step = found.node.place.autograd_node
+            return (
+                f"in the reference a gradient flows back through {step} here; "
+                "the candidate has no such step"
+            )
+        missing = op_list(reference if 0 < len(reference) <= _OPS_LISTED else [found.node])
+        return f"the reference runs {missing} here, and the candidate has no such step"
+    if found.span is None:
+        return None
+    for more, fewer, (role, other) in (
+        (reference, candidate, ROLES),
+        (candidate, reference, ROLES[::-1]),
     ):
-        return f"here the reference runs {reference}; the candidate runs {candidate}"
+        own, shared = Counter(map(with_scalar, more)), Counter(map(with_scalar, fewer))
+        if own > shared and (extra := own - shared).total() <= _OPS_LISTED and shared:
+            return f"the {role} also runs {', '.join(extra)} here, and the {other} has no such step"
     return None

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 
 from closecall.align.names import unwrapped_module
+from closecall.align.structure import base_of
+from closecall.types.explanation import Explanation
 from closecall.types.finding import Culprit, Phase, Verdict
 from closecall.types.graph import Node, Origin
 
@@ -21,6 +23,7 @@ class Blame:
     # What happened to each damaged state tensor.
     damage: dict[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    explanation: Explanation | None = None
 
 
 def culprit_at(node: Node, nodes: list[Node]) -> Culprit:
@@ -46,9 +49,7 @@ def tensor_culprit(name: str, phase: Phase = "state") -> Culprit:
 
 def _owner_of_weights(node: Node, nodes: list[Node]) -> str | None:
     """TorchScript has no Python frames, but an op's weights still say whose it is."""
-    for parent in node.parents:
-        while nodes[parent].origin is Origin.VIEW:
-            parent = nodes[parent].parents[0]
+    for parent in (base_of(nodes, operand) for operand in node.parents):
         if nodes[parent].origin is Origin.PARAMETER and (name := nodes[parent].name):
             return name.rpartition(".")[0] or None
     return None

@@ -1,5 +1,7 @@
 """Flipped decisions that are no near-ties: rounding has destroyed what they were taken on."""
 
+import dataclasses
+
 from closecall.align.results import Pair
 from closecall.judge.accuracy import WITHIN_NOISE, as_if
 from closecall.judge.asks import Inquiry
@@ -7,6 +9,7 @@ from closecall.judge.evidence import Evidence
 from closecall.judge.location import precision_loss
 from closecall.judge.location.culprits import Blame, culprit_at
 from closecall.judge.location.locator import Locator
+from closecall.judge.location.loss_origins import origin_of_loss
 from closecall.judge.moves import BATCHES, Moves, Rerun
 from closecall.measure import sizes
 from closecall.types.finding import Verdict
@@ -41,6 +44,9 @@ def ruined_decision(
 
 
 def _blame(locator: Locator, decided_on: int, verdict: Verdict) -> Blame:
+    if rounded := origin_of_loss(locator.matching, decided_on):
+        cause = f"{rounded.cause}, and decisions taken on it go wrong"
+        return dataclasses.replace(rounded, cause=cause, verdict=verdict)
     loss = precision_loss.find_loss(locator.matching, [decided_on])
     node = precision_loss.narrow_source(locator.nodes, decided_on) or (
         loss.node if loss else locator.nodes[decided_on]

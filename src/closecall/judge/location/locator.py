@@ -1,47 +1,50 @@
-"""The culprit and the cause, for each verdict."""
+"""Searching the two sides' aligned values for where a difference starts."""
 
-import dataclasses
-import math
+from collections.abc import Sequence
 
 from closecall.align.alignment import Alignment
+from closecall.align.elements import Containment
+from closecall.align.gaps import RELATED, exact_distance
 from closecall.align.results import Pair
-from closecall.align.values import Graph, Matching, ancestors
+from closecall.align.structure import NodePair
+from closecall.align.values import Graph, Matching
+from closecall.judge.accuracy import WITHIN_NOISE
 from closecall.judge.asks import Inquiry
-from closecall.judge.constants import Loose
 from closecall.judge.evidence import Evidence, exact_gap
-from closecall.judge.location import causes, precision_loss
-from closecall.judge.location.culprits import Blame, culprit_at, tensor_culprit
-from closecall.judge.location.divergence import Divergence, Fault, find_divergence, odd_constants
+from closecall.judge.location import precision_loss
+from closecall.judge.location.culprits import Blame, culprit_at
+from closecall.judge.location.divergence import Divergence, find_divergence, odd_constants
+from closecall.judge.location.loss_origins import origin_of_loss
+from closecall.judge.location.roundings import first_with_other_bits
+from closecall.judge.location.spans import SpanFinder
 from closecall.judge.location.suspects import Suspects
-from closecall.types.finding import Culprit, Phase, Verdict
-from closecall.types.graph import Node, Origin
+from closecall.types.finding import Culprit, Verdict
+from closecall.types.graph import Origin
+from closecall.types.precision import FLOAT32
 from closecall.types.roles import CANDIDATE, REFERENCE
 from closecall.types.trace import Kind, Watch
 
-_PHASES: dict[Kind, Phase] = {
-    Kind.OUTPUT: "forward",
-    Kind.GRADIENT: "backward",
-    Kind.AFTER: "state",
-}
+Sides = tuple[Sequence[int], Sequence[int]]
 
 
-def _may_be_rounding(found: Divergence, loose: tuple[Loose, Loose]) -> bool:
-    if any(node.origin is Origin.UNSHADOWED for node in (*found.reference, *found.candidate)):
-        return True
-    if odd_constants(found.candidate, found.reference):
-        return False
-    stored = []
-    for region, (tensors, scalars) in zip((found.reference, found.candidate), loose, strict=True):
-        if any(value in scalars for node in region for _, value in node.settings):
-            return True
-        stored.append([node for node in region if node.origin.stored and node.bits in tensors])
-    # A parameter with nothing in its place on the other side was dropped, not folded.
-    return all(stored) or any(n.origin is Origin.CONSTANT for nodes in stored for n in nodes)
+# Tables that differ by rounded constants stay well within this; one with another formula does not.
+_BEYOND_ROUNDING = 200 * FLOAT32.roundoff
+
+
+def forward_first(pairs: list[Pair]) -> list[Pair]:
+    """Whatever differs in the forward pass makes the gradients differ too."""
+    return [pair for pair in pairs if pair.kind is not Kind.GRADIENT] or pairs
 
 
 class Locator:
-    def __init__(self, evidence: Evidence) -> None:
-        self._evidence = evidence
+    def __init__(
+        self,
+        evidence: Evidence,
+        containment: tuple[Containment, Containment] | None = None,
+        patches: Sequence[NodePair] = (),
+    ) -> None:
+        """`containment` and `patches` are what further runs have shown and changed."""
+        self._evidence, self._containment, self._patches = evidence, containment, patches
         self._alignment = evidence.alignment
         self._graphs = self._alignment.graphs
         self.nodes = self._alignment.nodes[CANDIDATE]
@@ -58,44 +61,73 @@ class Locator:
             found += pair.nodes(side, sides[side].exact, gap)
         return found
 
-    def divergence(self, pairs: list[Pair]) -> Divergence | None:
-        """Forward first: whatever differs there makes the gradients differ too."""
-        pairs = [pair for pair in pairs if pair.kind is not Kind.GRADIENT] or pairs
-        found = self._divergence(pairs, self._alignment)
-        if found is None or not _may_be_rounding(found, self._evidence.loose):
+    def divergence(self, pairs: list[Pair], also: Sides = ((), ())) -> Divergence | None:
+        """`also` has further nodes of each side that should match, and may not."""
+        found = self._divergence(pairs, also, self._alignment)
+        if found is None or not self.may_be_rounding(found):
             return found
         # That may be a harmless fold or kernel, so look again with room for its rounding.
         reference, candidate = (
             Graph(graph.nodes, graph.roundoff, *constants)
             for graph, constants in zip(self._graphs, self._evidence.loose, strict=True)
         )
-        later = self._divergence(pairs, Alignment(reference, candidate, self._alignment.results))
+        lenient = Alignment(reference, candidate, self._alignment.results)
+        later = self._divergence(pairs, also, lenient)
         return later if later and later.node.place != found.node.place else found
 
-    def _divergence(self, pairs: list[Pair], alignment: Alignment) -> Divergence | None:
+    def may_be_rounding(self, found: Divergence) -> bool:
+        if any(node.origin is Origin.UNSHADOWED for node in (*found.reference, *found.candidate)):
+            return True
+        if odd_constants(found.candidate, found.reference) or self._is_another_table(found):
+            return False
+        stored = []
+        regions = found.reference, found.candidate
+        for region, (tensors, scalars) in zip(regions, self._evidence.loose, strict=True):
+            if any(value in scalars for node in region for _, value in node.settings):
+                return True
+            stored.append([node for node in region if node.origin.stored and node.bits in tensors])
+        # A parameter with nothing in its place on the other side was dropped, not folded.
+        return all(stored) or any(n.origin is Origin.CONSTANT for nodes in stored for n in nodes)
+
+    def _is_another_table(self, found: Divergence) -> bool:
+        """A small fault in a table fades on its way, until it passes for rounding."""
+        if found.span is None:
+            return False
+        reference, candidate = self._alignment.structure.at(found.span.ends)
+        regions = (*found.reference, *found.candidate)
+        if any(node.live or (node.origin.stored and node.precision.is_half) for node in regions):
+            return False
+        least = _BEYOND_ROUNDING + WITHIN_NOISE * max(
+            reference.relative_error, candidate.relative_error
+        )
+        same_size = reference.fingerprint.numel == candidate.fingerprint.numel
+        return (
+            same_size and least < exact_distance(candidate, reference, paired=False).size < RELATED
+        )
+
+    def _divergence(
+        self, pairs: list[Pair], also: Sides, alignment: Alignment
+    ) -> Divergence | None:
         def suspects(side: int) -> Suspects:
-            backward = pairs[0].kind is Kind.GRADIENT
-            cotangents = self._evidence.sides[side].exact.cotangents if backward else ()
-            results = [self.results([pair], side) for pair in pairs]
-            return Suspects(alignment.by_value(side), results, cotangents)
-
-        return find_divergence(suspects(CANDIDATE), suspects(REFERENCE))
-
-    def other_maths(self, pairs: list[Pair], found: Divergence | None) -> Blame:
-        if found is None:
-            return self._at_result(pairs[0])
-        nodes = self._graphs[REFERENCE if found.fault is Fault.OMITTED else CANDIDATE].nodes
-        blame = Blame(culprit_at(found.node, nodes), causes.explain(found))
-        upstream = ancestors(self.nodes, self.results(pairs))
-        rulings = [self._evidence.rulings[pair] for pair in pairs]
-        if all(ruling.excess == math.inf for ruling in rulings) and (
-            node := causes.overflows_float64(self.nodes, upstream)
-        ):
-            cause = (
-                f"{node.op} overflows even float64, so the maths beyond it could not be compared"
+            results = [*(self.results([pair], side) for pair in pairs), also[side]]
+            backward = any(self.nodes[index].place.phase == "backward" for index in also[CANDIDATE])
+            backward = pairs[0].kind is Kind.GRADIENT if pairs else backward
+            return Suspects(
+                alignment.by_value(side),
+                results,
+                self._evidence.sides[side].exact.cotangents if backward else (),
+                right=self._containment[side].right if self._containment else (),
+                patched={pair[side] for pair in self._patches},
             )
-            return Blame(culprit_at(node, self.nodes), cause, verdict=Verdict.IMPRECISE)
-        return blame
+
+        both = suspects(REFERENCE), suspects(CANDIDATE)
+        # One rank's graph has the structure of a shard, and not that of the whole.
+        ranks = any(run.ranks for run in self._evidence.plain)
+        incomplete = self._containment and (
+            self._containment[0].incomplete,
+            self._containment[1].incomplete,
+        )
+        return find_divergence(*both, None if ranks else SpanFinder(alignment, both, incomplete))
 
     def lost_digits(self, results: list[int]) -> Inquiry[Blame]:
         runs = self._evidence.sides[CANDIDATE]
@@ -107,6 +139,8 @@ class Locator:
             cause = f"it rounds a table's values to {narrow.dtype}, and {node.op} magnifies that"
             advice = ("keep positions and frequencies in float32",)
             return Blame(culprit_at(narrow, self.nodes), cause, advice)
+        if rounded := origin_of_loss(self.matching, loss.index):
+            return rounded
         if node.origin is Origin.COMPUTED and runs.aligned and not runs.other_runtime:
             asked = frozenset({loss.index - node.output})
             audit = yield runs.ask("kernel audit", watch=Watch.PINNED, check_kernels=asked)
@@ -131,30 +165,5 @@ class Locator:
         ):
             # The nodes hold the source program's bits, not those of the compiled code.
             return None
-        reference, matching = self._graphs[REFERENCE].nodes, self.matching
-        for index in sorted(ancestors(self.nodes, self.results(pairs))):
-            node = self.nodes[index]
-            if index not in matching.partners or index in matching.sliced:
-                continue
-            twin = reference[matching.partners[index][0]]
-            # In float64 the shadow is the real value, so no error shows.
-            rounded = node.error or twin.error or node.roundoff == twin.roundoff
-            maker = self._maker(node)
-            named = maker.name if maker.origin.stored else maker.place.source
-            if twin.bits != node.bits and rounded and named and node.scale:
-                return culprit_at(maker, self.nodes)
-        return None
-
-    def _maker(self, node: Node) -> Node:
-        while node.origin is Origin.VIEW:
-            node = self.nodes[node.parents[0]]
-        return node
-
-    def _at_result(self, pair: Pair) -> Blame:
-        """Every value has a counterpart, so the results are those values in other places."""
-        culprit = tensor_culprit(pair.name, _PHASES[pair.kind])
-        nodes = self.results([pair])
-        if not nodes or self.nodes[nodes[0]].origin.stored:
-            return Blame(culprit)
-        made = culprit_at(self.nodes[nodes[0]], self.nodes)
-        return Blame(dataclasses.replace(made, tensor=pair.name))
+        node = first_with_other_bits(self._alignment, self.results(pairs))
+        return culprit_at(node, self.nodes) if node else None

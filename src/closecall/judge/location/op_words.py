@@ -14,6 +14,8 @@ _ENUMS = (
     ("embedding_bag", "mode", ("sum", "mean", "max")),
     ("_fft_", "normalization", ("unscaled", "1/sqrt(n)", "1/n")),
 )
+# Arguments that differ between a whole and its slices.
+SIZES = ("size", "shape", "input_sizes", "input_size", "N", "C", "HxW")
 _KERNEL_WORDS = re.compile(r"^_+|^_*(native|mkldnn|cudnn|unsafe)_|_(forward|with_indices|data)$|_$")
 _ALIASES = {"constant_pad_nd": "pad", "_safe_softmax": "softmax", "_to_copy": "to"}
 
@@ -35,6 +37,29 @@ def setting_value(op: str, name: str, value: object) -> str:
         if argument == name and part in op and type(value) is int and 0 <= value < len(names):
             return names[value]
     return str(list(value)) if isinstance(value, tuple) else repr(value)
+
+
+def differing_settings(reference: Node, candidate: Node) -> list[tuple[str, object, object]]:
+    """The name of each, the reference's value and the candidate's."""
+
+    def harmless(name: str, value: object) -> bool:
+        if type(value) is not int:
+            return name in SIZES
+        # An axis can be counted from either end.
+        same_axis = name == "dim" and other[name] in (
+            value - len(candidate.shape),
+            value + len(candidate.shape),
+        )
+        is_enum = setting_value(candidate.op, name, value) != repr(value)
+        return name in SIZES or same_axis or (candidate.shape != reference.shape and not is_enum)
+
+    other = dict(reference.settings)
+    return [
+        (name, other[name], value)
+        for name, value in candidate.settings
+        if name in other and repr(other[name]) != repr(value) and other[name] != value
+        if not harmless(name, value)
+    ]
 
 
 def op_list(nodes: Iterable[Node]) -> str:

@@ -1,36 +1,75 @@
 """Following blame back from one side's wrong results, as far as its values are unmatched."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Container, Sequence
 
 from closecall.align.values import Matching
 from closecall.types.graph import Node, Origin
+
+_GATHERS = ("aten.index", "aten.index_select", "aten.gather", "aten.embedding")
+
+
+def only_moves(node: Node) -> bool:
+    return node.origin in (Origin.VIEW, Origin.MOVED)
 
 
 class Suspects:
     """Unmatched values with a path of unmatched values to a wrong result, in the order they ran."""
 
     def __init__(
-        self, matching: Matching, results: Sequence[Sequence[int]], cotangents: Sequence[int]
+        self,
+        matching: Matching,
+        results: Sequence[Sequence[int]],
+        cotangents: Sequence[int],
+        *,
+        right: Container[int] = (),
+        patched: Container[int] = (),
     ) -> None:
-        """`results` has the nodes of each wrong result; `cotangents` is empty for forward ones."""
+        """`results` has the nodes of each wrong result; `cotangents` is empty for forward ones.
+
+        `right` are further nodes that are known to be right. `patched` ones were made to match,
+        which proves nothing about their operands.
+        """
         self.matching, self.nodes = matching, matching.own.nodes
-        matched = [index in matching.partners for index in range(len(self.nodes))]
-        reach = self._reach(results, matched)
-        proven = self._proven(matched)
-        self.all = [i for i, bits in enumerate(reach) if bits and not (matched[i] or proven[i])]
-        self.all = self.all or [i for i, bits in enumerate(reach) if bits and not matched[i]]
-        self._members = set(self.all)
-        ops = [index for index in self.all if not self.nodes[index].origin.stored]
+        matched = [i in matching.partners or i in right for i in range(len(self.nodes))]
+        self._results_reached = reach = self._reach(results, matched)
+        proven = self._proven(matched, patched)
+        unmatched = [index for index, bits in enumerate(reach) if bits and not matched[index]]
+        self._flow = self.descendants(cotangents) if cotangents else None
+        self._take([index for index in unmatched if not proven[index]] or unmatched)
+
+    def __contains__(self, index: int) -> bool:
+        return index in self._members
+
+    def in_flow(self, index: int) -> bool:
+        """Whether the data passes through a node, or in backward the gradient."""
+        node = self.nodes[index]
+        return index in self._flow if self._flow else node.live and node.from_input
+
+    def up_to(self, end: int) -> "Suspects":
+        """Only those that `end` is computed from. An op that only moves values is passed over."""
+        narrowed = copy.copy(self)
+        narrowed._take(self.upstream(end) if end in self else [])
+        computing = (index for index in narrowed.active if self._computes(index))
+        narrowed.first = max(computing, key=self._weight, default=narrowed.first)
+        return narrowed
+
+    def _take(self, members: list[int]) -> None:
+        self.all, self._members = members, set(members)
+        ops = [index for index in members if not self.nodes[index].origin.stored]
         # Masks, tables and recomputed activations are often made long before their use, and
         # spelled differently for no harm. They are blamed only once the main flow points at them.
-        flow = self._descendants(cotangents) if cotangents else None
-        self.active = [
-            index
-            for index in ops
-            if (index in flow if flow else self.nodes[index].live and self.nodes[index].from_input)
-        ] or ops
-        # A harmless partial sum that feeds one result may run before the fault that feeds all.
-        self.first = max(self.active, key=lambda index: reach[index].bit_count(), default=None)
+        self.active = list(filter(self.in_flow, ops)) or ops
+        self.first = max(self.active, key=self._weight, default=None)
+
+    def _weight(self, index: int) -> int:
+        """A harmless partial sum that feeds one result may run before the fault that feeds all."""
+        return self._results_reached[index].bit_count()
+
+    def _computes(self, index: int) -> bool:
+        """A fresh buffer of zeros does not."""
+        node = self.nodes[index]
+        return not only_moves(node) and bool(node.parents or node.fingerprint.energy)
 
     def upstream(self, index: int) -> list[int]:
         """The suspects that a node is computed from, itself included."""
@@ -79,19 +118,19 @@ class Suspects:
                 reach[node.overwrites] |= reach[index]
         return reach
 
-    def _proven(self, matched: list[bool]) -> list[bool]:
+    def _proven(self, matched: list[bool], patched: Container[int]) -> list[bool]:
         """Values from all of which something that matches was computed, in the same phase."""
         proven = [False] * len(self.nodes)
         for index in reversed(range(len(self.nodes))):
             node = self.nodes[index]
-            if proven[index] or (matched[index] and _is_proof(node)):
+            if index not in patched and (proven[index] or (matched[index] and _is_proof(node))):
                 for parent in node.parents:
                     source = self.nodes[parent]
                     in_phase = source.origin.stored or source.place.phase == node.place.phase
                     proven[parent] |= in_phase and not _takes_part_of(node, source)
         return proven
 
-    def _descendants(self, starts: Sequence[int]) -> set[int]:
+    def descendants(self, starts: Sequence[int]) -> set[int]:
         found = set(starts)
         for index, node in enumerate(self.nodes):
             if not found.isdisjoint(node.parents):
@@ -101,8 +140,8 @@ class Suspects:
 
 def _takes_part_of(node: Node, source: Node) -> bool:
     """In backward that includes sums: a bias gradient can stay right while its terms are wrong."""
-    selects = node.origin in (Origin.VIEW, Origin.MOVED) or node.place.phase == "backward"
-    gathers = node.op in ("aten.index", "aten.index_select", "aten.gather", "aten.embedding")
+    selects = only_moves(node) or node.place.phase == "backward"
+    gathers = node.op in _GATHERS
     return (
         gathers or node.partial or (selects and node.fingerprint.numel < source.fingerprint.numel)
     )

@@ -4,8 +4,9 @@ import math
 from collections.abc import Container, Mapping
 from typing import NamedTuple
 
-from closecall.align.alignment import Alignment, public_module
+from closecall.align.alignment import Alignment
 from closecall.align.gaps import observed_distance
+from closecall.align.names import public_module
 from closecall.align.values import ancestors
 from closecall.judge.pictures.chain import Chains, thinned
 from closecall.types.finding import Culprit, Finding, TensorFinding, Verdict

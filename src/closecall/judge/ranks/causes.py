@@ -12,7 +12,7 @@ from closecall.judge.evidence import Evidence, exact_gap
 from closecall.judge.location.causes import draws_of
 from closecall.judge.location.culprits import Blame, culprit_at, tensor_culprit
 from closecall.judge.location.divergence import Divergence
-from closecall.judge.location.locator import Locator
+from closecall.judge.location.locator import Locator, forward_first
 from closecall.judge.ranks.outliers import find_outlier
 from closecall.measure import sizes
 from closecall.types.finding import Culprit, Verdict
@@ -24,8 +24,7 @@ from closecall.types.trace import Kind
 
 def blame_ranks(evidence: Evidence, blame: Blame) -> Blame:
     verdict = blame.verdict or evidence.verdict
-    pairs = evidence.ruled(Verdict.DIFFERENT)
-    pairs = [pair for pair in pairs if pair.kind is not Kind.GRADIENT] or pairs
+    pairs = forward_first(evidence.ruled(Verdict.DIFFERENT))
     distributed = any(runs.plain.ranks for runs in evidence.sides)
     if not (distributed and pairs and blame.culprit) or blame.culprit.phase == "state":
         return blame

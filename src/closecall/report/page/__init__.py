@@ -22,7 +22,7 @@ from closecall.types.wording import printable
 
 
 def report_page(finding: Finding) -> str:
-    pictures, culprit = finding.pictures, finding.culprit
+    pictures = finding.pictures
     main = list(filter(None, [along_the_model(finding) or across_the_tensors(finding)]))
     drift = drift_charts(finding)
     return _page(
@@ -35,7 +35,6 @@ def report_page(finding: Finding) -> str:
         # A fault shows in its step; the drift before it is harmless.
         charts=main + drift if pictures.curve and not finding.passed else drift + main,
         heat=pictures.error_map and heat(pictures.error_map),
-        source=culprit and lines.source_line(culprit),
         tree=module_tree(finding),
         tensors=tensor_table(finding.tensors),
     )

@@ -1,0 +1,215 @@
+"""A stretch of each side's ops, written as one short expression with its source lines."""
+
+import itertools
+import re
+import string
+from array import array
+from collections.abc import Sequence
+
+from closecall.align.alignment import Alignment
+from closecall.align.names import public_module, unwrapped
+from closecall.align.structure import NodePair, is_copy, source_of
+from closecall.judge.location.op_words import SIZES, op_name, setting_value, with_scalar
+from closecall.types.explanation import Computation
+from closecall.types.graph import Node, Origin
+from closecall.types.roles import CANDIDATE, REFERENCE, ROLES
+
+# Two lines of a terminal. Deeper operands are left out until an expression fits.
+_LONGEST = 160
+_DEEPEST = 24
+# With both sides' lines, the report still fits one screen.
+_LINES_SHOWN = 3
+# A longer list of operands is that of a loop's results.
+_OPERANDS_SHOWN = 5
+
+_SUM, _PRODUCT, _POWER, _ATOM = range(1, 5)
+_INFIX = {
+    "add": ("+", _SUM),
+    "sub": ("-", _SUM),
+    "rsub": ("-", _SUM),
+    "pow": ("**", _POWER),
+    "mul": ("*", _PRODUCT),
+    "div": ("/", _PRODUCT),
+    **dict.fromkeys(("mm", "bmm", "mv", "dot"), ("@", _PRODUCT)),
+    "lt": ("<", 0),
+    "le": ("<=", 0),
+    "gt": (">", 0),
+    "ge": (">=", 0),
+    "eq": ("==", 0),
+    "ne": ("!=", 0),
+    "bitwise_and": ("&", 0),
+    "bitwise_or": ("|", 0),
+}
+_SCALARS = ("other", "exponent", "self")
+# Stands for an operand until it is known to be written, and gets its letter.
+_UNNAMED = re.compile("\0[0-9]+\0")
+_Text = tuple[str, int]
+
+
+class Writer:
+    """Values that both sides have get one name: a weight's, a module's, or else a letter."""
+
+    def __init__(
+        self,
+        alignment: Alignment,
+        steps: tuple[Sequence[int], Sequence[int]],
+        *,
+        views: bool = False,
+        casts: bool = False,
+    ) -> None:
+        """Views that keep every element, and casts, are written only if they are asked for."""
+        self._alignment, self._nodes, self._steps = alignment, alignment.nodes, steps
+        self._views, self._casts = views, casts
+        self._members = [set(own) for own in steps]
+        self._settings = [
+            {(nodes[index].op, *setting) for index in own for setting in nodes[index].settings}
+            for nodes, own in zip(self._nodes, steps, strict=True)
+        ]
+        self._names: dict[object, str] = {}
+
+    def computations(self, ends: NodePair | None, blamed: Node) -> tuple[Computation, ...]:
+        """A side without steps is given by its value among `ends`."""
+        return tuple(
+            Computation(
+                role=role,
+                expression=self.expression(side, own[-1] if own else ends[side] if ends else 0),
+                sources=self._sources(side, blamed),
+            )
+            for side, (role, own) in enumerate(zip(ROLES, self._steps, strict=True))
+            if own or ends
+        )
+
+    def expression(self, side: int, end: int) -> str:
+        text = ""
+        for depth in range(1, _DEEPEST):
+            deeper = self._text(side, end, depth, {})[0]
+            if text and (len(deeper) > _LONGEST or "…" not in text):
+                break
+            text = deeper
+        # Letters go to the operands that are written, in the order in which they are read.
+        keys = {mark: key for key, mark in self._names.items()}
+        for mark in dict.fromkeys(_UNNAMED.findall(text)):
+            self._names[keys[mark]] = self._letter()
+            text = text.replace(mark, self._names[keys[mark]])
+        return text
+
+    def _letter(self) -> str:
+        numbered = (f"v{number}" for number in itertools.count(1))
+        letters = itertools.chain(string.ascii_lowercase, numbered)
+        return next(letter for letter in letters if letter not in self._names.values())
+
+    def _text(self, side: int, index: int, depth: int, known: dict[object, _Text]) -> _Text:
+        nodes = self._nodes[side]
+        while index in self._members[side] and self._is_silent(nodes, index):
+            index = nodes[index].parents[0]
+        if index not in self._members[side] or nodes[index].origin.stored:
+            return self._name(side, index), _ATOM
+        if not depth:
+            return "…", _ATOM
+        if (index, depth) not in known:
+            parents = nodes[index].parents
+            shown = parents if len(parents) <= _OPERANDS_SHOWN else parents[:1]
+            operands = [self._text(side, parent, depth - 1, known) for parent in shown]
+            if len(shown) < len(parents):
+                operands.append((f"and {len(parents) - 1:,} more", _ATOM))
+            known[index, depth] = self._written(side, nodes[index], operands)
+        return known[index, depth]
+
+    def _is_silent(self, nodes: list[Node], index: int) -> bool:
+        node = nodes[index]
+        if is_copy(nodes, index) or (node.op == "aten._to_copy" and node.precision.rounds):
+            return not (self._casts and node.dtype != nodes[node.parents[0]].dtype)
+        if node.origin is not Origin.VIEW or not node.parents:
+            return node.replayed and bool(node.parents)
+        base = nodes[node.parents[0]]
+        return base.partial or (
+            node.fingerprint.numel >= base.fingerprint.numel and not self._views
+        )
+
+    def _written(self, side: int, node: Node, operands: list[_Text]) -> _Text:
+        name, settings = op_name(node.op), dict(node.settings)
+        arguments = [
+            f"{key}={setting_value(node.op, key, value)}"
+            for key, value in node.settings
+            if key not in _SCALARS and self._is_telling(side, node, key, value)
+        ]
+        for key in (key for key in _SCALARS if settings.get(key) is not None):
+            scalar = _number(settings[key]), _ATOM
+            operands.insert(0 if key == "self" else len(operands), scalar)
+        if name == "addmm" and len(operands) == 3 and not arguments:
+            return _infix("+", _SUM, _infix("@", _PRODUCT, *operands[1:]), operands[0])
+        if name in _INFIX and len(operands) == 2 and not arguments:
+            return _infix(*_INFIX[name], *operands[:: -1 if name == "rsub" else 1])
+        if name == "to":
+            arguments = [node.dtype]
+        elif node.origin is Origin.VIEW:
+            arguments = [f"to {list(node.shape)}"]
+        return f"{name}({', '.join([*(text for text, _ in operands), *arguments])})", _ATOM
+
+    def _is_telling(self, side: int, node: Node, name: str, value: object) -> bool:
+        """Settings that both sides have are left out, so that those which differ stand out."""
+        if value is None or name in SIZES or (node.op, name, value) in self._settings[1 - side]:
+            return False
+        if any(op == node.op for op, _, _ in self._settings[1 - side]):
+            return name not in ("alpha", "beta") or value != 1
+        return bool(value) and not (name in ("alpha", "beta", "keepdim") and value == 1)
+
+    def _name(self, side: int, index: int) -> str:
+        nodes = self._nodes[side]
+        node, source = nodes[index], nodes[source_of(nodes, index)]
+        if node.fingerprint.numel == 1 and node.sample and not (node.live or source.name):
+            return _number(array("d", node.sample)[-1])
+        key = _identity(node)
+        if side == CANDIDATE and key not in self._names:
+            # A padded value has other sums than the one that it stands for.
+            others = (
+                self._nodes[REFERENCE][r] for r, c in self._alignment.by_structure if c == index
+            )
+            resized = (n for n in others if n.fingerprint.numel != node.fingerprint.numel)
+            key = next((k for k in map(_identity, resized) if k in self._names), key)
+        if key not in self._names:
+            name = self._own_name(side, source)
+            free = name not in self._names.values()
+            self._names[key] = name if name and free else f"\0{len(self._names)}\0"
+        return self._names[key]
+
+    def _own_name(self, side: int, source: Node) -> str | None:
+        if source.origin.stored:
+            parts = unwrapped(source.name or "").split(".")
+            return ".".join(parts[-3 if "".join(parts[-2:-1]).isdecimal() else -2 :]) or None
+        module = public_module(source.place.module)
+        around = (public_module(self._nodes[side][i].place.module) for i in self._steps[side])
+        if not module or source.place.phase != "forward":
+            return None
+        if any(f"{inner}.".startswith(f"{module}.") for inner in around):
+            return None
+        return None if (last := module.rpartition(".")[2]).isdecimal() else last
+
+    def _sources(self, side: int, blamed: Node) -> tuple[str, ...]:
+        """The culprit's line, and then those with ops that the other side does not run."""
+        own, other = ([self._nodes[s][i] for i in self._steps[s]] for s in (side, 1 - side))
+        shared = set(map(with_scalar, other))
+        nodes = [node for node in own if node.place.source and not node.origin.stored]
+
+        def dullness(node: Node) -> tuple[bool, ...]:
+            passes_on = node.origin is Origin.VIEW or op_name(node.op) in ("to", "clone")
+            return node is not blamed, passes_on, with_scalar(node) in shared
+
+        chosen = list(dict.fromkeys(n.place.source for n in sorted(nodes, key=dullness)))
+        in_order = dict.fromkeys(node.place.source for node in nodes)
+        return tuple(line for line in in_order if line and line in chosen[:_LINES_SHOWN])
+
+
+def _identity(node: Node) -> object:
+    numel, total, _, energy, _ = node.fingerprint
+    return numel, f"{energy:.9g}", round(total / (energy**0.5 or 1), 6)
+
+
+def _infix(symbol: str, level: int, left: _Text, right: _Text) -> _Text:
+    first = left[0] if left[1] >= level + (level == _POWER) else f"({left[0]})"
+    second = right[0] if right[1] > level else f"({right[0]})"
+    return f"{first} {symbol} {second}", level
+
+
+def _number(value: object) -> str:
+    return f"{value:.7g}" if isinstance(value, float) else repr(value)

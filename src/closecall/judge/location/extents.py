@@ -1,0 +1,71 @@
+"""Where in a tensor some elements lie, as an index that can be pasted."""
+
+import itertools
+
+from torch import Tensor
+
+# More stretches along one axis are no pattern that a reader can use.
+_MOST_STRETCHES = 3
+# Scattered elements touch only some indices of a long axis too, but fill little of their box.
+_DENSE = 0.25
+
+
+def extent(marked: Tensor) -> str | None:
+    """Such as "only at [:, 32:, :]". None if they lie all over."""
+    number = int(marked.count_nonzero())
+    if number in (0, marked.numel()):
+        return None
+    rest = ~marked
+    (box, size), (rest_box, rest_size) = _box(marked), _box(rest)
+    if box and number == size:
+        return f"only at {box}"
+    if rest_box and marked.numel() - number == rest_size:
+        return f"everywhere but at {rest_box}"
+    if marked.ndim > 1 and min(marked.shape[-2:]) > 2 and (side := _triangle(marked)):
+        return f"only {side} of the last two axes"
+    share = f"{number:,} of {marked.numel():,} elements"
+    if box and (number >= _DENSE * size or size <= _DENSE * marked.numel()):
+        return f"only within {box}, in {share}"
+    return f"in only {share}" if number <= _DENSE * marked.numel() else None
+
+
+def box_text(box: tuple[slice, ...], shape: tuple[int, ...]) -> str:
+    spans = zip(box, shape, strict=True)
+    return f"[{', '.join(_stretch(part.start, part.stop, length) for part, length in spans)}]"
+
+
+def _box(marked: Tensor) -> tuple[str | None, int]:
+    """The indices that each axis has marked elements at, and how many elements those select."""
+    parts, size = [], 1
+    for axis, length in enumerate(marked.shape):
+        hit = marked.movedim(axis, 0).reshape(length, -1).any(1).nonzero().flatten().tolist()
+        text = _indices(hit, length)
+        parts.append(text or _stretch(hit[0], hit[-1] + 1, length))
+        size *= len(hit) if text else hit[-1] + 1 - hit[0]
+    return (None if size == marked.numel() else f"[{', '.join(parts)}]"), size
+
+
+def _indices(hit: list[int], length: int) -> str | None:
+    steps = {after - before for before, after in itertools.pairwise(hit)}
+    if len(hit) > 2 and len(steps) == 1 and (step := min(steps)) > 1:
+        return f"{hit[0]}:{'' if hit[-1] + step >= length else hit[-1] + 1}:{step}"
+    members = set(hit)
+    starts = [index for index in hit if index - 1 not in members]
+    stops = [index + 1 for index in hit if index + 1 not in members]
+    if len(starts) > _MOST_STRETCHES:
+        return None
+    return " and ".join(_stretch(*span, length) for span in zip(starts, stops, strict=True))
+
+
+def _stretch(start: int, stop: int, length: int) -> str:
+    if stop - start == 1 < length:
+        return str(start)
+    return f"{start or ''}:{'' if stop == length else stop}"
+
+
+def _triangle(marked: Tensor) -> str | None:
+    above, below = bool(marked.triu(1).any()), bool(marked.tril(-1).any())
+    on = "on and " if marked.diagonal(0, -2, -1).any() else ""
+    if above == below:
+        return None if above else "on the diagonal"
+    return f"{on}{'above' if above else 'below'} the diagonal"

@@ -1,0 +1,220 @@
+"""Placing and explaining other maths, with a closer look where both sides can be run again."""
+
+import dataclasses
+
+from closecall.align.elements import Containment, can_be_contained, find_containment
+from closecall.align.results import Pair
+from closecall.align.structure import NodePair, source_of
+from closecall.judge.accuracy import WITHIN_NOISE
+from closecall.judge.asks import Inquiry
+from closecall.judge.evidence import Evidence, exact_gap, rounding_error
+from closecall.judge.exact import EXACT
+from closecall.judge.location import causes, relations
+from closecall.judge.location.culprits import Blame
+from closecall.judge.location.descriptions import described, writer
+from closecall.judge.location.divergence import Divergence, Fault
+from closecall.judge.location.locator import Locator
+from closecall.judge.location.patching import MOST_KEPT, Patched, inspected, patch
+from closecall.judge.location.spans import Spans
+from closecall.judge.location.suspects import only_moves
+from closecall.measure import sizes
+from closecall.types.graph import Node
+from closecall.types.roles import CANDIDATE, REFERENCE
+from closecall.types.trace import Capability, Inspection, Kind
+from closecall.types.wording import size
+
+# Sorting more elements than this takes over a second. Larger runs are sampled.
+_MOST_COMPARED = MOST_KEPT // 8
+# What rounded constants leave of a gap, once its cause is gone, is at most this share of it.
+_LEFT_OVER = 0.01
+
+
+def can_look_closer(evidence: Evidence) -> bool:
+    """Nodes of several ranks are numbered otherwise than in the runs that make them."""
+    return evidence.can(Capability.RERUNS) and not any(run.ranks for run in evidence.plain)
+
+
+def with_other_sizes(
+    evidence: Evidence, pairs: list[Pair], found: Divergence
+) -> Inquiry[tuple[Containment, Containment] | None]:
+    """Which values are right but padded or in chunks. None where the sizes give no such doubt."""
+    nodes = evidence.alignment.nodes
+    if not (can_look_closer(evidence) and _sizes_differ(evidence, found)):
+        return None
+    backward = any(pair.kind is Kind.GRADIENT for pair in pairs)
+    wanted = [
+        frozenset(
+            index
+            for index, node in enumerate(own[: _end_of_pass(runs.exact.cotangents, backward)])
+            if can_be_contained(node)
+        )
+        for own, runs in zip(nodes, evidence.sides, strict=True)
+    ]
+    most = max(
+        sum(own[i].fingerprint.numel for i in keep) for own, keep in zip(nodes, wanted, strict=True)
+    )
+    kept = []
+    for runs, keep in zip(evidence.sides, wanted, strict=True):
+        inspection = Inspection(keep, share=_MOST_COMPARED / max(most, 1))
+        if (trace := (yield from inspected(runs, pairs, "single elements", inspection))) is None:
+            return None
+        kept.append(trace.kept)
+    return find_containment(nodes, (kept[REFERENCE], kept[CANDIDATE]))
+
+
+def explained(
+    evidence: Evidence, pairs: list[Pair], found: Divergence, blame: Blame
+) -> Inquiry[Blame]:
+    """The blame, with what the two values and a patched run add to it."""
+    try:
+        return (yield from _explained(evidence, pairs, found, blame))
+    except RuntimeError as error:
+        # Torch can run out of memory, or lack a kernel for a dtype. The verdict stands without.
+        note = f"the values at the culprit could not be examined ({str(error).splitlines()[0]})"
+        return dataclasses.replace(blame, notes=(*blame.notes, note))
+
+
+def _explained(
+    evidence: Evidence, pairs: list[Pair], found: Divergence, blame: Blame
+) -> Inquiry[Blame]:
+    if not (found.span and blame.explanation and can_look_closer(evidence)):
+        return blame
+    ends = found.span.comparable or found.span.ends
+    operands = _operands(evidence, found)
+    result = yield from patch(evidence, pairs, found, Spans(evidence.alignment), [ends, *operands])
+    if result is None:
+        return blame
+    measured = _of_operands(evidence, found, operands, result) or _of_values(found, ends, result)
+    proof, next_fault = _outcome(evidence, pairs, found, result)
+    explanation = dataclasses.replace(blame.explanation, proof=proof, next_fault=next_fault)
+    known = None if blame.cause == causes.side_by_side(explanation.computations) else blame.cause
+    cause = "; ".join(filter(None, (known, measured))) or blame.cause
+    return dataclasses.replace(blame, cause=cause, explanation=explanation)
+
+
+def _end_of_pass(cotangents: tuple[int, ...], backward: bool) -> int | None:
+    return None if backward or not cotangents else min(cotangents)
+
+
+def _sizes_differ(evidence: Evidence, found: Divergence) -> bool:
+    if found.fault is Fault.REARRANGES:
+        return False
+    if found.span is None:
+        return True
+    nodes = evidence.alignment.nodes
+    if len({own[i].fingerprint.numel for own, i in zip(nodes, found.span.ends, strict=True)}) > 1:
+        return True
+    resized, first_sizes = False, set()
+    for own, steps in zip(nodes, found.steps, strict=True):
+        first = next(
+            (i for i in steps if own[i].live and not only_moves(own[i]) and own[i].parents), None
+        )
+        if first is not None:
+            first_sizes.add(own[first].fingerprint.numel)
+            resized |= any(_resizes(own, i) for step in steps for i in (step, *own[step].parents))
+    return resized and len(first_sizes) > 1
+
+
+def _resizes(nodes: list[Node], index: int) -> bool:
+    """It pads, cuts or joins a value of the data. To expand one adds no element."""
+    node = nodes[index]
+    if not (only_moves(node) and node.from_input and node.parents):
+        return False
+    return node.fingerprint.numel != nodes[node.parents[0]].fingerprint.numel
+
+
+def _operands(evidence: Evidence, found: Divergence) -> list[NodePair]:
+    """Where both sides run the same op alike, the difference lies in those."""
+    assert found.span is not None
+    structure, ends = evidence.alignment.structure, found.span.ends
+    reference, candidate = structure.at(ends)
+    if found.match is not reference or causes.settings_cause(found):
+        return []
+    return list(structure.corresponding(ends)) if reference.op == candidate.op else []
+
+
+def _of_operands(
+    evidence: Evidence, found: Divergence, operands: list[NodePair], result: Patched
+) -> str | None:
+    operands = [
+        pair
+        for pair in operands
+        if all(i in own for own, i in zip(result.values, pair, strict=True))
+    ]
+    values = [(result.values[REFERENCE][r], result.values[CANDIDATE][c]) for r, c in operands]
+    names_in = writer(evidence.alignment, found)
+    names_in.computations(found.span and found.span.ends, found.node)
+    names = [names_in.expression(CANDIDATE, index) for _, index in operands]
+    for name, (reference, candidate) in zip(names, values, strict=True):
+        if reference.shape == candidate.shape and (
+            text := relations.relation(reference, candidate)
+        ):
+            return f"the candidate's operand {name} {text}"
+    return relations.lining_up(names, values)
+
+
+def _of_values(found: Divergence, ends: NodePair, result: Patched) -> str | None:
+    assert found.span is not None
+    if not all(index in own for own, index in zip(result.values, ends, strict=True)):
+        return None
+    reference, candidate = (own[index] for own, index in zip(result.values, ends, strict=True))
+    if (shape := found.span.shape) is None:
+        text = relations.unshared(reference, candidate)
+    else:
+        text = relations.relation(reference.reshape(shape), candidate.reshape(shape))
+    return text and f"the candidate's value {text}"
+
+
+def _outcome(
+    evidence: Evidence, pairs: list[Pair], found: Divergence, result: Patched
+) -> tuple[str | None, str | None]:
+    """The proof, and the next fault."""
+    if (patched := result.evidence) is None:
+        return None, None
+    times = f", {len(result.patches):,} times in all" if len(result.patches) > 1 else ""
+    done = f"with the reference's value put in here{times},"
+    results = "gradients" if pairs[0].kind is Kind.GRADIENT else "results"
+    left = [pair for pair in pairs if not _agrees(evidence, patched, pair)]
+    locator = Locator(patched, patches=result.patches)
+    later = locator.divergence(left, also=result.later_inputs)
+    lines = {node.place.source for node in (*found.candidate, *found.reference, found.node)}
+    if later and later.node.place.source not in lines and not locator.may_be_rounding(later):
+        blame = described(patched, left, later)
+        assert blame.culprit is not None
+        where = blame.culprit.module or blame.culprit.function or "the same pass"
+        line = f" ({causes.short_source(later.node)})" * bool(later.node.place.source)
+        return None, f"{done} the sides next differ in {where}{line}: {blame.cause}"
+    if not left:
+        nodes = evidence.alignment.nodes[CANDIDATE]
+        made = {source_of(nodes, i) for i in Locator(evidence).results(pairs)}
+        # To patch the results themselves proves nothing.
+        if made <= {source_of(nodes, index) for _, index in result.patches}:
+            return None, None
+        return f"{done} the {results} agree", None
+    before, after = (_gap(state, left[0]) for state in (evidence, patched))
+    if after < before / 2:
+        return (
+            f"{done} the difference in {left[0].title} falls from {size(before)} to {size(after)}",
+            None,
+        )
+    return None, None
+
+
+def _agrees(before: Evidence, after: Evidence, pair: Pair) -> bool:
+    if EXACT.rule(after, pair, None).verdict.safe:
+        return True
+    if not (before.rulings[pair].real_only or any(map(any, before.loose))):
+        return False
+    errors = (
+        (rounding_error(pair, runs), pair.exact(runs.side, runs.exact)) for runs in before.sides
+    )
+    noise = max(
+        (sizes.relative(error, exact) for error, exact in errors if error is not None), default=0
+    )
+    return _gap(after, pair) <= min(WITHIN_NOISE * noise, _LEFT_OVER * _gap(before, pair))
+
+
+def _gap(evidence: Evidence, pair: Pair) -> float:
+    gap = exact_gap(pair, evidence.sides)
+    exact = pair.exact(REFERENCE, evidence.sides[REFERENCE].exact)
+    return float("inf") if gap is None else sizes.relative(gap, exact)

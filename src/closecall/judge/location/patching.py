@@ -1,0 +1,137 @@
+"""Activation patching: put the reference's value in at the culprit, and run on from there."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from torch import Tensor
+
+from closecall.align.results import Pair
+from closecall.align.structure import NodePair, base_of, is_copy
+from closecall.judge.asks import Inquiry
+from closecall.judge.evidence import Evidence
+from closecall.judge.location.divergence import Divergence
+from closecall.judge.location.spans import Span, Spans, squeezed
+from closecall.judge.observed import Observed
+from closecall.types.errors import SideError
+from closecall.types.graph import Node, Origin
+from closecall.types.roles import CANDIDATE, REFERENCE
+from closecall.types.trace import Inspection, Kind, Trace, Watch
+
+# What one side may hand back from a run: 256 MB in float64.
+MOST_KEPT = 2**25
+
+
+class Patched(NamedTuple):
+    # Each side's exact values at the nodes that were asked for, before any patch.
+    values: tuple[Mapping[int, Tensor], Mapping[int, Tensor]]
+    # With the patched run for the candidate's exact one. None if nothing could be put in.
+    evidence: Evidence | None = None
+    patches: tuple[NodePair, ...] = ()
+    # For each side, what the later runs of the culprit's line read. A patch hides a fault in those.
+    later_inputs: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())
+
+
+def inspected(
+    runs: Observed, pairs: list[Pair], purpose: str, inspection: Inspection
+) -> Inquiry[Trace | None]:
+    """One more run. None if it fails, or takes other ops than the run whose nodes are meant."""
+    try:
+        trace = yield runs.ask(
+            purpose,
+            watch=Watch.EXACT,
+            backward=any(pair.kind is Kind.GRADIENT for pair in pairs),
+            fingerprints=bool(inspection.patches),
+            inspection=inspection,
+        )
+    except SideError:
+        return None
+    known = runs.exact.nodes
+    same = all(
+        (trace.nodes[i].op, trace.nodes[i].shape) == (known[i].op, known[i].shape)
+        for i in trace.kept
+    )
+    return trace if same and trace.kept.keys() == inspection.keep else None
+
+
+def patch(
+    evidence: Evidence, pairs: list[Pair], found: Divergence, spans: Spans, wanted: list[NodePair]
+) -> Inquiry[Patched | None]:
+    """Two short runs: the reference's gives its values, and the candidate's is given them."""
+    assert found.span is not None
+    nodes = evidence.alignment.nodes
+    repeats = spans.repeats(found.span)
+    targets = [t for pair in repeats for t in _targets(nodes, spans, spans.at(pair), found)]
+    patches = _affordable(nodes, targets if _targets(nodes, spans, found.span, found) else [])
+    wanted = _affordable(nodes, wanted)
+    if not (patches or wanted):
+        return None
+    reference, candidate = evidence.sides
+    keep = frozenset(pair[REFERENCE] for pair in (*wanted, *patches))
+    source = yield from inspected(reference, pairs, "its values at the culprit", Inspection(keep))
+    if source is None:
+        return None
+    values = {c: source.kept[r].reshape(nodes[CANDIDATE][c].shape) for r, c in patches}
+    inspection = Inspection(frozenset(pair[CANDIDATE] for pair in wanted), patches=values)
+    trace = yield from inspected(candidate, pairs, "with the reference's value", inspection)
+    if trace is None:
+        return None
+    kept = source.kept, trace.kept
+    known = candidate.exact.nodes
+    if not (
+        patches and all(c < len(trace.nodes) and trace.nodes[c].op == known[c].op for c in values)
+    ):
+        return Patched(kept)
+    patched = dataclasses.replace(
+        evidence, sides=(reference, dataclasses.replace(candidate, exact=trace))
+    )
+    first, second = (
+        _inputs(nodes[side], found.steps[side], [pair[side] for pair in repeats[1:]])
+        for side in (REFERENCE, CANDIDATE)
+    )
+    return Patched(kept, patched, tuple(patches), (first, second))
+
+
+def _targets(
+    nodes: tuple[list[Node], list[Node]], spans: Spans, span: Span, found: Divergence
+) -> list[NodePair]:
+    """A right value may have other readers, so where a step is left out, the next op is patched."""
+    if span.comparable is None:
+        return []
+    own, index = nodes[CANDIDATE], span.comparable[CANDIDATE]
+    is_wrong = any(own[step].origin is not Origin.VIEW for step in found.steps[CANDIDATE])
+    writable = not own[base_of(own, index)].origin.stored and 0 not in own[index].strides
+    pairs = [span.comparable] if is_wrong and writable else spans.readers(span.ends)
+    return [
+        (r, c)
+        for r, c in pairs
+        if squeezed(nodes[REFERENCE][r].shape) == squeezed(own[c].shape)
+        if not own[base_of(own, c)].origin.stored
+        if (r, c) == span.comparable or own[c].origin is not Origin.VIEW
+    ]
+
+
+def _affordable(nodes: tuple[list[Node], list[Node]], pairs: list[NodePair]) -> list[NodePair]:
+    room, chosen = MOST_KEPT, []
+    for pair in dict.fromkeys(pairs):
+        room -= max(own[index].fingerprint.numel for own, index in zip(nodes, pair, strict=True))
+        if room >= 0:
+            chosen.append(pair)
+    return chosen
+
+
+def _inputs(nodes: list[Node], steps: tuple[int, ...], ends: list[int]) -> tuple[int, ...]:
+    """What the lines of `steps` read, in their runs that lead to `ends`."""
+    lines = {(nodes[index].place.source, nodes[index].op) for index in steps}
+    inputs = []
+    for end in ends:
+        seen, pending = {end}, [end]
+        while pending:
+            node = nodes[index := pending.pop()]
+            repeated = (node.place.source, node.op) in lines and len(seen) <= 2 * len(steps) + 1
+            if repeated or node.origin is Origin.VIEW or is_copy(nodes, index):
+                pending += (parent for parent in node.parents if parent not in seen)
+                seen.update(node.parents)
+            elif node.live and not node.origin.stored:
+                inputs.append(index)
+    return tuple(inputs)

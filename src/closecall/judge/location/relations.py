@@ -1,0 +1,180 @@
+"""How the candidate's first wrong value relates to the reference's. Only what holds is said."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from closecall.align.elements import box_of, missing_from
+from closecall.judge.location.extents import box_text, extent
+from closecall.judge.weights import layout, values
+from closecall.judge.weights.pair import Pair
+from closecall.measure import sizes
+from closecall.types.precision import EQUAL_IN_FLOAT64
+from closecall.types.roles import CANDIDATE, REFERENCE, ROLES
+from closecall.types.wording import size
+
+# The tests that checkpoints are explained with, the most particular first.
+_TESTS = (layout.permuted, values.scaled, values.clamped, values.scaled_by_slice)
+# Below this, float32 has too few digits of a difference to fit anything to it.
+_VISIBLE_IN_FLOAT32 = 1e-6
+# Elements count as differing from this share of the largest gap. Rounded constants stay below it.
+_CONTRAST = 1e-5
+# With fewer elements, some pattern would fit by chance.
+_FEWEST = 8
+_SHIFTS = (1, -1, 2, -2)
+
+Values = tuple[Tensor, Tensor]
+
+
+def relation(reference: Tensor, candidate: Tensor) -> str | None:
+    """It continues "the candidate's value ...". The shapes are equal. None if the values are."""
+    if reference.is_complex() != candidate.is_complex():
+        return None
+    reference, candidate = (sizes.wide(tensor).cpu() for tensor in (reference, candidate))
+    if not (differs := _differs(reference, candidate)).any():
+        return None
+    if reference.numel() == 1:
+        expected, got = reference.item(), candidate.item()
+        factor = f", {got / expected:.6g} times as much" if expected and np.isfinite(got) else ""
+        return f"is {got:.7g} where the reference has {expected:.7g}{factor}"
+    candidate = candidate.where(differs, reference)
+    apart = sizes.relative(sizes.distance(reference, candidate), reference)
+    where = extent(differs)
+    where = where and f"{where} of {list(differs.shape)}"
+    if pattern := _wrong_kind(reference[differs], candidate[differs]):
+        return " ".join(filter(None, (pattern, where)))
+    if apart > _VISIBLE_IN_FLOAT32 and (pattern := _pattern(reference, candidate, differs, where)):
+        return f"is the reference's, {pattern}"
+    amount = f" by {size(apart)}" if apart < np.inf else ""
+    return f"differs{amount}" + (f", {where}" if where else "")
+
+
+def lining_up(names: Sequence[str], operands: Sequence[Values]) -> str | None:
+    """For one op on operands of other sizes: where the smaller side's lie within the larger's."""
+    found = []
+    for name, pair in zip(names, operands, strict=True):
+        larger = int(pair[CANDIDATE].numel() > pair[REFERENCE].numel())
+        whole, part = pair[larger], pair[1 - larger]
+        if whole.numel() > part.numel() and part.any() and (held := box_of(part, whole)):
+            cuts = tuple(
+                b.start for b, n in zip(held, whole.shape, strict=True) if b.stop - b.start < n
+            )
+            found.append(
+                (name, larger, box_text(held, tuple(whole.shape)), list(whole.shape), cuts)
+            )
+    if not found:
+        return None
+    name, larger, box, shape, cuts = found[0]
+    big, small = ROLES[larger], ROLES[1 - larger]
+    for other, other_larger, other_box, _, other_cuts in found[1:]:
+        if other_larger == larger and any(cuts) != any(other_cuts):
+            return (
+                f"the operands are lined up otherwise: the {small}'s {name} is {box} of the "
+                f"{big}'s, but its {other} is {other_box}"
+            )
+    return (
+        f"the {small}'s {name} is only {box} of the {big}'s, which is {shape}, "
+        "and the results differ even for that part"
+    )
+
+
+def unshared(reference: Tensor, candidate: Tensor) -> str | None:
+    """For values of other shapes: which elements of the smaller one the larger one lacks."""
+    shapes = (
+        f"has the shape {list(candidate.shape)} where the reference has {list(reference.shape)}"
+    )
+    if (
+        reference.is_complex()
+        or candidate.is_complex()
+        or 0 in (reference.numel(), candidate.numel())
+    ):
+        return shapes
+    if story := layout.other_shape(reference.float(), candidate.float()):
+        return f"is the reference's, {story}"
+    smaller = int(candidate.numel() < reference.numel())
+    part, whole = (reference, candidate)[smaller], (reference, candidate)[1 - smaller]
+    where = extent(missing_from(part, whole))
+    return where and f"{shapes}; the {ROLES[smaller]}'s elements lack an equal {where}"
+
+
+def _differs(reference: Tensor, candidate: Tensor) -> Tensor:
+    masks = (reference <= -sizes.SENTINEL) & (candidate <= -sizes.SENTINEL)
+    gap = sizes.distance(reference, candidate).masked_fill(masks, 0)
+    ordinary = reference.where(reference.abs() < sizes.SENTINEL, 0).abs()
+    floor = EQUAL_IN_FLOAT64 * (ordinary.mean() + sizes.finite(reference).abs())
+    return gap > floor.clamp(min=_CONTRAST * float(gap.where(gap < sizes.SENTINEL, 0).max()))
+
+
+def _wrong_kind(expected: Tensor, got: Tensor) -> str | None:
+    """From the elements that differ."""
+    if not got.any():
+        return "is zero where the reference's is not,"
+    if got.isnan().all():
+        return "is NaN where the reference's is not,"
+    for masked, other, role in ((expected, got, REFERENCE), (got, expected, CANDIDATE)):
+        if (masked <= -sizes.SENTINEL).all() and (other > -sizes.SENTINEL).all():
+            return f"differs where only the {ROLES[role]} masks,"
+    return "is not zero where the reference's is," if not expected.any() else None
+
+
+def _pattern(
+    reference: Tensor, candidate: Tensor, differs: Tensor, where: str | None
+) -> str | None:
+    """In float32, in which values that are equal but for float64's noise have the same bits."""
+    old, new = reference.float(), candidate.float()
+    if old.abs().equal(new.abs()):
+        return "with the other sign" + (
+            f" {where}" if where else "" if differs.all() else " in places"
+        )
+    if old.numel() >= _FEWEST and (moved := _tiled(old, new) or _shifted(old, new)):
+        return moved
+    pair = Pair(old, new)
+    with np.errstate(all="ignore"):
+        for test in _TESTS:
+            if story := test(pair):
+                # The tests' own words for a place suit weights, which have rows and columns.
+                text = re.sub(r" in [\d,]+ of [\d,]+ elements.*", "", str(story))
+                return f"{text}, {where}" if where else f"{text} (shape {list(old.shape)})"
+    return _offset_by_slice(reference, candidate) if differs.sum() >= _FEWEST else None
+
+
+def _tiled(old: Tensor, new: Tensor) -> str | None:
+    """`repeat` for `repeat_interleave`, or the other way round."""
+    for axis, length in enumerate(old.shape):
+        for copies in (n for n in range(2, length // 2 + 1) if length % n == 0):
+            for first, second, words in (
+                (old, new, "tiled (0 1 0 1) where the reference repeats each in place (0 0 1 1)"),
+                (new, old, "repeated in place (0 0 1 1) where the reference tiles (0 1 0 1)"),
+            ):
+                in_place = first.unflatten(axis, (-1, copies))
+                one = in_place.narrow(axis + 1, 0, 1)
+                if in_place.equal(one.expand_as(in_place)):
+                    tiles = second.unflatten(axis, (copies, -1))
+                    if tiles.equal(one.transpose(axis, axis + 1).expand_as(tiles)):
+                        return f"with axis {axis} of {list(old.shape)} {words}"
+    return None
+
+
+def _shifted(old: Tensor, new: Tensor) -> str | None:
+    for axis, length in enumerate(old.shape):
+        for shift in (shift for shift in _SHIFTS if 2 * abs(shift) < length):
+            kept = length - abs(shift)
+            moved = old.narrow(axis, max(-shift, 0), kept)
+            if moved.std() > 0 and moved.equal(new.narrow(axis, max(shift, 0), kept)):
+                way = "later" if shift > 0 else "earlier"
+                return f"moved {abs(shift)} {way} along axis {axis} of {list(old.shape)}"
+    return None
+
+
+def _offset_by_slice(reference: Tensor, candidate: Tensor) -> str | None:
+    """As a bias leaves it, if that is left out or added twice."""
+    gap = candidate - reference
+    noise = _CONTRAST * gap.abs().max()
+    for axis, length in enumerate(gap.shape):
+        rows = gap.movedim(axis, 0).reshape(length, -1)
+        if length > 1 and rows.shape[1] > 2 and (torch.abs(rows - rows[:, :1]) <= noise).all():
+            return f"plus one offset for each index of axis {axis} of {list(gap.shape)}"
+    return None
