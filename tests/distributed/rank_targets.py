@@ -103,14 +103,17 @@ def ddp(model, batch="whole", fault=None, **settings):
 def fsdp(model, batch="whole", fault=None, dtype=None):
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    if fault not in (None, "sum"):
+    if fault not in (None, "sum", "ignored", "no sync"):
         plant(model, fault)
+    ignored = {model.blocks[0].norm2.weight} if fault == "ignored" else None
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=dtype and torch.float32)
     for module in (*model.blocks, model):
-        fully_shard(module, mesh=mesh(), mp_policy=policy)
+        fully_shard(module, mesh=mesh(), mp_policy=policy, ignored_params=ignored)
         if fault == "sum":
             module.set_gradient_divide_factor(1.0)
             module.set_force_sum_reduction_for_comms(True)
+    if fault == "no sync":
+        model.blocks[0].set_requires_gradient_sync(False)
     return fed(model, batch)
 
 

@@ -112,6 +112,14 @@ def test_a_loss_with_a_reduction_of_its_own_is_no_collective():
     assert "no collective" in report.to_dict()["cause"]
 
 
+@pytest.mark.parametrize("fault", ["ignored", "no sync"])
+def test_a_gradient_that_fsdp_leaves_unreduced_is_named(fault):
+    report = compare("fsdp", batch="loss", fault=fault)
+    assert report.culprit.tensor.startswith("blocks.0."), report
+    assert "no collective" in report.cause, report
+    assert fault != "ignored" or report.culprit.tensor == "blocks.0.norm2.weight"
+
+
 def test_swapped_rows_are_named():
     report = compare("ddp", batch="swapped rows")
     assert (report.verdict, report.culprit.tensor) == ("different", "output")

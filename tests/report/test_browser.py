@@ -1,8 +1,10 @@
 """The pages in Chromium. Every test also fails on a request, a dialog or a console message."""
 
 import pytest
+import torch
 from playwright.sync_api import expect, sync_playwright
 
+import closecall
 from tests.report import elsewhere, kinds
 from tests.report.browser import CHROMIUM, launch
 
@@ -98,6 +100,24 @@ def test_other_kinds_of_side_are_drawn_too(visit, tmp_path, make, place):
     assert page.locator(".observed circle").count() > 2
     replayed = make in (elsewhere.compiled, elsewhere.onnx, elsewhere.jax)
     assert page.locator(".warning").count() == replayed
+    assert fits_a_phone(page)
+
+
+def test_both_sources_stand_side_by_side(visit):
+    def capped(scores):
+        scores = scores / 30
+        return (scores.tanh() * 30).softmax(-1)
+
+    def uncapped(scores):
+        return scores.softmax(-1)
+
+    page = visit(closecall.compare(capped, uncapped, torch.randn(4, 9)))
+    reference, candidate = page.locator(".sides > div").all()
+    assert len(reference.locator("mark").all()) == 2
+    assert "scores.softmax(-1)" in candidate.locator("mark").text_content()
+    left, right = reference.bounding_box(), candidate.bounding_box()
+    assert left["y"] == right["y"]
+    assert left["x"] + left["width"] <= right["x"]
     assert fits_a_phone(page)
 
 

@@ -28,7 +28,8 @@ def document(title: str, answer: str, environments: Environments, *sections: str
 
 def _evidence(finding: Finding) -> Iterator[str]:
     for excerpt in finding.pictures.excerpts:
-        lines = [f"# {excerpt.title}: {printable(excerpt.place)}"] + [
+        title = f"{excerpt.title}: " * (len(finding.pictures.excerpts) > 1)
+        lines = [f"# {title}{printable(excerpt.place)}"] + [
             printable(line) + "  # <-- here" * (number in excerpt.marked_lines)
             for number, line in enumerate(excerpt.lines, excerpt.first_line)
         ]
