@@ -99,7 +99,8 @@ class Alignment:
     def _paired(self) -> dict[int, int]:
         """Through copies a node pairs with several. The one in its own dtype shows its error."""
         ranked: dict[int, tuple[tuple[bool, ...], int]] = {}
-        for pair in self.by_structure:
+        # From the results alone: a line's runs may come in another order on each side.
+        for pair in self.structure.walk(self.results):
             reference, candidate = self.structure.at(pair)
             if reference.fingerprint.numel == candidate.fingerprint.numel:
                 made = reference.origin is not Origin.VIEW
