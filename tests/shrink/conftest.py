@@ -1,11 +1,17 @@
 import pytest
 import torch
 
+from closecall.shrinking import trials
 from closecall.shrinking.script import Script
 
 
 @pytest.fixture
-def in_this_process(monkeypatch):
+def without_worker(monkeypatch):
+    monkeypatch.setattr(trials, "ISOLATED", False)
+
+
+@pytest.fixture
+def in_this_process(monkeypatch, without_worker):
     """Skips the fresh process, which takes seconds. `execute` runs the script instead."""
     monkeypatch.setattr(Script, "problem", lambda script: None)
 

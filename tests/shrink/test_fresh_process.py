@@ -31,6 +31,7 @@ def assert_fails_alone(path):
     assert "are not close" in done.stderr
 
 
+@pytest.mark.slow
 def test_the_command_writes_a_script_that_fails(tmp_path):
     result = command(tmp_path, CASE.replace("CANDIDATE", "tanh"))
     assert result.exit_code == 0, result.output
@@ -77,3 +78,27 @@ def test_a_fault_out_of_the_shadows_sight(name, shown, cut):
     assert reproducer.verified, reproducer
     assert shown in reproducer.script
     assert cut not in reproducer.script
+
+
+UNRULY = """
+import os, time, torch, closecall
+
+@torch.library.custom_op("my::twice", mutates_args=())
+def twice(x: torch.Tensor) -> torch.Tensor:
+    if x.shape[-1] == 1:
+        os.abort()
+    if x.shape[-1] == 2:
+        time.sleep(3600)
+    return torch.from_numpy(x.numpy() * 2.1)
+
+print(closecall.shrink(lambda x: x * 2, twice, torch.randn(64), budget=600))
+"""
+
+
+@pytest.mark.slow
+def test_a_kernel_that_aborts_or_hangs_on_small_inputs(tmp_path):
+    (script := tmp_path / "shrinks.py").write_text(UNRULY)
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)
+    assert done.stdout.startswith("SHRUNK")
+    assert "Inputs  4 of 64 elements" in done.stdout
+    assert "2 trials crashed or hung" in done.stdout

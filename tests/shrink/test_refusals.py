@@ -10,6 +10,8 @@ from torch import nn
 import closecall
 from closecall.shrinking.script import Script
 
+pytestmark = pytest.mark.usefixtures("without_worker")
+
 
 def test_a_pair_that_passes_is_an_error():
     with pytest.raises(closecall.Error, match=r"nothing to shrink.*identical"):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import closecall
-from closecall.shrinking.pairs import is_at
+from closecall.shrinking.guesses import is_at
 from closecall.types.graph import Place
 
 pytestmark = pytest.mark.usefixtures("in_this_process")
@@ -20,7 +20,7 @@ def tanh_in_float32(x: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(np.tanh(x.numpy().astype(np.float32))).to(x.dtype)
 
 
-def assert_mended_by(execute, reproducer, *repairs):
+def assert_fixed_by(execute, reproducer, *repairs):
     with pytest.raises(AssertionError, match="are not close"):
         execute(reproducer)
     execute(reproducer, *repairs)
@@ -34,7 +34,7 @@ def test_a_kernels_rounding_is_passed_over(execute):
         torch.randn(6, 8),
     )
     assert "tanh_in_float32" not in reproducer.script.partition("import")[2]
-    assert_mended_by(execute, reproducer, ("0.875)\n", "0.375)\n"))
+    assert_fixed_by(execute, reproducer, ("0.875)\n", "0.375)\n"))
 
 
 def test_a_folded_weight_is_passed_over(execute):
@@ -46,7 +46,7 @@ def test_a_folded_weight_is_passed_over(execute):
     port[3].alpha = 0.875
     reproducer = closecall.shrink(model, port, torch.randn(6, 8))
     assert "batch_norm" not in reproducer.script.partition("import")[2]
-    assert_mended_by(execute, reproducer, ("0.875)\n", "0.375)\n"))
+    assert_fixed_by(execute, reproducer, ("0.875)\n", "0.375)\n"))
 
 
 class Scaled(nn.Module):
@@ -72,7 +72,7 @@ def test_a_chunk_is_held_against_its_slice_of_the_whole(execute):
     chunked.scales = [0.375, 0.875, 0.875]
     reproducer = closecall.shrink(whole, chunked, torch.randn(2, 9, 6))
     assert "addmm(" not in reproducer.script
-    assert_mended_by(execute, reproducer, ("alpha=0.875)\n", "alpha=0.375)\n"))
+    assert_fixed_by(execute, reproducer, ("alpha=0.875)\n", "alpha=0.375)\n"))
 
 
 def test_a_number_read_into_python_keeps_its_tensor_as_it_was(execute):
@@ -81,12 +81,12 @@ def test_a_number_read_into_python_keeps_its_tensor_as_it_was(execute):
         lambda x: torch.add(x, x / x.std().item(), alpha=0.875),
         torch.randn(12),
     )
-    assert_mended_by(execute, reproducer, ("alpha=0.875)\n", "alpha=0.375)\n"))
+    assert_fixed_by(execute, reproducer, ("alpha=0.875)\n", "alpha=0.375)\n"))
 
 
 def test_a_write_to_an_input_is_shown(execute):
     reproducer = closecall.shrink(lambda x: x + 3, lambda x: x.add_(3), torch.randn(12))
-    assert_mended_by(execute, reproducer, ("(x, 3)", "(x, 0)"))
+    assert_fixed_by(execute, reproducer, ("(x, 3)", "(x, 0)"))
 
 
 def test_a_kernel_that_trusts_its_sizes_is_given_no_others(execute):
@@ -94,7 +94,7 @@ def test_a_kernel_that_trusts_its_sizes_is_given_no_others(execute):
     reproducer = closecall.shrink(
         lambda x: lstm(x)[0], lambda x: lstm(x.flip(0))[0], torch.randn(4, 5, 8)
     )
-    assert_mended_by(execute, reproducer, ("aten.flip(x, [0])", "x"))
+    assert_fixed_by(execute, reproducer, ("aten.flip(x, [0])", "x"))
 
 
 @pytest.mark.parametrize("wrapper", ["module", "_orig_mod", "_checkpoint_wrapped_module"])

@@ -1,4 +1,4 @@
-"""A script must fail because of the fault: each test mends the fault and sees it pass."""
+"""A script must fail because of the fault: each test fixes the fault and sees it pass."""
 
 import ast
 import copy

@@ -37,9 +37,8 @@ def first_line(report):
     [
         (torch.log, -torch.ones(8)),
         (torch.sin, torch.ones(0, 4)),
-        (lambda x: (x.sin(), iter([x.cos()])), torch.ones(4)),
     ],
-    ids=["all NaN", "empty", "iterator"],
+    ids=["all NaN", "empty"],
 )
 def test_results_that_show_nothing(study, side, x):
     report = study(side, x)

@@ -1,7 +1,10 @@
 """A sweep passes only if every cell ran, and says what its cells left out."""
 
 import copy
+import functools
+import importlib
 import json
+import sys
 
 import pytest
 import torch
@@ -28,6 +31,7 @@ def test_the_one_faulty_cell_of_a_large_grid_is_found():
 AXES = {"a": range(8), "b": range(8), "flag": [True, False]}
 
 
+@pytest.mark.slow
 def test_a_sample_without_a_fault_is_no_pass(monkeypatch):
     monkeypatch.setattr(search, "SMALL_GRID", 10)
     sampled = sweep(lambda a, b, flag: cases.pair(False), AXES, max_cells=100)
@@ -54,7 +58,7 @@ def test_the_scope_of_the_cells_joins_the_first_line(tmp_path):
         assert "In 1 of them: Forward only" in str(result).splitlines()[0]
 
 
-def test_a_resume_file_whose_cells_have_no_scope(tmp_path):
+def test_a_resume_file_with_only_the_first_fields_of_format_1(tmp_path):
     path = tmp_path / "cells.jsonl"
     sweep(cases.unruly, {"act": ["fine"]}, resume=path)
     header, first = path.read_text().splitlines()
@@ -67,8 +71,24 @@ def test_a_resume_file_whose_cells_have_no_scope(tmp_path):
         "culprit": None,
         "notes": [],
     }
+    header = json.dumps(
+        {k: v for k, v in json.loads(header).items() if k not in ("flags", "sources")}
+    )
     path.write_text(f"{header}\n{json.dumps(cell)}\n")
     assert sweep(cases.unruly, {"act": ["fine"]}, resume=path).verdict == "rounding"
+
+
+def test_passes_are_not_resumed_for_other_code_or_other_flags(tmp_path, monkeypatch):
+    (kernel := tmp_path / "swept_kernel.py").write_text("SCALE = 2")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "swept_kernel", importlib.import_module("swept_kernel"))
+    resume = functools.partial(sweep, cases.unruly, {"act": ["ok"]}, resume=tmp_path / "cells")
+    resume()
+    with torch.autocast("cpu"), pytest.raises(closecall.Error, match="other backend flags"):
+        resume()
+    kernel.write_text("SCALE = 3")
+    with pytest.raises(closecall.Error, match=r"swept_kernel\.py was changed"):
+        resume()
 
 
 @pytest.mark.slow

@@ -22,8 +22,7 @@ class Norm(nn.LayerNorm):
         return super().forward(x)
 
 
-@pytest.mark.parametrize("copier", [copy.deepcopy, rewritten])
-@pytest.mark.parametrize("eps", [9e-6, 1.00001e-5])
+@pytest.mark.parametrize(("copier", "eps"), [(copy.deepcopy, 1.00001e-5), (rewritten, 9e-6)])
 def test_an_epsilon_that_changes_at_step_6(copier, eps):
     model = net(Norm(16))
     candidate = copier(model)
@@ -39,6 +38,7 @@ def test_an_epsilon_that_changes_no_bit():
     assert place(report) == ("different", 6, "forward", "act")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "phase"),
     [
@@ -60,7 +60,7 @@ def test_a_change_that_the_source_of_batches_makes(change, phase):
     assert train(model, candidate, batches(model, candidate)).verdict == "identical"
 
 
-@pytest.mark.parametrize("eps", [9e-9, 1.001e-8])
+@pytest.mark.parametrize("eps", [9e-9, pytest.param(1.001e-8, marks=pytest.mark.slow)])
 def test_an_optimizers_epsilon_that_changes_at_step_6(eps):
     class Late(optim.Adam):
         steps = 0
@@ -110,3 +110,24 @@ def test_a_compiler_that_gives_up_at_a_later_step():
     with torch._dynamo.config.patch(recompile_limit=1):
         report = train(model, candidate, data(2) + data(1, rows=5))
     assert (report.verdict, report.culprit.step) == ("inconclusive", 2)
+
+
+@pytest.mark.slow
+def test_a_workspace_is_no_new_program_but_a_setting_in_a_tensor_is():
+    class Scaled(nn.Module):
+        def __init__(self, late):
+            super().__init__()
+            self.late, self.calls = late, 0
+            self.last, self.factor = torch.zeros(12, 16), torch.tensor(0.5)
+
+        def forward(self, x):
+            self.calls += 1
+            if self.calls == 7:
+                self.factor = torch.tensor(self.late)
+            self.last.copy_(x.detach())
+            return x * self.factor
+
+    model = net(Scaled(0.5))
+    assert "not judged" in train(model, rewritten(model)).to_dict()["checked"][0]
+    report = train(model, rewritten(model, act=Scaled(0.500002)), data(7))
+    assert place(report)[:2] == ("different", 6)

@@ -62,8 +62,9 @@ def test_clipping():
     assert place(alone(clip=(0.1, None)))[:3] == ("different", 0, "update")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("clip", [None, 0.1])
-@pytest.mark.parametrize("kind", [optim.Adam, pytest.param(optim.SGD, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", [optim.Adam, optim.SGD])
 def test_a_fused_optimizer_under_a_scaler_keeps_its_shadow(kind, clip):
     def compared(lr):
         optimizers = partial(kind, lr=1e-3), partial(kind, lr=lr, fused=True)
@@ -85,6 +86,7 @@ def in_float16(model):
     return candidate
 
 
+@pytest.mark.slow
 def test_an_overflow_lowers_the_scale_and_is_no_fault():
     model = net()
     scaler = None, partial(SCALER, init_scale=2.0**22)

@@ -1,5 +1,6 @@
 """A run as a list of op calls with their real operands, so that any part can be run again."""
 
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,7 +27,7 @@ class Ref:
 
 
 @dataclass(frozen=True)
-class Step:
+class TapeStep:
     op: Op
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
@@ -39,6 +40,14 @@ class Step:
 
     def operands(self) -> list[int]:
         return list(_refs([self.args, list(self.kwargs.values())]))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An op cannot be pickled, so it goes by its name."""
+        return _unpickled, (vars(self) | {"op": str(self.op)},)
+
+
+def _unpickled(fields: dict[str, Any]) -> TapeStep:
+    return TapeStep(**fields | {"op": operator.attrgetter(fields["op"])(torch.ops)})
 
 
 def _refs(value: Any) -> Iterator[int]:
@@ -59,12 +68,12 @@ class Value:
     owner: bool = False
     overwritten: bool = False
     # What made it, if that was no op: a script cannot compute it again.
-    unseen: str | None = None
+    unrecorded: str | None = None
 
 
 @dataclass
 class Tape:
-    steps: list[Step] = field(default_factory=list)
+    steps: list[TapeStep] = field(default_factory=list)
     values: list[Value] = field(default_factory=list)
     # A float went to Python, so a later step may hold it as a constant.
     reads: bool = False
@@ -92,26 +101,26 @@ class Recorder(TorchDispatchMode):
         self.tape = Tape()
         self._places = Places(module_names)
         self._memory: dict[UntypedStorage, _Memory] = {}
-        self._unseen: str | None = None
+        self._unrecorded: str | None = None
         for name, tensor in named.items():
             if private.has_storage(tensor) and tensor.untyped_storage() not in self._memory:
                 self.tape.values[self._add(tensor, None)].name = name
 
     def escaped(self, tensor: Tensor, label: str) -> None:
-        self._unseen, self.tape.reads = label, True
+        self._unrecorded, self.tape.reads = label, True
 
     def launched(self, label: str, operands: list[Tensor], run: Callable[[], Any]) -> Any:
-        self._unseen = label
+        self._unrecorded = label
         return run()
 
     def replayed(self, label: str) -> None:
-        self._unseen = label
+        self._unrecorded = label
 
     def value_of(self, tensor: Tensor) -> int:
         memory, values = self._memory.get(tensor.untyped_storage()), self.tape.values
         if memory is None or (memory.writer is None and _geometry(tensor) not in memory.views):
             index = self._add(tensor, None)
-            values[index].unseen = self._unseen
+            values[index].unrecorded = self._unrecorded
             return index
         known = memory.views.get(_geometry(tensor))
         if known is not None and not values[known].overwritten:
@@ -121,14 +130,16 @@ class Recorder(TorchDispatchMode):
             args += (list(tensor.shape), list(tensor.stride()), tensor.storage_offset())
         op = aten.as_strided.default if known is None else aten.alias.default
         index = self._add(tensor, len(self.tape.steps))
-        self.tape.steps.append(Step(op, args, {}, (index,), Place("forward"), after=memory.writer))
+        self.tape.steps.append(
+            TapeStep(op, args, {}, (index,), Place("forward"), after=memory.writer)
+        )
         return index
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         tensors = list(tensors_in([args, list(kwargs.values())]))
         if not isinstance(func, Op) or not all(map(private.has_storage, tensors)):
-            self._unseen = func.name()
+            self._unrecorded = func.name()
             return func(*args, **kwargs)
         call, place = Call(func, args, kwargs), self._places.here(0)[0]
         refs = map_tensors(lambda t: Ref(self.value_of(t)), (args, list(kwargs.values())))
@@ -136,7 +147,7 @@ class Recorder(TorchDispatchMode):
         self.tape.reads |= isinstance(returned, float | complex)
         results = list(tensors_in(returned))
         if not all(map(private.has_storage, results)):
-            self._unseen = func.name()
+            self._unrecorded = func.name()
             return returned
         index, written = len(self.tape.steps), [] if call.plan.view else call.written()
         if call.plan.family in families.RESIZES:
@@ -152,7 +163,7 @@ class Recorder(TorchDispatchMode):
         elif outputs or written:
             keywords = dict(zip(kwargs, refs[1], strict=True))
             self.tape.steps.append(
-                Step(_out_of_place(call), refs[0], keywords, outputs, place, _slots(returned))
+                TapeStep(_out_of_place(call), refs[0], keywords, outputs, place, _slots(returned))
             )
         return returned
 

@@ -1,9 +1,10 @@
 """Cutting a failing pair down to a script for a bug report."""
 
+import contextlib
 import itertools
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from closecall.align.names import Names
@@ -11,13 +12,14 @@ from closecall.backends.trial import Trial
 from closecall.comparison.arguments import make_job, make_options
 from closecall.host.progress import Progress
 from closecall.report.report import Report
-from closecall.shrinking.bench import Bench, Outcome
-from closecall.shrinking.pairs import is_at
+from closecall.shrinking.guesses import is_at
 from closecall.shrinking.program import Unshrinkable
 from closecall.shrinking.reproducer import Reproducer
+from closecall.shrinking.running import Outcome
 from closecall.shrinking.script import Script, write_script
 from closecall.shrinking.sizes import smaller
 from closecall.shrinking.starts import Start, starts
+from closecall.shrinking.trials import Trials
 from closecall.shrinking.values import plainer
 from closecall.types.errors import Error, SideError
 from closecall.types.finding import Finding, Verdict
@@ -25,6 +27,7 @@ from closecall.types.wording import count, size
 
 # Each can cost a fresh process; when this many have not reproduced, the next will not either.
 _STARTS_TRIED = 4
+_FAULTS = (Verdict.IMPRECISE, Verdict.DIFFERENT)
 
 
 def shrink(
@@ -46,7 +49,8 @@ def shrink(
         closecall.shrink(model, ported_model, (x,)).save("bug.py")
 
     The arguments are those of `compare`. `budget` is the seconds spent on making the script
-    smaller; the first comparison and the check in a fresh process come on top.
+    smaller; the first comparison and the check in a fresh process come on top. Smaller sizes are
+    tried in a worker process, where a kernel that crashes or hangs on them does no harm.
     """
     if (
         isinstance(budget, bool)
@@ -65,8 +69,8 @@ def shrink(
             "Give arguments on which compare() fails."
         )
     try:
-        with Progress() as progress:
-            script, lines = _search(trial, finding, Bench(budget, progress))
+        with Progress() as progress, contextlib.ExitStack() as stack:
+            script, lines = _search(trial, finding, Trials(budget, progress, stack))
     except Unshrinkable as reason:
         return Reproducer(Report(finding), None, [f"{reason}."])
     except SideError as error:
@@ -74,7 +78,7 @@ def shrink(
     return Reproducer(Report(finding), script, lines)
 
 
-def _search(trial: Trial, finding: Finding, bench: Bench) -> tuple[Script, list[str]]:
+def _search(trial: Trial, finding: Finding, trials: Trials) -> tuple[Script, list[str]]:
     if finding.verdict is Verdict.INCONCLUSIVE:
         raise Unshrinkable("the verdict is inconclusive, so there is no known fault to keep")
     if finding.culprit and finding.culprit.phase == "state":
@@ -86,44 +90,51 @@ def _search(trial: Trial, finding: Finding, bench: Bench) -> tuple[Script, list[
         "run again, the recorded ops do not show the fault well above their rounding; it may "
         "lie in a backend flag, in Python's own arithmetic, or in the shape or type of a result"
     )
-    for start in itertools.islice(starts(trial, finding, bench), _STARTS_TRIED):
-        sized = smaller(start.outcome, bench)
-        forms = {id(form): form for form in (plainer(sized, bench), sized, start.outcome)}
+    for start in itertools.islice(starts(trial, finding, trials), _STARTS_TRIED):
+        sized = smaller(start.outcome, trials)
+        forms = {id(form): form for form in (plainer(sized, trials), sized, start.outcome)}
         for outcome in forms.values():
-            piece = outcome.piece
-            if piece.runner is None and (verdict := bench.verdict(piece)) is not finding.verdict:
+            verdict = trials.verdict(outcome.snippet)
+            # A compiler's or a runtime's fault has no exact values, so its size decides its name.
+            same = _FAULTS if outcome.snippet.runner else (finding.verdict,)
+            if verdict not in same:
                 reason = f"the ops that were cut out are judged {verdict}, not {finding.verdict}"
                 continue
             notes = _notes(outcome, finding)
             script = write_script(outcome, finding, notes)
-            bench.progress.say("running the script in a fresh process")
+            trials.progress.say("running the script in a fresh process")
             if (problem := script.problem()) is None:
-                late = (
-                    ["the budget ran out, so a smaller script may exist"] if bench.ran_out else []
-                )
-                return script, _summary(script, outcome, start, [*notes, *late])
+                return script, _summary(script, outcome, start, [*notes, *_on_search(trials)])
             reason = f"a script was made, but in a fresh process {problem}"
-    raise Unshrinkable(reason)
+    raise Unshrinkable("; ".join((reason, *_on_search(trials))))
+
+
+def _on_search(trials: Trials) -> Iterator[str]:
+    if trials.ran_out:
+        yield "the budget ran out, so a longer search may do better"
+    if trials.lost:
+        yield f"{count(trials.lost, 'trial')} crashed or hung"
 
 
 def _notes(outcome: Outcome, finding: Finding) -> list[str]:
-    piece, notes = outcome.piece, []
-    steps = (step for program in piece.programs for step in program.steps)
+    snippet, notes = outcome.snippet, []
+    steps = (step for program in snippet.programs for step in program.steps)
     if not any(is_at(step, finding.culprit) for step in steps):
         notes.append("these ops are not at the place that the report names")
-    if piece.runner and piece.runner.kind == "onnx":
+    if snippet.runner and snippet.runner.kind == "onnx":
         notes.append("the script exports the ops afresh and does not read the ONNX file")
     return notes
 
 
 def _summary(script: Script, outcome: Outcome, start: Start, notes: list[str]) -> list[str]:
-    piece, lines = outcome.piece, count(script.lines, "line")
+    snippet, lines = outcome.snippet, count(script.lines, "line")
     where = f", in a file of {len(script.data):,} bytes" if script.data else ""
-    arithmetic = "in float64" if piece.wide else f"where rounding is {size(outcome.noise)}"
+    at_first = count(start.outcome.snippet.elements, "element")
+    arithmetic = "in float64" if snippet.wide else f"where rounding is {size(outcome.noise)}"
     return [
         f"a script of {lines} fails at its assertion in a fresh process.",
-        f"Ops     {piece.ops:,} of {start.ops:,}",
-        f"Inputs  {piece.elements:,} of {count(start.outcome.piece.elements, 'element')}{where}",
+        f"Ops     {snippet.ops:,} of {start.ops:,}",
+        f"Inputs  {snippet.elements:,} of {at_first}{where}",
         f"Gap     {size(outcome.gap)} {arithmetic}",
         *(f"Note    {note}" for note in notes),
     ]

@@ -12,7 +12,7 @@ from torch import Tensor
 from closecall.shadow import families, rules
 from closecall.shadow.call import Call, plan_for, tensors_in, wide_dtype, widen
 from closecall.shadow.draws import draws
-from closecall.shadow.tape import Ref, Step, Tape
+from closecall.shadow.tape import Ref, Tape, TapeStep
 from closecall.types.precision import is_float
 
 _VIEWS_THAT_MAY_IDLE = frozenset({"alias", "detach", "lift_fresh", "view", "expand", "slice"})
@@ -27,7 +27,7 @@ class Unshrinkable(Exception):
 class Program:
     # Value -> the name of the input that it is.
     inputs: Mapping[int, str]
-    steps: tuple[Step, ...]
+    steps: tuple[TapeStep, ...]
     result: int
 
     @property
@@ -59,7 +59,7 @@ def cone(tape: Tape, end: int, stops: Callable[[int], bool]) -> tuple[list[int],
     return sorted(steps), sorted(leaves.keys() - made)
 
 
-def mapped(step: Step, change: Callable[[Any], Any]) -> Step:
+def mapped(step: TapeStep, change: Callable[[Any], Any]) -> TapeStep:
     """With every argument changed, those inside lists too."""
 
     def visit(value: Any) -> Any:
@@ -69,7 +69,7 @@ def mapped(step: Step, change: Callable[[Any], Any]) -> Step:
     return dataclasses.replace(step, args=tuple(visit(step.args)), kwargs=kwargs)
 
 
-def widened(step: Step) -> Step:
+def widened(step: TapeStep) -> TapeStep:
     def change(value: Any) -> Any:
         is_real = isinstance(value, torch.dtype) and (value.is_floating_point or value.is_complex)
         return wide_dtype(value) if is_real else value
@@ -77,22 +77,22 @@ def widened(step: Step) -> Step:
     return mapped(step, change)
 
 
-def bound(step: Step, values: Mapping[int, Tensor]) -> Call:
+def bound(step: TapeStep, values: Mapping[int, Tensor]) -> Call:
     filled = mapped(step, lambda item: values[item.value] if isinstance(item, Ref) else item)
     op = torch.ops.aten.reshape.default if reshapes(step) else step.op
     return Call(op, filled.args, dict(filled.kwargs))
 
 
-def reshapes(step: Step) -> bool:
+def reshapes(step: TapeStep) -> bool:
     """These run as `reshape`, which does not mind the strides that a cut or a resize leaves."""
     return step.op in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 
 
-def is_random(step: Step) -> bool:
+def is_random(step: TapeStep) -> bool:
     return draws(Call(step.op, step.args, dict(step.kwargs)))
 
 
-def advance(step: Step, values: dict[int, Tensor]) -> None:
+def advance(step: TapeStep, values: dict[int, Tensor]) -> None:
     call = bound(step, values)
     returned = call.run()
     results = (
@@ -130,7 +130,7 @@ def replay(
     return seen
 
 
-def _advance_by_rule(tape: Tape, step: Step, values: dict[int, Tensor]) -> None:
+def _advance_by_rule(tape: Tape, step: TapeStep, values: dict[int, Tensor]) -> None:
     """For a kernel with no float64 form. Where no rule stands in, its rounding must do."""
     narrow = {v: values[v].to(tape.values[v].real.dtype) for v in step.operands()}
     call, wide = bound(step, narrow), bound(widened(step), values)

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from closecall.shadow.call import plan_for
 from closecall.shadow.tape import Tape
-from closecall.shrinking.pairs import is_at
-from closecall.shrinking.piece import Piece, Runner, input_name
+from closecall.shrinking.guesses import is_at
 from closecall.shrinking.program import Program, cone
+from closecall.shrinking.snippet import Runner, Snippet, input_name
 from closecall.types.finding import Culprit
 from closecall.types.precision import is_float
 
@@ -18,7 +18,7 @@ from closecall.types.precision import is_float
 _NEIGHBOURS = 6
 
 
-def regions(tape: Tape, end: int, culprit: Culprit | None, runner: Runner) -> Iterator[Piece]:
+def regions(tape: Tape, end: int, culprit: Culprit | None, runner: Runner) -> Iterator[Snippet]:
     """The culprit op, its module, their neighbourhood, and at last all that leads to `end`."""
     everything = cone(tape, end, lambda _: False)[0]
     there = [index for index in everything if is_at(tape.steps[index], culprit)]
@@ -31,11 +31,11 @@ def regions(tape: Tape, end: int, culprit: Culprit | None, runner: Runner) -> It
     spans += [everything] if runner.kind == "compile" else []
     backward = culprit is not None and culprit.phase == "backward"
     for span in dict.fromkeys(map(tuple, spans)):
-        if piece := _piece(tape, set(span), runner):
-            yield from _differentiated(piece, tape) if backward else [piece]
+        if snippet := _snippet(tape, set(span), runner):
+            yield from _differentiated(snippet, tape) if backward else [snippet]
 
 
-def _piece(tape: Tape, span: set[int], runner: Runner) -> Piece | None:
+def _snippet(tape: Tape, span: set[int], runner: Runner) -> Snippet | None:
     outputs = [value for index in sorted(span) for value in tape.steps[index].outputs[:1]]
     if not outputs:
         return None
@@ -46,18 +46,18 @@ def _piece(tape: Tape, span: set[int], runner: Runner) -> Piece | None:
         names[leaf] = input_name(tape.values[leaf].name, inputs)
         inputs[names[leaf]] = tape.values[leaf].real.clone()
     program = Program(names, tuple(tape.steps[index] for index in steps), outputs[-1])
-    return Piece(inputs=inputs, programs=(program,), runner=runner)
+    return Snippet(inputs=inputs, programs=(program,), runner=runner)
 
 
-def _differentiated(piece: Piece, tape: Tape) -> Iterator[Piece]:
-    output = tape.values[piece.programs[0].result].real
-    if not is_float(output) or piece.runner is None:
+def _differentiated(snippet: Snippet, tape: Tape) -> Iterator[Snippet]:
+    output = tape.values[snippet.programs[0].result].real
+    if not is_float(output) or snippet.runner is None:
         return
-    name = input_name("cotangent", piece.inputs)
+    name = input_name("cotangent", snippet.inputs)
     draw = torch.randint(
         1, 10, output.shape, generator=torch.Generator().manual_seed(0), device="cpu"
     )
-    for leaf, tensor in piece.inputs.items():
+    for leaf, tensor in snippet.inputs.items():
         if is_float(tensor):
-            runner = dataclasses.replace(piece.runner, gradient=(leaf, name))
-            yield dataclasses.replace(piece.with_inputs({name: draw.to(output)}), runner=runner)
+            runner = dataclasses.replace(snippet.runner, gradient=(leaf, name))
+            yield dataclasses.replace(snippet.with_inputs({name: draw.to(output)}), runner=runner)

@@ -13,8 +13,9 @@ from pathlib import Path
 import torch
 
 from closecall.host.atomic import write_atomically
-from closecall.shrinking import data, gaps, kernels, source
-from closecall.shrinking.bench import Outcome
+from closecall.shrinking import assertion, data, kernels, source
+from closecall.shrinking.running import Outcome
+from closecall.shrinking.trials import SECONDS_TO_RUN
 from closecall.types.finding import Finding
 from closecall.types.wording import printable, size
 
@@ -23,8 +24,6 @@ _INLINE_CHARACTERS = 1000
 _ONE_SCREEN = 40
 # A cause can list many ops. The script's own show the same.
 _CAUSE_SHOWN = 130
-# Inductor's first compile in a process can take minutes on a busy machine.
-_SECONDS_TO_RUN = 300
 # The script exits with this only if its last line is what failed.
 _FAILED_AT_THE_END = 73
 _CHECK = f"""
@@ -71,11 +70,11 @@ class Script:
                     capture_output=True,
                     text=True,
                     errors="replace",
-                    timeout=_SECONDS_TO_RUN,
+                    timeout=SECONDS_TO_RUN,
                     check=False,
                 )
             except subprocess.TimeoutExpired:
-                return f"it ran for over {_SECONDS_TO_RUN} s"
+                return f"it ran for over {SECONDS_TO_RUN} s"
         if done.returncode == _FAILED_AT_THE_END:
             return None
         last_words = done.stderr.strip().splitlines()[-1:] or [f"exit code {done.returncode}"]
@@ -89,41 +88,43 @@ def write_script(outcome: Outcome, finding: Finding, notes: list[str]) -> Script
 
 
 def _script(outcome: Outcome, finding: Finding, notes: list[str], room: int) -> Script:
-    piece = outcome.piece
-    default = torch.float64 if piece.wide else torch.float32
-    inputs, stored = data.spelled(piece.tensors(), default, room)
-    imports = ["from functools import partial"] if piece.runner and piece.runner.gradient else []
+    snippet = outcome.snippet
+    default = torch.float64 if snippet.wide else torch.float32
+    inputs, stored = data.spelled(snippet.tensors(), default, room)
+    imports = (
+        ["from functools import partial"] if snippet.runner and snippet.runner.gradient else []
+    )
     imports += ["from pathlib import Path"] if stored else []
     setup = ["aten = torch.ops.aten"]
-    if piece.wide:
+    if snippet.wide:
         setup.append("torch.set_default_dtype(torch.float64)  # so that rounding cannot be why")
-    ops = (step.op for program in piece.programs for step in program.steps)
+    ops = (step.op for program in snippet.programs for step in program.steps)
     rtol = float(f"{outcome.tolerance:.1g}")
-    atol = float(f"{rtol * gaps.typical(outcome.expected, outcome.actual):.1g}")
+    atol = float(f"{rtol * assertion.typical(outcome.expected, outcome.actual):.1g}")
     options = f"rtol={rtol}, atol={atol}"
     options += ", equal_nan=True" if bool(outcome.expected.isnan().any()) else ""
     options += ", check_dtype=False" if outcome.expected.dtype != outcome.actual.dtype else ""
     options += ", check_device=False" if outcome.expected.device != outcome.actual.device else ""
-    assertion = f"torch.testing.assert_close(actual, expected, {options})"
+    last_line = f"torch.testing.assert_close(actual, expected, {options})"
     top = [_header(outcome, finding, notes), "\n".join(imports), "import torch", "\n".join(setup)]
     blocks = [
         "\n\n".join(filter(None, top)),
-        kernels.registrations(ops, compiled=piece.runner is not None),
-        source.definitions(piece),
-        "\n".join(filter(None, (inputs, source.calls(piece), assertion))),
+        kernels.registrations(ops, compiled=snippet.runner is not None),
+        source.definitions(snippet),
+        "\n".join(filter(None, (inputs, source.calls(snippet), last_line))),
     ]
     return Script("\n\n\n".join(filter(None, blocks)) + "\n", stored)
 
 
 def _header(outcome: Outcome, finding: Finding, notes: list[str]) -> str:
-    culprit, runner = finding.culprit, outcome.piece.runner
+    culprit, runner = finding.culprit, outcome.snippet.runner
     place = culprit and (culprit.module or culprit.tensor or culprit.function)
     where = f" in {place}" if place else ""
     where += f" ({culprit.phase})" if culprit and culprit.phase else ""
     versions = [f"torch {torch.__version__}", f"Python {platform.python_version()}"]
     if runner and runner.kind == "onnx":
         versions[1:1] = [f"{p} {_version(p)}" for p in ("onnx", "onnxscript", "onnxruntime")]
-    noise = "" if outcome.piece.wide else f", rounding about {size(outcome.noise)}"
+    noise = "" if outcome.snippet.wide else f", rounding about {size(outcome.noise)}"
     cause = textwrap.shorten(finding.cause or "", _CAUSE_SHOWN, placeholder="..")
     sentences = [
         f"closecall: {finding.verdict}{where}" + (f": {cause}." if cause else "."),

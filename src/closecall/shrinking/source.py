@@ -1,4 +1,4 @@
-"""A piece as Python. The search runs this very text, so what it tested is what gets written."""
+"""A snippet as Python. The search runs this very text, so what it tested is what gets written."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from closecall.shadow import private
-from closecall.shadow.tape import Ref, Step
-from closecall.shrinking.piece import Piece, Runner
+from closecall.shadow.tape import Ref, TapeStep
 from closecall.shrinking.program import Program, Unshrinkable, is_random, reshapes
+from closecall.shrinking.snippet import Runner, Snippet
 from closecall.types.roles import ROLES
 from closecall.types.wording import printable
 
@@ -17,24 +17,24 @@ WIDTH = 100
 _GOES_WITHOUT_SAYING = {"layout": torch.strided, "pin_memory": False, "device": torch.device("cpu")}
 
 
-def definitions(piece: Piece) -> str:
+def definitions(snippet: Snippet) -> str:
     """Defines `reference` and `candidate`."""
-    if piece.runner is None:
+    if snippet.runner is None:
         return "\n\n\n".join(
-            _function(role, piece.programs[side], piece.parameters(side))
+            _function(role, snippet.programs[side], snippet.parameters(side))
             for side, role in enumerate(ROLES)
         )
-    return _with_runner(piece.runner, piece.programs[0], list(piece.inputs))
+    return _with_runner(snippet.runner, snippet.programs[0], list(snippet.inputs))
 
 
-def calls(piece: Piece) -> str:
+def calls(snippet: Snippet) -> str:
     """Sets `expected` and `actual`."""
-    steps = [step for program in piece.programs for step in program.steps]
-    copies = any(program.writes for program in piece.programs)
+    steps = [step for program in snippet.programs for step in program.steps]
+    copies = any(program.writes for program in snippet.programs)
     seed = "torch.manual_seed(0)\n" if any(map(is_random, steps)) else ""
     lines = []
     for side, result in enumerate(("expected", "actual")):
-        given = [f"{name}.clone()" if copies else name for name in piece.parameters(side)]
+        given = [f"{name}.clone()" if copies else name for name in snippet.parameters(side)]
         lines.append(seed + call(f"{result} = {ROLES[side]}", given))
     return "\n".join(lines)
 
@@ -103,7 +103,7 @@ def _function(name: str, program: Program, parameters: list[str]) -> str:
     return "\n".join([*lines, f"    return {names[program.result]}"])
 
 
-def _spelled(step: Step) -> str:
+def _spelled(step: TapeStep) -> str:
     if reshapes(step):
         return "aten.reshape"
     schema = private.schema(step.op)

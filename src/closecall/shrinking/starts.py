@@ -1,4 +1,4 @@
-"""From a failing pair to the pieces that shrinking starts from, best first."""
+"""From a failing pair to the snippets that shrinking starts from, best first."""
 
 import contextlib
 from collections.abc import Iterator
@@ -12,16 +12,18 @@ from closecall.backends.jax.arguments import with_tensors
 from closecall.backends.onnx import as_onnx_file
 from closecall.backends.torch.side import TorchSide
 from closecall.backends.trial import Trial
+from closecall.judge.accuracy import IMPRECISE
 from closecall.shadow.escapes import uncompiled
-from closecall.shrinking import gaps
-from closecall.shrinking.bench import ABOVE_NOISE, FLOAT64_NOISE, Bench, Outcome, arithmetic
+from closecall.shrinking import assertion
+from closecall.shrinking.assembly import assemble
 from closecall.shrinking.cutting import cuts
-from closecall.shrinking.joining import join
-from closecall.shrinking.piece import Runner
 from closecall.shrinking.program import Unshrinkable, cone, is_random, replay
 from closecall.shrinking.regions import regions
+from closecall.shrinking.replays import run_again
+from closecall.shrinking.running import FLOAT64_NOISE, Outcome, arithmetic
+from closecall.shrinking.snippet import Runner
 from closecall.shrinking.taping import Taped, TapedSide
-from closecall.shrinking.twins import run_again
+from closecall.shrinking.trials import Trials
 from closecall.types.bits import same_bits
 from closecall.types.errors import Error
 from closecall.types.finding import Finding, Verdict
@@ -40,14 +42,14 @@ class Start(NamedTuple):
     ops: int
 
 
-def starts(trial: Trial, finding: Finding, bench: Bench) -> Iterator[Start]:
+def starts(trial: Trial, finding: Finding, trials: Trials) -> Iterator[Start]:
     files = [as_onnx_file(side) is not None for side in trial.given]
     if all(files):
         raise Unshrinkable("both sides are ONNX files, and a script is cut from torch code")
     if any(files):
-        yield from _for_runner(trial, files.index(False), Runner("onnx"), finding, bench)
+        yield from _for_runner(trial, files.index(False), Runner("onnx"), finding, trials)
     elif compiled := _compiled_side(trial):
-        yield from _for_runner(trial, *compiled, finding, bench)
+        yield from _for_runner(trial, *compiled, finding, trials)
     else:
         for warm in (False, True):
             reference = _taped(trial, 0, RunRequest(backward=_backward(finding), warm=warm))
@@ -57,7 +59,7 @@ def starts(trial: Trial, finding: Finding, bench: Bench) -> Iterator[Start]:
             for ends in _wrong_results(reference, candidate, finding)[:_RESULTS_TRIED]:
                 for role, side, end in zip(ROLES, (reference, candidate), ends, strict=True):
                     _require_repeatable(role, side, end)
-                yield from _between(reference, candidate, ends, finding, bench)
+                yield from _between(reference, candidate, ends, finding, trials)
             if not (reference.trace.remembers or candidate.trace.remembers):
                 break
 
@@ -78,7 +80,7 @@ def _callable(trial: Trial, index: int) -> Any:
         or jax.try_open(role, side, trial.job, contextlib.ExitStack())
     ):
         raise Unshrinkable(
-            f"the {role} runs in another process or runtime, out of the tape's reach"
+            f"the {role} runs in another process or runtime, where its ops cannot be recorded"
         )
     return side
 
@@ -97,9 +99,12 @@ def _wrong_results(reference: Taped, candidate: Taped, finding: Finding) -> list
     wrong.sort(key=lambda key: key.kind is Kind.GRADIENT)
     found = []
     for key in dict.fromkeys(wrong):
-        ours, theirs = _result(reference, candidate, key), _result(candidate, reference, key)
-        if ours is not None and theirs is not None:
-            found.append((ours, theirs))
+        in_reference, in_candidate = (
+            _result(reference, candidate, key),
+            _result(candidate, reference, key),
+        )
+        if in_reference is not None and in_candidate is not None:
+            found.append((in_reference, in_candidate))
     if not finding.tensors:
         found = [
             (v, candidate.results[k])
@@ -132,7 +137,7 @@ def _require_repeatable(role: str, side: Taped, end: int) -> None:
     real = next(side.trace.results[key].real for key, v in side.results.items() if v == end)
     with contextlib.suppress(RuntimeError, IndexError), arithmetic(wide=False):
         again = replay(tape, steps, {v: tape.values[v].real for v in leaves}, wide=False)[end]
-        if gaps.gap(real, again) <= ABOVE_NOISE * precision_of(real.dtype).roundoff:
+        if assertion.gap(real, again) <= IMPRECISE * precision_of(real.dtype).roundoff:
             return
     raise Unshrinkable(
         f"the {role}'s ops give another result when they run again, so it depends on something "
@@ -141,11 +146,11 @@ def _require_repeatable(role: str, side: Taped, end: int) -> None:
 
 
 def _between(
-    reference: Taped, candidate: Taped, ends: tuple[int, int], finding: Finding, bench: Bench
+    reference: Taped, candidate: Taped, ends: tuple[int, int], finding: Finding, trials: Trials
 ) -> Iterator[Start]:
     tapes = reference.tape, candidate.tape
     for wide in (True, False) if finding.verdict is Verdict.DIFFERENT else (False,):
-        bench.progress.say("running both sides' ops again")
+        trials.progress.say("running both sides' ops again")
         try:
             with arithmetic(wide=wide):
                 sides = run_again(tapes, ends, wide=wide)
@@ -153,21 +158,23 @@ def _between(
             continue
         results = [side.values[side.end] for side in sides]
         noise = FLOAT64_NOISE if wide else precision_of(results[0].dtype).roundoff
-        if results[0].shape != results[1].shape or gaps.gap(*results) <= ABOVE_NOISE * noise:
+        if results[0].shape != results[1].shape or assertion.gap(*results) <= IMPRECISE * noise:
             continue
-        for joint, pair in cuts(sides, finding.culprit, noise, bench):
-            exact = bench.run(join(joint, pair, wide=True)) if wide else None
-            real = bench.run(join(joint, pair, wide=False))
+        for shared, pair in cuts(sides, finding.culprit, noise, trials):
+            exact = trials.start(assemble(shared, pair, wide=True)) if wide else None
+            real = trials.start(assemble(shared, pair, wide=False))
             # The user's own dtype reads best, where its rounding leaves the gap as it is.
             if exact and exact.fails and not (real and real.fails and _agree(real, exact)):
                 real = exact
-            if real and real.fails and real.piece.ops and (exact is None or exact.fails):
+            if real and real.fails and real.snippet.ops and (exact is None or exact.fails):
                 yield Start(real, sum(len(side.steps) for side in sides))
 
 
 def _agree(real: Outcome, exact: Outcome) -> bool:
-    apart = max(gaps.gap(exact.expected, real.expected), gaps.gap(exact.actual, real.actual))
-    return apart * ABOVE_NOISE < real.tolerance
+    apart = max(
+        assertion.gap(exact.expected, real.expected), assertion.gap(exact.actual, real.actual)
+    )
+    return apart * IMPRECISE < real.tolerance
 
 
 def _compiled_side(trial: Trial) -> tuple[int, Runner] | None:
@@ -201,17 +208,17 @@ def _compiled_side(trial: Trial) -> tuple[int, Runner] | None:
 
 
 def _for_runner(
-    trial: Trial, index: int, runner: Runner, finding: Finding, bench: Bench
+    trial: Trial, index: int, runner: Runner, finding: Finding, trials: Trials
 ) -> Iterator[Start]:
     taped = _taped(trial, index, RunRequest(backward=False))
     wrong = {(t.kind, t.name) for t in finding.tensors if not t.verdict.safe}
     keys = sorted(taped.results, key=lambda key: key not in wrong)
     for end in (taped.results[key] for key in keys[:_RESULTS_TRIED]):
-        for piece in regions(taped.tape, end, finding.culprit, runner):
-            outcome = bench.run(piece)
+        for snippet in regions(taped.tape, end, finding.culprit, runner):
+            outcome = trials.start(snippet)
             if outcome and outcome.fails:
                 yield Start(outcome, len(cone(taped.tape, end, lambda _: False)[0]))
-            elif not bench.has_time():
+            elif not trials.has_time():
                 return
     tool = "compiled" if runner.kind == "compile" else "exported"
     raise Unshrinkable(f"the program's ops do not show the fault when they are {tool} afresh")

@@ -5,23 +5,24 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from closecall.shrinking import gaps
-from closecall.shrinking.bench import Bench, Outcome
+from closecall.shrinking import assertion
+from closecall.shrinking.running import Outcome
 from closecall.shrinking.sizes import keeps_size
+from closecall.shrinking.trials import Trials
 
 # Beyond float32's seven digits, rounding no longer makes a number easier to read.
 _MOST_DIGITS = 7
 
 
-def plainer(outcome: Outcome, bench: Bench) -> Outcome:
+def plainer(outcome: Outcome, trials: Trials) -> Outcome:
     original = outcome
-    for name, tensor in original.piece.inputs.items():
+    for name, tensor in original.snippet.inputs.items():
         if not tensor.is_floating_point():
             continue
-        for plain in _plain_forms(tensor, free=original.piece.free):
-            if not bench.has_time():
+        for plain in _plain_forms(tensor, free=original.snippet.free):
+            if not trials.has_time():
                 return outcome
-            found = bench.run(outcome.piece.with_inputs({name: plain}))
+            found = trials.vary(outcome.snippet.with_inputs({name: plain}))
             if found and found.fails and _same_fault(found, original):
                 outcome = found
                 break
@@ -29,10 +30,10 @@ def plainer(outcome: Outcome, bench: Bench) -> Outcome:
 
 
 def _same_fault(found: Outcome, original: Outcome) -> bool:
-    if original.piece.free:
+    if original.snippet.free:
         return keeps_size(found, original)
-    # Rounding breaks the ties between inputs, and that alone must not fail the assertion.
-    scale = gaps.typical(original.expected, original.actual)
+    # Rounding breaks the relations between inputs, and that alone must not fail the assertion.
+    scale = assertion.typical(original.expected, original.actual)
     now, before = (o.actual.double() - o.expected.double() for o in (found, original))
     drift = (now - before).abs() / (original.expected.abs() + scale)
     same_holes = now.isfinite().equal(before.isfinite())

@@ -1,6 +1,8 @@
 """One finding for several sides."""
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Iterator
 
 from closecall.spellings.judging import Spelling
@@ -59,16 +61,19 @@ def conclude(spellings: list[Spelling], definitions: Definitions) -> Finding:
 
 
 def _coverage(spellings: list[Spelling], worst: Spelling) -> Coverage:
-    """That of every comparison. Each line starts with the name of its candidate."""
-    coverage = Coverage(checked=worst.finding.coverage.checked)
-    for spelling in spellings[1:]:
-        own, name = spelling.finding.coverage, spelling.name
-        coverage |= Coverage(
-            scope=tuple(f"{name}: {sentence}" for sentence in own.scope),
-            skipped=tuple(f"{name}: {what}" for what in own.skipped),
-            gaps=tuple(Gap(f"{name}: {gap.what}", gap.advice) for gap in own.gaps),
-        )
-    return coverage
+    """That of every comparison. Each line starts with the candidates that it holds for."""
+    own = {spelling.name: spelling.finding.coverage for spelling in spellings[1:]}
+
+    def named(line: str | Gap) -> str:
+        return some(name for name, c in own.items() if line in (*c.scope, *c.skipped, *c.gaps))
+
+    merged = functools.reduce(operator.or_, own.values())
+    return Coverage(
+        checked=worst.finding.coverage.checked,
+        scope=tuple(f"{named(sentence)}: {sentence}" for sentence in merged.scope),
+        skipped=tuple(f"{named(what)}: {what}" for what in merged.skipped),
+        gaps=tuple(Gap(f"{named(gap)}: {gap.what}", gap.advice) for gap in merged.gaps),
+    )
 
 
 def _groups(spellings: list[Spelling]) -> list[list[Spelling]]:

@@ -77,8 +77,10 @@ def conclude(outcomes: list[Outcome], skipped: list[str], notes: list[str]) -> F
         notes += outcomes[-1].check.behaviour.notes if outcomes[-1].check.behaviour else ()
     elif earlier := [i for i, found, _ in _judged(outcomes) if i < index and _is_fault(found)]:
         notes.append(f"before that, stage {outcomes[earlier[0]].name!r} already loses digits")
-    elif not in_place and (unseen := _unchecked_before(outcomes, index)):
-        notes.append(f"the result of {some(unseen)} could not be checked, and may hold the fault")
+    elif not in_place and (unchecked := _unchecked_before(outcomes, index)):
+        notes.append(
+            f"the result of {some(unchecked)} could not be checked, and may hold the fault"
+        )
     notes += [o.error for o in outcomes if o.error]
     limits = [f.detection_limit for o in outcomes if (f := o.check.finding) and f.detection_limit]
     rounding = finding.verdict is Verdict.ROUNDING

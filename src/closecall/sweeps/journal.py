@@ -17,11 +17,13 @@ from typing import IO, Any
 import torch
 
 from closecall.host.atomic import write_atomically
+from closecall.host.flags import PLACEMENT, changed_flags
 from closecall.sweeps.conditions.axes import Spot
 from closecall.sweeps.conditions.outcomes import HUNG, LABELS, Outcome
 from closecall.sweeps.payload import Setup
 from closecall.types.errors import Error
 from closecall.types.finding import Culprit
+from closecall.workers.packing import own_modules
 
 # Raised when a line changes its meaning.
 FORMAT = 1
@@ -109,6 +111,9 @@ def _header(setup: Setup) -> dict[str, Any]:
         "axes": sorted(axis.name for axis in grid.axes),
         "reference": {name: repr(value) for name, value in grid.first.items()},
         "torch": str(torch.__version__),
+        "flags": {n: repr(value) for n, value in changed_flags().items() if n not in PLACEMENT},
+        # The main script is left out, so that its axes can be given more values.
+        "sources": {file: _digest(file) for n, file in own_modules().items() if n != "__main__"},
     }
 
 
@@ -127,6 +132,19 @@ def _check(line: bytes, header: dict[str, Any], path: Path) -> None:
     ):
         if found.get(field) != header[field]:
             raise Error(f"{path} {problem}. {_AFRESH}")
+    # A file of format 1 need not have these two fields.
+    if found.get("flags", header["flags"]) != header["flags"]:
+        raise Error(f"{path} was written under other backend flags. {_AFRESH}")
+    sources = found.get("sources")
+    for file, digest in sources.items() if isinstance(sources, dict) else ():
+        if header["sources"].get(file, digest) != digest:
+            raise Error(f"{path} was written before {file} was changed. {_AFRESH}")
+
+
+def _digest(file: str) -> str | None:
+    with contextlib.suppress(OSError):
+        return hashlib.sha256(Path(file).read_bytes()).hexdigest()
+    return None
 
 
 def _fingerprint(case: Callable[..., Any]) -> str:

@@ -53,6 +53,8 @@ class Pass(NamedTuple):
     scale: float
     # It called compiled code, and that ran uncompiled.
     fell_back: bool
+    # Tensors in plain attributes that it wrote to, such as a workspace or a hidden state.
+    written: frozenset[str]
 
 
 class Model:
@@ -176,6 +178,7 @@ class Model:
         start.snapshot.clear_gradients()
         batch = copy_of(step.batch)
         inputs, before = tensors_of(batch), self.holdings.state()
+        attributes = self.holdings.attribute_tensors()
         with user_code(f"The {self.role}", step.seed), noticing_compiled_code() as compiler:
             loss = self._forward_backward(batch, scale)
         leaves = {n: t for n, t in (inputs | dict(before.tensors)).items() if t.requires_grad}
@@ -192,7 +195,13 @@ class Model:
             backward=loss.requires_grad,
         )
         start.snapshot.clear_gradients()
-        return Pass(start, trace, gradients, scale, compiler.entered and not compiler.ran_a_graph)
+        written = frozenset(
+            name
+            for name, tensor in self.holdings.attribute_tensors().items()
+            if name in attributes and start.snapshot.changed(tensor, attributes[name])
+        )
+        fell_back = compiler.entered and not compiler.ran_a_graph
+        return Pass(start, trace, gradients, scale, fell_back, written)
 
     def program(self, done: Pass, step: StepInput) -> bytes | None:
         """A digest of the pass's ops and scalars. None if it does not show all that ran."""
@@ -201,8 +210,9 @@ class Model:
         done.before.restore()
         done.before.snapshot.clear_gradients()
         batch = copy_of(step.batch)
-        # Weights go by name, as inputs do, because their values change with every step.
-        ops = OpList({**self.holdings.state().tensors, **tensors_of(batch)}, {})
+        # These change with every step, so they go by name. Any other tensor goes by its values.
+        named = {n: t for n, t in self.holdings.attribute_tensors().items() if n in done.written}
+        ops = OpList({**named, **self.holdings.state().tensors, **tensors_of(batch)}, {})
         try:
             with user_code(f"The {self.role}", step.seed), ops.listing():
                 ops.returned(self._forward_backward(batch, done.scale))

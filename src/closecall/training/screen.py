@@ -27,7 +27,7 @@ _HEADROOM = 4
 _ROUNDINGS = 32
 # Faults that need a warm cache or a second step show among the first steps.
 _FIRST_STEPS = 3
-# Bounds how long a fault below the plain limit can go unseen.
+# Bounds how long a fault below the plain limit can go unjudged.
 _JUDGED_EVERY = 25
 # Batches of ever new shapes must not make the memory grow.
 _PROGRAMS_KEPT = 1024

@@ -65,6 +65,9 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return (
                 _reduce_array(tensors.as_array(value)) if self._as_arrays else tensors.reduce(value)
             )
+        # Left alone, pickle would look for it in any module that has imported torch.
+        if self._torch and isinstance(value, self._torch.memory_format):
+            return getattr, (self._torch, str(value).removeprefix("torch."))
         # `torch.backends.cudnn` and its like are instances of subclasses, which do not pickle.
         if isinstance(value, types.ModuleType) and type(value) is not types.ModuleType:
             return importlib.import_module, (value.__name__,)

@@ -105,20 +105,22 @@ def _relations(
 ) -> Iterator[Masked]:
     everything = (1 << len(spots)) - 1
 
-    def joint(text: str, function: Callable[[Any, Any], Any], other: str | None = None) -> Quantity:
+    def of_both(
+        text: str, function: Callable[[Any, Any], Any], other: str | None = None
+    ) -> Quantity:
         def of(spot: Spot) -> Any:
             return function(one.keys[spot[pair[0]]], two.keys[spot[pair[1]]])
 
         return Quantity(text, pair, of, _PAIR_COST, other)
 
     one, two = (axes[index] for index in pair)
-    gap = joint(one.name, operator.sub, two.name)
+    gap = of_both(one.name, operator.sub, two.name)
     tests = [Atom(gap, sign, 0) for sign in (">=", "<=", "==")]
     if one.whole and two.whole and one.values[0] > 0 and two.values[0] > 0:
-        product = joint(f"{one.name} * {two.name}", operator.mul)
+        product = of_both(f"{one.name} * {two.name}", operator.mul)
         yield from _thresholds(product, _masks(product.of, spots), wanted)
-        tests.append(Atom(joint(f"{one.name} % {two.name}", operator.mod), "==", 0))
-        tests.append(Atom(joint(f"{two.name} % {one.name}", lambda a, b: b % a), "==", 0))
+        tests.append(Atom(of_both(f"{one.name} % {two.name}", operator.mod), "==", 0))
+        tests.append(Atom(of_both(f"{two.name} % {one.name}", lambda a, b: b % a), "==", 0))
     for atom in tests:
         yield from _both_ways(atom, _masks(atom.holds, spots).get(True, 0), everything)
 

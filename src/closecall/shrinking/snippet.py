@@ -30,7 +30,7 @@ class Runner:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Piece:
+class Snippet:
     inputs: Mapping[str, Tensor]
     # The reference's and the candidate's; one alone if there is a runner.
     programs: tuple[Program, ...]
@@ -69,17 +69,17 @@ class Piece:
         """The inputs as the programs get them."""
         return {name: widen(t) if self.wide else t.clone() for name, t in self.inputs.items()}
 
-    def with_inputs(self, changes: Mapping[str, Tensor]) -> "Piece":
+    def with_inputs(self, changes: Mapping[str, Tensor]) -> "Snippet":
         return dataclasses.replace(self, inputs={**self.inputs, **changes})
 
-    def in_float64(self) -> "Piece":
+    def in_float64(self) -> "Snippet":
         programs = tuple(
             dataclasses.replace(program, steps=tuple(map(widened, program.steps)))
             for program in self.programs
         )
         return dataclasses.replace(self, programs=programs, wide=True)
 
-    def tidied(self) -> "Piece":
+    def tidied(self) -> "Snippet":
         programs = tuple(tidied(program, self.tensors()) for program in self.programs)
         return dataclasses.replace(self, programs=programs)
 

@@ -1,4 +1,4 @@
-"""How far two tensors are apart, in the measure that a script's assertion uses."""
+"""The measure of a script's `assert_close`. It steers the search, and gives no verdict."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Making one piece of two cuts, with a single input for each value that both sides have."""
+"""Making one snippet of two cuts, with a single input for each value that both sides have."""
 
 import collections
 from collections.abc import Mapping
@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from closecall.shadow.tape import Ref, Step
-from closecall.shrinking.joints import Ends, Joint, Source
-from closecall.shrinking.piece import Piece, input_name
+from closecall.shadow.tape import Ref, TapeStep
 from closecall.shrinking.program import Program, Unshrinkable, cone, reshapes
+from closecall.shrinking.shared import Ends, SharedValues, Source
+from closecall.shrinking.snippet import Snippet, input_name
 from closecall.types.graph import Place
 
 # A value that only one side reads is computed in the script if that takes no more steps than this.
@@ -22,40 +22,40 @@ _NOWHERE = Place("forward")
 aten = torch.ops.aten
 
 
-def join(joint: Joint, ends: Ends, *, wide: bool) -> Piece:
-    joint = joint.for_ends(ends)
-    cones = _balanced(joint, ends[:2])
+def assemble(shared: SharedValues, ends: Ends, *, wide: bool) -> Snippet:
+    shared = shared.for_ends(ends)
+    cones = _balanced(shared, ends[:2])
     inputs: dict[str, Tensor] = {}
     names: dict[tuple[int, int], str] = {}
     programs = []
-    for number, (side, (steps, leaves)) in enumerate(zip(joint.sides, cones, strict=True)):
-        given, adapters = {}, list[Step]()
+    for number, (side, (steps, leaves)) in enumerate(zip(shared.sides, cones, strict=True)):
+        given, adapters = {}, list[TapeStep]()
         for leaf in leaves:
             held = side.tape.values[leaf]
-            source = joint.sources[number].get(leaf)
-            if held.unseen and not source:
+            source = shared.sources[number].get(leaf)
+            if held.unrecorded and not source:
                 raise Unshrinkable(
-                    f"the wrong result comes through {held.unseen}, which no op of torch records; "
-                    "wrap that code in torch.library.custom_op"
+                    f"the wrong result comes through {held.unrecorded}, which no op of torch "
+                    "records; wrap that code in torch.library.custom_op"
                 )
             owner, value = (0, source.value) if source else (number, leaf)
-            original = joint.sides[owner].tape.values[value]
+            original = shared.sides[owner].tape.values[value]
             if (owner, value) not in names:
                 names[owner, value] = input_name(original.name, inputs)
                 # From the float64 replay, inputs that are computed from each other stay in step.
-                tensor = joint.sides[owner].values[value] if wide else original.real
+                tensor = shared.sides[owner].values[value] if wide else original.real
                 inputs[names[owner, value]] = tensor.clone()
             adapters += _adapters(leaf, held.real, original.real, source)
             given[-1 - leaf] = names[owner, value]
         own = tuple(side.tape.steps[index] for index in steps)
         programs.append(Program(given, (*adapters, *own), ends[:2][number]))
     if ends.part:
-        length = joint.sides[1].values[ends.candidate].shape[ends.part[0]]
+        length = shared.sides[1].values[ends.candidate].shape[ends.part[0]]
         last = _slice(ends.reference, _FRESH, *ends.part, length)
         programs[0] = Program(programs[0].inputs, (*programs[0].steps, last), _FRESH)
     inputs |= _as_they_are_used(inputs, programs)
-    piece = Piece(inputs=inputs, programs=tuple(programs), unrelated=_unrelated(joint, names))
-    return piece.in_float64() if wide else piece
+    snippet = Snippet(inputs=inputs, programs=tuple(programs), unrelated=_unrelated(shared, names))
+    return snippet.in_float64() if wide else snippet
 
 
 def _as_they_are_used(inputs: Mapping[str, Tensor], programs: list[Program]) -> dict[str, Tensor]:
@@ -83,12 +83,12 @@ def _shapes_taken(program: Program, value: int) -> set[tuple[int, ...] | None]:
     return found
 
 
-def _slice(whole: int, part: int, axis: int, offset: int, length: int) -> Step:
+def _slice(whole: int, part: int, axis: int, offset: int, length: int) -> TapeStep:
     args = Ref(whole), axis, offset, offset + length
-    return Step(aten.slice.Tensor, args, {}, (part,), _NOWHERE)
+    return TapeStep(aten.slice.Tensor, args, {}, (part,), _NOWHERE)
 
 
-def _adapters(leaf: int, wanted: Tensor, given: Tensor, source: Source | None) -> list[Step]:
+def _adapters(leaf: int, wanted: Tensor, given: Tensor, source: Source | None) -> list[TapeStep]:
     """From the shared input to this side's form of it. Steps that change nothing go later."""
     same_type = (wanted.dtype, wanted.device) == (given.dtype, given.device)
     shaped = leaf if same_type else _FRESH - 1 - leaf
@@ -96,13 +96,13 @@ def _adapters(leaf: int, wanted: Tensor, given: Tensor, source: Source | None) -
         first = _slice(-1 - leaf, shaped, *source.part, wanted.shape[source.part[0]])
     else:
         args = Ref(-1 - leaf), list(wanted.shape)
-        first = Step(aten.view.default, args, {}, (shaped,), _NOWHERE)
+        first = TapeStep(aten.view.default, args, {}, (shaped,), _NOWHERE)
     cast = {"dtype": wanted.dtype, "device": wanted.device}
-    second = Step(aten._to_copy.default, (Ref(shaped),), cast, (leaf,), _NOWHERE)
+    second = TapeStep(aten._to_copy.default, (Ref(shaped),), cast, (leaf,), _NOWHERE)
     return [first] if same_type else [first, second]
 
 
-def _balanced(joint: Joint, ends: tuple[int, int]) -> list[tuple[list[int], list[int]]]:
+def _balanced(shared: SharedValues, ends: tuple[int, int]) -> list[tuple[list[int], list[int]]]:
     """Goes back from inputs that only one side reads to inputs that both read, if that is near."""
     opened = set[int](), set[int]()
 
@@ -110,14 +110,14 @@ def _balanced(joint: Joint, ends: tuple[int, int]) -> list[tuple[list[int], list
         return [
             cone(side.tape, end, (sources.keys() - passed).__contains__)
             for side, end, sources, passed in zip(
-                joint.sides, ends, joint.sources, opened, strict=True
+                shared.sides, ends, shared.sources, opened, strict=True
             )
         ]
 
     def elements(found: list[tuple[list[int], list[int]]]) -> int:
         sizes = {
             sources[leaf].value if leaf in sources else -1 - leaf: side.values[leaf].numel()
-            for side, sources, (_, leaves) in zip(joint.sides, joint.sources, found, strict=True)
+            for side, sources, (_, leaves) in zip(shared.sides, shared.sources, found, strict=True)
             for leaf in leaves
         }
         return sum(sizes.values())
@@ -126,13 +126,13 @@ def _balanced(joint: Joint, ends: tuple[int, int]) -> list[tuple[list[int], list
     while sum(len(a[0]) - len(b[0]) for a, b in zip(now, first, strict=True)) <= _WORTH_SPELLING:
         read = [
             {sources[leaf].value: leaf for leaf in leaves if leaf in sources}
-            for sources, (_, leaves) in zip(joint.sources, now, strict=True)
+            for sources, (_, leaves) in zip(shared.sources, now, strict=True)
         ]
         lone = [
             (source, side, leaf)
             for side in (0, 1)
             for source, leaf in read[side].items()
-            if source not in read[1 - side] and leaf not in joint.sides[side].start
+            if source not in read[1 - side] and leaf not in shared.sides[side].start
         ]
         if not lone:
             return now if elements(now) <= elements(first) else first
@@ -142,11 +142,11 @@ def _balanced(joint: Joint, ends: tuple[int, int]) -> list[tuple[list[int], list
     return first
 
 
-def _unrelated(joint: Joint, inputs: Mapping[tuple[int, int], str]) -> bool:
+def _unrelated(shared: SharedValues, inputs: Mapping[tuple[int, int], str]) -> bool:
     """A saved mean and the tensor that it is the mean of cannot be changed apart."""
-    if any(side.tape.reads for side in joint.sides):
+    if any(side.tape.reads for side in shared.sides):
         return False
-    reference = joint.sides[0]
+    reference = shared.sides[0]
     values = [value for side, value in inputs if side == 0]
     behind = (cone(reference.tape, value, lambda _: False)[0] for value in values)
     read = {v for steps in behind for i in steps for v in reference.tape.steps[i].operands()}
