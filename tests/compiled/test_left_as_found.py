@@ -76,7 +76,8 @@ def test_a_side_past_its_recompile_limit_is_not_passed_off_as_compiled():
     with torch._dynamo.config.patch(recompile_limit=1):
         compiled(x[:2])
         report = closecall.compare(model, compiled, (x,))
-    assert any("ran uncompiled" in note for note in report.notes)
+    assert report.verdict == "inconclusive"
+    assert "uncompiled" in str(report)
 
 
 def test_an_input_marked_dynamic_reaches_the_callers_graph():
