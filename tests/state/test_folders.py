@@ -112,6 +112,13 @@ def test_bookkeeping_and_spelling_are_no_difference(diff, old, new):
     assert diff(old, new).verdict == "identical"
 
 
+def test_settings_in_a_safetensors_header(tmp_path):
+    for name, alpha in (("a", "8"), ("b", "8"), ("c", "16")):
+        save_file(weights(), tmp_path / name, {"alpha": alpha, "saved_at": name, "format": name})
+    assert compare_state(tmp_path / "a", tmp_path / "b").verdict == "identical"
+    assert compare_state(tmp_path / "a", tmp_path / "c").culprit.tensor == "metadata.alpha"
+
+
 def test_a_cast_model_names_its_dtype(diff):
     cast = {"model.safetensors": weights(dtype=torch.bfloat16)}
     assert (

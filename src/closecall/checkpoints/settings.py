@@ -22,7 +22,7 @@ _CHANGES_LISTED = 100
 # name: drop_path is a rate, and a quantiser's version is "gemm" or "gemv".
 _PLACE_OR_TIME = re.compile(
     r"(.*_)?(path|dir|directory|folder|file|filename|root|url|date|time|timestamp|hostname|commit)"
-    r"|dirpath|logdir|resume|run_(name|id)|_commit_hash|date_saved|(created|saved)(_at)?|device"
+    r"|.*_(hash|at)|dirpath|logdir|resume|run_(name|id)|date_saved|created|device"
 )
 _VERSION_NAME, _VERSION = re.compile(r".*version_*"), re.compile(r"v?[0-9]+\.[0-9].*")
 _NO_EFFECT = frozenset(

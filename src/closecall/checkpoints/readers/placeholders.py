@@ -66,7 +66,8 @@ def live_fields(value: Any) -> Mapping[Any, Any] | None:
         return dict(vars(value))
     try:
         reduced: list[Any] = [*value.__reduce_ex__(4), None]
-    except TypeError:
+    except Exception:
+        # Generators, locks and native objects each refuse in their own way.
         return None
     args, state = reduced[1:3]
     args = args[1:] if args and args[0] is type(value) else args

@@ -49,7 +49,13 @@ def _read(source: Source) -> Contents:
             end = start + math.prod(shape) * dtype.itemsize
             tensors[name] = elements(source.data[start:end], dtype).view(shape)
             start = end
-    return Contents({(name,): tensors[name] for name in sorted(tensors, key=natural_order)})
+        metadata = file.metadata() or {}
+    contents = Contents({(name,): tensors[name] for name in sorted(tensors, key=natural_order)})
+    # Adapters keep settings such as their alpha here. The rest says how the file was written.
+    for key, text in metadata.items():
+        if key != "format" and not key.startswith("DCP_") and text not in tensors:
+            contents.values["metadata", key] = text
+    return contents
 
 
 SAFETENSORS = Format("safetensors", (".safetensors",), _matches, _read)
