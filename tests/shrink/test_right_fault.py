@@ -9,8 +9,10 @@ import torch
 from torch import nn
 
 import closecall
+from closecall.shrinking import trials
 from closecall.shrinking.guesses import is_at
 from closecall.types.graph import Place
+from tests.cases.eager import kv_cache_token_counter
 
 pytestmark = pytest.mark.usefixtures("in_this_process")
 
@@ -104,3 +106,10 @@ def test_a_wrapper_does_not_hide_the_culprits_steps(wrapper):
 
     assert is_at(step("h.3.norm"), closecall.Culprit(module="h.3"))
     assert not is_at(step("h.30"), closecall.Culprit(module="h.3"))
+
+
+@pytest.mark.slow
+def test_a_right_prefill_before_wrong_decoding_steps_is_cut_away(monkeypatch):
+    monkeypatch.setattr(trials, "ISOLATED", True)
+    reproducer = closecall.shrink(**kv_cache_token_counter.case(), budget=600)
+    assert len(reproducer.script.splitlines()) < 150

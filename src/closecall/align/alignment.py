@@ -95,6 +95,24 @@ class Alignment:
                     self._sliced[line] = Distance(least_gap(candidate, reference), at_least=True)
         return self._sliced[line]
 
+    def wholes(self, index: int) -> list[int]:
+        """The reference's nodes that one of the candidate's may be a slice of, likeliest first."""
+        node, matching = self.nodes[CANDIDATE][index], self.by_value()
+        equal = matching.partners[index] if index in matching.sliced else ()
+        return [
+            whole
+            for whole in dict.fromkeys((*equal, *self._by_role.get(_role(node), ())))
+            if self.nodes[REFERENCE][whole].fingerprint.numel > node.fingerprint.numel
+        ]
+
+    @cached_property
+    def _by_role(self) -> dict[object, list[int]]:
+        found: dict[object, list[int]] = {}
+        for index, node in enumerate(self.nodes[REFERENCE]):
+            if node.origin is not Origin.VIEW and not node.origin.stored:
+                found.setdefault(_role(node), []).append(index)
+        return found
+
     @cached_property
     def _paired(self) -> dict[int, int]:
         """Through copies a node pairs with several. The one in its own dtype shows its error."""
@@ -142,6 +160,10 @@ class Alignment:
         gaps = (sampled_gap(rival, other, exact=True) for rival in rivals)
         nearest = min((gap for gap in gaps if gap is not None), default=math.inf)
         return best if nearest >= best.exact.size / 2 else None
+
+
+def _role(node: Node) -> object:
+    return public_module(node.place.module), node.place.phase, node.op, node.output
 
 
 def _line(node: Node) -> object:

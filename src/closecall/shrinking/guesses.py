@@ -8,7 +8,6 @@ from closecall.align.structure import base_of
 from closecall.judge.accuracy import IMPRECISE
 from closecall.shadow.tape import TapeStep
 from closecall.shrinking.program import cone
-from closecall.shrinking.replays import cut_axis
 from closecall.shrinking.shared import Ends, SharedValues
 from closecall.types.finding import Culprit
 from closecall.types.roles import CANDIDATE, REFERENCE
@@ -92,17 +91,12 @@ def _without_views(shared: SharedValues, ends: Ends) -> object:
 
 
 def _slices(shared: SharedValues, value: int) -> Iterator[Ends]:
-    """For a candidate that works in chunks: the same op and module, at the chunk's own offset."""
+    """For a candidate that works in chunks: the same op's whole, at the chunk's own offset."""
     reference, candidate = shared.sides
-    step, tensor = candidate.made(value), candidate.values[value]
     leaves = cone(candidate.tape, value, shared.stops(CANDIDATE))[1]
     sources = (shared.sources[CANDIDATE].get(leaf) for leaf in reversed(leaves))
     offsets = dict.fromkeys(source.part[1] for source in sources if source and source.part)
-    wholes = reference.made_by.get(step.op, [])
-    wholes = [whole for whole in wholes if reference.made(whole).place[:2] == step.place[:2]]
-    same_call = [w for w in wholes if reference.made(w).place.call_path == step.place.call_path]
-    for whole in same_call or wholes:
-        axis = cut_axis(reference.values[whole], tensor)
-        if axis is not None:
-            room = reference.values[whole].shape[axis] - tensor.shape[axis]
-            yield from (Ends(whole, value, (axis, at)) for at in offsets if at <= room)
+    wholes, call = list(shared.aligned.wholes(value)), candidate.made(value).place.call_path
+    same_call = [found for found in wholes if reference.made(found[0]).place.call_path == call]
+    guesses = (Ends(w, value, (axis, at)) for w, axis in same_call or wholes for at in offsets)
+    return filter(shared.aligned.fits, guesses)

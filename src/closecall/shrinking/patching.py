@@ -10,7 +10,6 @@ from closecall.shadow.call import plan_for
 from closecall.shadow.tape import TapeStep
 from closecall.shrinking import assertion
 from closecall.shrinking.program import replay
-from closecall.shrinking.replays import cut_axis
 from closecall.shrinking.running import arithmetic
 from closecall.shrinking.shared import AlignedReplays, Ends
 from closecall.types.precision import is_float
@@ -74,26 +73,22 @@ def _later_values_agree(ends: Ends, before: AlignedReplays, after: AlignedReplay
     agreeing = (
         step
         for step in itertools.islice(elsewhere, _LATER_STEPS)
-        if _agrees(step, ends, after) and not _agrees(step, ends, before)
+        if _agrees(step, ends, after, before) and not _agrees(step, ends, before, before)
     )
     return len(list(itertools.islice(agreeing, _AGREEING_VALUES))) == _AGREEING_VALUES
 
 
-def _agrees(step: TapeStep, ends: Ends, aligned: AlignedReplays) -> bool:
-    reference, candidate = aligned.sides
-    value = step.outputs[0]
+def _agrees(step: TapeStep, ends: Ends, aligned: AlignedReplays, unpatched: AlignedReplays) -> bool:
+    candidate, value = aligned.sides[CANDIDATE], step.outputs[0]
     tensor = candidate.values[value]
     if ends.part is None:
         return is_float(tensor) and bool(aligned.equal_to(CANDIDATE, value))
     # A later value of the same chunk lies as far into its own whole as the patched one does.
     chunks_before = ends.part[1] / candidate.values[ends.candidate].shape[ends.part[0]]
-    for whole in reference.made_by.get(step.op, ()):
-        if (axis := cut_axis(reference.values[whole], tensor)) is not None:
-            offset = round(chunks_before * tensor.shape[axis])
-            fits = offset + tensor.shape[axis] <= reference.values[whole].shape[axis]
-            if fits and aligned.gap(Ends(whole, value, (axis, offset))) <= aligned.tolerance:
-                return True
-    return False
+    return any(
+        aligned.agree(Ends(whole, value, (axis, round(chunks_before * tensor.shape[axis]))))
+        for whole, axis in unpatched.wholes(value)
+    )
 
 
 def _only_moves(step: TapeStep) -> bool:

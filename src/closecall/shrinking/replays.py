@@ -26,15 +26,6 @@ class Replay:
     wide: bool
 
     @functools.cached_property
-    def made_by(self) -> dict[object, list[int]]:
-        """Op -> the values that it computed."""
-        found: dict[object, list[int]] = {}
-        for step in (self.tape.steps[index] for index in self.steps):
-            if not plan_for(step.op).view:
-                found.setdefault(step.op, []).extend(step.outputs)
-        return found
-
-    @functools.cached_property
     def order(self) -> list[int]:
         """The value that each of `nodes` stands for."""
         return list(self.values)

@@ -1,8 +1,7 @@
 """The values that both sides have. A script can start from them."""
 
 import dataclasses
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -72,27 +71,40 @@ class AlignedReplays:
             match
             for match in sorted({other.order[position] for position in found})
             if is_float(own.values[value]) == is_float(other.values[match])
-            if self.gap(Ends(match, value) if side == CANDIDATE else Ends(value, match))
-            <= self.tolerance
+            if self.agree(Ends(match, value) if side == CANDIDATE else Ends(value, match))
         ]
 
-    def slices(self) -> Iterator[Ends]:
-        """Where the candidate runs one line in chunks: each chunk, with its place in the whole."""
+    def wholes(self, value: int) -> Iterator[tuple[int, int]]:
+        """The reference's values that one of the candidate's may be a slice of, with the axis."""
         reference, candidate = self.sides
-        matching, offsets = self.alignment.by_value(), Counter[object]()
-        for position in sorted(matching.sliced):
-            whole, value = (
-                reference.order[matching.partners[position][0]],
-                candidate.order[position],
+        for position in self.alignment.wholes(candidate.positions[value]):
+            whole = reference.order[position]
+            if (axis := cut_axis(reference.values[whole], candidate.values[value])) is not None:
+                yield whole, axis
+
+    def fits(self, ends: Ends) -> bool:
+        """Whether the slice lies inside the whole."""
+        axis, offset = ends.part or (0, 0)
+        whole, part = (side.values[end] for side, end in zip(self.sides, ends, strict=False))
+        return offset + part.shape[axis] <= whole.shape[axis]
+
+    def agree(self, ends: Ends) -> bool:
+        return (ends.part is None or self.fits(ends)) and self.gap(ends) <= self.tolerance
+
+    def slices(self, values: Iterable[int]) -> Iterator[Ends]:
+        """Those that are chunks of a value of the reference. Each starts where another ended."""
+        offsets: dict[tuple[int, int], set[int]] = {}
+        for value in values:
+            guesses = (
+                Ends(whole, value, (axis, offset))
+                for whole, axis in self.wholes(value)
+                for offset in sorted(offsets.get((whole, axis), {0}), reverse=True)
             )
-            axis = cut_axis(reference.values[whole], candidate.values[value])
-            if axis is not None:
-                line = whole, candidate.nodes[position].place, candidate.nodes[position].op
-                ends = Ends(whole, value, (axis, offsets[line]))
-                offsets[line] += candidate.values[value].shape[axis]
-                fits = offsets[line] <= reference.values[whole].shape[axis]
-                if fits and self.gap(ends) <= self.tolerance:
-                    yield ends
+            if (ends := next(filter(self.agree, guesses), None)) and ends.part:
+                axis, offset = ends.part
+                length = self.sides[CANDIDATE].values[value].shape[axis]
+                offsets.setdefault((ends.reference, axis), {0}).add(offset + length)
+                yield ends
 
 
 @dataclass(frozen=True)
@@ -151,7 +163,8 @@ def shared_values(sides: list[Replay], tolerance: float) -> SharedValues:
                 sources[CANDIDATE][value] = sources[REFERENCE].setdefault(match, Source(match))
             elif match in sources[CANDIDATE]:
                 sources[REFERENCE].setdefault(value, sources[CANDIDATE][match])
-    for whole, chunk, part in aligned.slices():
+    unmatched = [value for value in sides[CANDIDATE].values if value not in agreeing[CANDIDATE]]
+    for whole, chunk, part in aligned.slices(unmatched):
         if sides[REFERENCE].can_be_input(whole) and sides[CANDIDATE].can_be_input(chunk):
             agreeing[CANDIDATE].add(chunk)
             source = sources[REFERENCE].setdefault(whole, Source(whole))

@@ -39,10 +39,10 @@ class _Window(NamedTuple):
 
 def smaller(outcome: Outcome, trials: Trials) -> Outcome:
     # Cuts that were tried, and lengths at which a kernel crashed or hung.
-    tried, fatal = set[object](), set[int]()
+    tried, fatal = set[object](), set[object]()
     while True:
         for window in _windows(outcome):
-            if (key := window[:1] + window[2:]) in tried or window.length in fatal:
+            if (key := window[:1] + window[2:]) in tried or (window.axes, window.length) in fatal:
                 continue
             if not trials.has_time():
                 return outcome
@@ -52,7 +52,7 @@ def smaller(outcome: Outcome, trials: Trials) -> Outcome:
                 outcome = found
                 break
             if trials.lost > lost:
-                fatal.add(window.length)
+                fatal.add((window.axes, window.length))
         else:
             return outcome
 
@@ -178,6 +178,9 @@ def _refitted(program: Program, snippet: Snippet, window: _Window) -> Program:
             args = (args[0], _holding(values[step.operands()[0]].numel(), step, window))
         steps.append(dataclasses.replace(step, args=args))
         advance(steps[-1], values)
+        if plan_for(step.op).family == "slice" and not values[step.outputs[0]].numel():
+            # Attention kernels divide by such a length, and a new worker takes seconds.
+            raise IndexError("the cut leaves nothing of a slice")
     return dataclasses.replace(program, steps=tuple(steps))
 
 
