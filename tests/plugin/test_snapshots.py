@@ -174,7 +174,7 @@ def test_allows_too_much(closecall_snapshot):
 
 def test_inconclusive(closecall_snapshot):
     with closecall_snapshot(allow="imprecise") as run:
-        run.keep(y=torch.compile(lambda x: x.exp(), backend="eager")(torch.ones(3)))
+        run.keep(y=(-torch.ones(3)).log())
 """
 
 

@@ -1,9 +1,14 @@
 """Small programs to record."""
 
+import sys
+
+import pytest
 import torch
 from torch import nn
+from typer.testing import CliRunner
 
 import closecall
+from closecall.cli import app
 
 
 def mlp(eps=1e-5, activation=nn.GELU):
@@ -55,3 +60,12 @@ def version_1(path, eps=1e-5, lr=0.125):
         output.square().mean().backward()
         optimizer.step()
         run.keep(output=output)
+
+
+def record(folder, name, *arguments):
+    """`closecall record`, in this process."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        patch.setattr(sys, "argv", [])
+        patch.setattr(sys, "path", list(sys.path))
+        return CliRunner().invoke(app, ["record", "-o", name, *arguments])

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import closecall
 from closecall.cli import app
 from tests.recordings import ranks_script
-from tests.recordings.programs import mlp, one_pass
+from tests.recordings.programs import mlp, one_pass, record
 
 SCRIPT = """
 import itertools, os, signal, sys
@@ -59,14 +59,6 @@ def run(*arguments, cwd, **variables):
 
 def record_apart(folder, name, *arguments, **variables):
     return run("-m", "closecall", "record", "-o", name, *arguments, cwd=folder, **variables)
-
-
-def record(folder, name, *arguments):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder)
-        patch.setattr(sys, "argv", [])
-        patch.setattr(sys, "path", list(sys.path))
-        return CliRunner().invoke(app, ["record", "-o", name, *arguments])
 
 
 def diff(*arguments):

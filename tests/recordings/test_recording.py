@@ -176,12 +176,42 @@ def test_misuse_is_named(tmp_path):
         run.keep(y=torch.ones(1))
 
 
+def one_percent_off(graph, inputs):
+    return lambda *args: [output * 1.01 for output in graph(*args)]
+
+
 @pytest.mark.slow
-def test_compiled_code_never_passes_on_its_source_program(both):
+@pytest.mark.parametrize(
+    ("backend", "verdict"), [("aot_eager", "identical"), (one_percent_off, "different")]
+)
+def test_compiled_code_is_checked_against_its_source(both, backend, verdict):
     def program(path, compiled):
-        one_pass(path, torch.compile(mlp(), backend="eager") if compiled else mlp())
+        model = nn.Sequential(mlp(), nn.BatchNorm1d(4), nn.Dropout(0.1))
+        optimizer = torch.optim.AdamW(model.parameters())
+        batches, call = torch.randn(2, 24, 16), torch.compile(model, backend=backend)
+        with closecall.record(path) as run:
+            for batch in batches:
+                loss = (call if compiled else model)(batch).square().mean()
+                loss.backward()
+                optimizer.step()
+                run.keep(loss=loss)
 
     report = both(program, False, True)
+    assert report.verdict == verdict, report
+    assert "compiled code" in " ".join(str(report).split())
+
+
+@pytest.mark.slow
+def test_a_compiler_that_never_ran_does_not_pass(both):
+    def broken(graph, inputs):
+        raise RuntimeError("no compiler")
+
+    def program(path, function):
+        x = torch.randn(32)
+        with closecall.record(path) as run, torch._dynamo.config.patch(suppress_errors=True):
+            run.keep(y=function(x))
+
+    report = both(program, torch.sin, torch.compile(lambda x: x.sin(), backend=broken))
     assert report.verdict == "inconclusive"
     assert "torch.compile" in report.cause
 

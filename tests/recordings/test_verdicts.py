@@ -60,10 +60,6 @@ def test_another_spelling_is_rounding(both, dtype):
 )
 def test_a_fault_is_placed(both, common, fault, phase, place):
     report = both(variant, common | {"moved": False}, common | fault)
-    if "dtype" in common and fault == {"eps": 1e-6}:
-        assert report.verdict == "identical"
-        assert "other maths in 1 changes no bit" in report.notes[0]
-        return
     assert (report.verdict, report.culprit.phase) == ("different", phase), report
     assert place in (report.culprit.module, report.culprit.function), report
 

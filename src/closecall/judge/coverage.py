@@ -30,7 +30,8 @@ def counts(pairing: Pairing, traces: Traces) -> str:
     return ", ".join(parts)
 
 
-def of_results(pairing: Pairing, traces: Traces) -> Coverage:
+def of_results(pairing: Pairing, traces: Traces, chooser: str = "select=") -> Coverage:
+    """`chooser` is what the user picks the results with."""
     given = [t for trace in traces for t in (*trace.state.tensors.values(), *trace.inputs.values())]
     results = (result.real for trace in traces for result in trace.results.values())
     integers_only = any(map(is_float, given)) and not any(map(is_float, results))
@@ -40,7 +41,7 @@ def of_results(pairing: Pairing, traces: Traces) -> Coverage:
         skipped=(*_unpaired_changes(pairing, traces), *_unpaired_attributes(traces)),
         gaps=(
             *dict.fromkeys(gap for trace in traces for gap in trace.gaps),
-            *_nothing_to_compare(pairing, traces),
+            *_nothing_to_compare(pairing, traces, chooser),
         ),
     )
 
@@ -67,12 +68,14 @@ def unobserved(error: SideError) -> Coverage:
     return Coverage(gaps=(Gap(what, "compare a part of the program that can be observed"),))
 
 
-def _nothing_to_compare(pairing: Pairing, traces: Traces) -> Iterator[Gap]:
+def _nothing_to_compare(pairing: Pairing, traces: Traces, chooser: str) -> Iterator[Gap]:
     reals = {pair: pair.real(REFERENCE, traces[REFERENCE]) for pair in pairing.pairs}
     outputs = [pair for pair in reals if pair.kind is Kind.OUTPUT and reals[pair].numel()]
     inputs = [tensor for tensor in traces[REFERENCE].inputs.values() if tensor.ndim]
-    if not outputs or (inputs and not any(tensor.numel() for tensor in inputs)):
-        what = f"every {'input' if outputs else 'output'} is empty, so no values were compared"
+    # A recording may hold gradients alone.
+    empty = not outputs and (not reals or any(pair.kind is Kind.OUTPUT for pair in reals))
+    if empty or (inputs and not any(tensor.numel() for tensor in inputs)):
+        what = f"every {'output' if empty else 'input'} is empty, so no values were compared"
         yield Gap(what, "give inputs for which the results have elements")
         return
 
@@ -83,7 +86,9 @@ def _nothing_to_compare(pairing: Pairing, traces: Traces) -> Iterator[Gap]:
     lost = [pair for pair, real in reals.items() if _has_no_finite_element(real)]
     if titles := [pair.title for pair in lost if pair not in outputs or not is_sentinel(pair)]:
         what = f"every element of {some(titles)} is NaN or infinite"
-        yield Gap(what, "give inputs that keep the results finite, or leave those out with select=")
+        yield Gap(
+            what, f"give inputs that keep the results finite, or leave those out with {chooser}"
+        )
 
 
 def _has_no_finite_element(tensor: Tensor) -> bool:

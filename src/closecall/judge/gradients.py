@@ -19,12 +19,11 @@ from closecall.types.roles import CANDIDATE, REFERENCE, ROLES
 from closecall.types.trace import Capability, Key, Kind, Side, Trace
 from closecall.types.wording import some
 
-_IF_MEANT = "if that is meant, pass backward=False"
-
 
 class Asked(NamedTuple):
     sides: tuple[Side, Side]
     backward: bool | None
+    if_meant: str = "if that is meant, pass backward=False"
 
 
 class _Lost(NamedTuple):
@@ -84,7 +83,9 @@ class _Account:
     def on_neither(self) -> Iterator[Coverage]:
         if any(trace.gradient_wanted and trace.autograd_off for trace in self.traces):
             what = "a gradient was asked for, but autograd is off"
-            yield Coverage(gaps=(Gap(what, f"call this outside inference_mode(); {_IF_MEANT}"),))
+            yield Coverage(
+                gaps=(Gap(what, f"call this outside inference_mode(); {self.asked.if_meant}"),)
+            )
         elif any(trace.state.trainable and trace.autograd_off for trace in self.traces):
             yield Coverage(scope=("Forward only: autograd is off.",))
 
@@ -102,7 +103,9 @@ class _Account:
             if for_inference:
                 why = "loss=, backward=True or an input with requires_grad asks for one"
             cause = f"the {role}'s results have no gradient"
-            yield _Lost(Culprit(phase="backward", tensor=output), cause, f"{why}; {_IF_MEANT}")
+            yield _Lost(
+                Culprit(phase="backward", tensor=output), cause, f"{why}; {self.asked.if_meant}"
+            )
 
     def on_both(self) -> Iterator[Coverage | _Lost]:
         uncompared = [self._uncompared(side) for side in (REFERENCE, CANDIDATE)]
@@ -118,7 +121,8 @@ class _Account:
                     cause = (
                         f"the {ROLES[side]} trains it, and the {ROLES[other]} has no such weight"
                     )
-                    advice = f"look for a parameter that was dropped or not registered; {_IF_MEANT}"
+                    why = "look for a parameter that was dropped or not registered"
+                    advice = f"{why}; {self.asked.if_meant}"
                     yield _Lost(tensor_culprit(name, "backward"), cause, advice)
             what = (
                 f"the gradient of {some(skipped)} in the {ROLES[side]}: the {ROLES[other]} holds "
@@ -152,7 +156,7 @@ class _Account:
             return None
         is_buffer = frozen[0] in other.state.tensors and frozen[0] not in other.state.parameters
         how = "is a buffer" if is_buffer else "requires no gradient"
-        advice = f"make it a parameter with requires_grad on both sides; {_IF_MEANT}"
+        advice = f"make it a parameter with requires_grad on both sides; {self.asked.if_meant}"
         if match and len(match.sides[1 - side].names) > 1:
             how = f"its part {frozen[0]} {how}"
         cause = f"it is trained in the {ROLES[side]}, and {how} in the {ROLES[1 - side]}"

@@ -10,10 +10,10 @@ from closecall.align.names import Names
 from closecall.comparison.arguments import make_options
 from closecall.judge.driver import drive
 from closecall.recordings.capture.hooks import hooked
-from closecall.recordings.capture.merging import merge_recordings
 from closecall.recordings.capture.scope import users_frame
 from closecall.recordings.capture.script import run_script
 from closecall.recordings.capture.session import Session
+from closecall.recordings.capture.threads import marking_other_threads
 from closecall.recordings.files.ranks import names_a_recording, path_of, read_ranks
 from closecall.recordings.files.writing import write_recording
 from closecall.recordings.judging import judge_recordings
@@ -36,6 +36,9 @@ class Recorder:
         with ExitStack() as starting:
             starting.enter_context(hooked(session))
             starting.enter_context(session.watching())
+            starting.enter_context(
+                marking_other_threads(session.outcomes.sources.computed_elsewhere)
+            )
             self._running = starting.pop_all()
         self._session = session
         return self
@@ -108,8 +111,7 @@ def compare_recordings(
     """
     options = make_options(backward=None, names=names, min_effect=min_effect)
     paths = [_path(path) for path in (reference_path, candidate_path)]
-    reference, candidate = (merge_recordings(read_ranks(path)) for path in paths)
-    return Report(drive(judge_recordings((reference, candidate), options)))
+    return Report(drive(judge_recordings(list(map(read_ranks, paths)), options)))
 
 
 def is_recorded(path: str) -> bool:

@@ -10,6 +10,7 @@ from enum import StrEnum
 from typing import TYPE_CHECKING, NamedTuple
 
 from closecall.types.coverage import Gap
+from closecall.types.finding import Verdict
 from closecall.types.graph import Fingerprint, Node, Origin, Place, Read
 from closecall.types.trace import Kind
 
@@ -23,6 +24,7 @@ SKETCH_WIDTH = 256
 SKETCH_BANDS = 3
 # The name in a file of a tensor that no variable or module holds.
 UNNAMED = "an unnamed tensor"
+MADE_IN_PYTHON = "a number or array made in Python"
 # As the file format spells them.
 ORIGIN_NAMES = {origin: origin.name.lower() for origin in Origin} | {Origin.UNSHADOWED: "opaque"}
 
@@ -59,8 +61,17 @@ class Role(StrEnum):
     CONSTANT = "constant"
 
 
+class _Named:
+    name: str
+
+    @property
+    def stem(self) -> str:
+        """The name without the number that tells repeats apart, as in `x #3` or `x (3rd)`."""
+        return re.sub(r" (#\d+|\(\d+(st|nd|rd|th)\))$", "", self.name)
+
+
 @dataclass(frozen=True)
-class Source:
+class Source(_Named):
     """A tensor that the run started from."""
 
     name: str
@@ -76,7 +87,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Outcome(_Named):
     """A result. A gradient or a changed tensor has the name of its source."""
 
     kind: Kind
@@ -116,6 +127,15 @@ class Step(NamedTuple):
     position: int = 0
 
 
+class CompilerFault(NamedTuple):
+    """Compiled code that disagreed with its source program."""
+
+    verdict: Verdict
+    step: int
+    in_backward: bool
+    function: str
+
+
 class Rank(NamedTuple):
     number: int = 0
     world_size: int = 1
@@ -136,8 +156,8 @@ class Recording:
     # Node -> at how many near-ties its shadow took the exact side and the real run the other.
     diverged: Mapping[int, int] = field(default_factory=dict)
     reads: tuple[Read, ...] = ()
-    # The nodes that `backward` was called on.
-    losses: tuple[int, ...] = ()
+    # Each node that `backward` was called on -> its step.
+    losses: Mapping[int, int] = field(default_factory=dict)
     # How many steps were skipped before the first recorded one.
     first_step: int = 0
     # The script would have gone on after the last step.
@@ -148,8 +168,11 @@ class Recording:
     declared: str = "float32"
     # Module name -> whether it was in training mode at its first call.
     training: Mapping[str, bool] = field(default_factory=dict)
-    # Compiled code ran as the program that it was compiled from.
+    # Compiled code ran as its source program only, and was never checked against that.
     uncompiled: bool = False
+    # How many calls of compiled code were checked, and the first that failed.
+    compiled_calls: int = 0
+    compiler_fault: CompilerFault | None = None
     # A module or an optimizer ran on a thread that the observer was not on.
     other_threads: bool = False
     notes: tuple[str, ...] = ()
@@ -161,17 +184,12 @@ class Recording:
 Recordings = tuple[Recording, Recording]
 
 
-def stem_of(name: str) -> str:
-    """A name without the number that tells its repeats apart: `x #3` is the third `x`."""
-    return re.sub(r" #\d+$", "", name)
-
-
 def step_of(steps: list[Step], node: int) -> int:
     return bisect.bisect_right(steps, node, key=lambda step: step.end)
 
 
 def gathered(nodes: list[Node], parts: list[int], op: str) -> int:
-    """Adds a node for a value that no rank has. It matches nothing, so blame passes through."""
+    """Adds a node for a value joined from parts. It matches nothing, so blame passes through."""
     last = nodes[max(parts)]
     nodes.append(
         Node(

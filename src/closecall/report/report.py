@@ -50,7 +50,9 @@ class Report:
 
     @property
     def cause(self) -> str | None:
-        return self._finding.cause
+        """Why the sides differ; for `inconclusive`, what could not be compared."""
+        gaps = self._finding.coverage.gaps if self.verdict is Verdict.INCONCLUSIVE else ()
+        return self._finding.cause or "; ".join(gap.what for gap in gaps) or None
 
     @property
     def tensors(self) -> tuple[TensorFinding, ...]:

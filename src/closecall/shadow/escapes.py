@@ -45,6 +45,17 @@ def uncompiled() -> Iterator[None]:
         _UNCOMPILED.pop()
 
 
+@contextlib.contextmanager
+def compiled_again() -> Iterator[None]:
+    """Inside `uncompiled`: lets compiled code run for a while."""
+    blocks, _UNCOMPILED[:] = list(_UNCOMPILED), []
+    try:
+        with torch.compiler.set_stance("default"):
+            yield
+    finally:
+        _UNCOMPILED[:] = blocks
+
+
 def is_uncompiled() -> bool:
     """Whether closecall itself has switched the compilers off."""
     return bool(_UNCOMPILED)

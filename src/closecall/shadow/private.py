@@ -182,6 +182,26 @@ def running_backward_node() -> Any:
     return torch._C._current_autograd_node()
 
 
+def is_view_of_trained(tensor: Tensor) -> bool:
+    return tensor._base is not None and tensor._base.requires_grad
+
+
+@contextlib.contextmanager
+def without_global_hooks() -> Iterator[None]:
+    """Those on the calls of every module, and on the steps of every optimizer."""
+    modules, optimizers = torch.nn.modules.module, sys.modules["torch.optim.optimizer"]
+    tables = [modules._global_forward_pre_hooks, modules._global_forward_hooks]
+    tables += [optimizers._global_optimizer_pre_hooks, optimizers._global_optimizer_post_hooks]
+    saved = [dict(table) for table in tables]
+    for table in tables:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in zip(tables, saved, strict=True):
+            table.update(hooks)
+
+
 def keywords_of_module_call() -> dict[str, Any]:
     """Call this from a global forward pre-hook, which is handed positional arguments only."""
     return dict(sys._getframe(2).f_locals.get("kwargs") or {})

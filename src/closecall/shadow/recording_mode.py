@@ -8,9 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from closecall.shadow import private
-from closecall.shadow.call import Call, tensors_in
+from closecall.shadow.call import Call, tensors_in, widen
+from closecall.shadow.draws import Draw
+from closecall.shadow.exact_backward import ExactChoices, ExactInBackward, in_backward
 from closecall.shadow.unshadowed import UnshadowedCode
 from closecall.types.graph import Node, Origin, Place, Read
+from closecall.types.precision import is_float
 from closecall.types.trace import RunRequest, Watch
 
 # A script may join a process group at any time.
@@ -32,8 +35,11 @@ class RecordingMode(Observer):
     ) -> None:
         """`meet` gets each tensor that `is_new` before an op reads it, and `drawn` each draw."""
         super().__init__(RunRequest(watch=Watch.PINNED), (), module_names)
+        self.decisions: ExactInBackward = ExactInBackward(self._request)
+        self.choices = ExactChoices()
         self.awake = True
         self._process = os.getpid()
+        # These three are as in `Recording`.
         self.jumps: set[int] = set()
         self.flipped: set[int] = set()
         self.diverged: dict[int, int] = {}
@@ -74,7 +80,7 @@ class RecordingMode(Observer):
             self.introduce(tensor)
         nodes, decisions = self.memory.nodes, self.decisions
         first, flips = len(nodes), decisions.flips
-        decisions.taken = decisions.fragile = False
+        decisions.taken, decisions.fragile, decisions.diverged = False, False, 0
 
         returned = super().__torch_dispatch__(func, types, args, kwargs)
 
@@ -100,9 +106,55 @@ class RecordingMode(Observer):
             # The values of max or topk are continuous; only their indices jump.
             jumping = {index for index in made if not nodes[index].roundoff} or made
             self.jumps.update(jumping)
-            if decisions.flips > flips or decisions.fragile:
+            if decisions.flips > flips + decisions.diverged or decisions.fragile:
                 self.flipped.update(jumping)
+            elif decisions.diverged:
+                self.diverged |= dict.fromkeys(jumping, decisions.diverged)
         return returned
+
+    def _shadow(
+        self,
+        call: Call,
+        before: Call,
+        returned: Any,
+        scratch: dict[int, Tensor],
+        draw: Draw | None,
+        live: bool,
+    ) -> tuple[Any, list[Tensor | None] | None]:
+        """In backward, with the exact indices and masks in place of the real ones."""
+        choices, outputs, behind = self.choices, call.outputs(returned), set[int]()
+        has_floats = any(map(is_float, (*outputs, *call.operands())))
+        if choices.any_in(call):
+            if in_backward() and _takes_any_choice(call, outputs, has_floats):
+                behind = choices.decisions_behind(call)
+            else:
+                for tensor in call.tensors():
+                    choices.follow(tensor)
+        if behind and not has_floats:
+            # The real op has run, so what it wrote to is taken from before.
+            exact = call.map(lambda t: choices.exact(t, scratch.get(id(t), t)).clone())
+            for real, result in zip(outputs, exact.outputs(exact.run()), strict=True):
+                choices.store(real, result, behind)
+            return returned, [None] * len(outputs)
+        own = call.map(lambda tensor: choices.exact(tensor, tensor)) if behind else call
+        returned, exacts = super()._shadow(own, before, returned, scratch, draw, live)
+        for index, (real, found) in enumerate(zip(outputs, exacts or (), strict=False)):
+            kept = not (draw or is_float(real) or call.plan.written or _shapes_by_values(call))
+            if kept and found is not None and (flips := int((widen(real) != found).sum())):
+                choices.store(real, found, {len(self.memory.nodes) + index} | behind)
+                self.decisions.diverged += flips
+        return returned, exacts
+
+
+def _shapes_by_values(call: Call) -> bool:
+    is_mask_index = call.plan.family.endswith("index_put") and call["values"].numel() > 1
+    return is_mask_index or torch.Tag.dynamic_output_shape in call.op.tags
+
+
+def _takes_any_choice(call: Call, outputs: list[Tensor], has_floats: bool) -> bool:
+    """Whether the op can run on other indices and masks, and give results of the same shapes."""
+    writes_integers = has_floats and not all(map(is_float, call.written()))
+    return bool(outputs) and not (writes_integers or _shapes_by_values(call))
 
 
 def _is_loss(tensor: Tensor) -> bool:

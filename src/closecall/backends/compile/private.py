@@ -262,3 +262,30 @@ def compile_alone(
     examples = [example(i, *pair) for i, pair in enumerate(zip(values, traced, strict=True))]
     with guards.tracing(guards.TracingContext(mode)):
         return backend(graph, examples)
+
+
+@contextlib.contextmanager
+def before_compiled_calls(notice: Callable[[Any, Any, Any, Any], None]) -> Iterator[None]:
+    """`notice` gets the source callable, its compiled form, and the call's args and kwargs.
+
+    The wrapper that torch.compile returns has no hook, but it asks for the stance at every call.
+    """
+    eval_frame = importlib.import_module("torch._dynamo.eval_frame")
+    original = eval_frame._callback_from_stance
+
+    def callback_from_stance(callback: Any) -> Any:
+        wrapper = sys._getframe(1)
+        if callback and wrapper.f_code.co_name == "compile_wrapper":
+            held = wrapper.f_locals
+            source = held["fn"]
+            module = getattr(source, "__self__", getattr(source, "__wrapped__", None))
+            is_call = getattr(source, "__name__", "") in ("_wrapped_call_impl", "inner")
+            source = module if is_call and isinstance(module, torch.nn.Module) else source
+            notice(source, held["self"](source), held["args"], held["kwargs"])
+        return original(callback)
+
+    vars(eval_frame)["_callback_from_stance"] = callback_from_stance
+    try:
+        yield
+    finally:
+        vars(eval_frame)["_callback_from_stance"] = original

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from closecall.align.values import ancestors
 from closecall.recordings.records import Recording, Role
+from closecall.types.graph import Origin
 from closecall.types.trace import Kind
 
 
@@ -55,4 +56,4 @@ def _any_within(indices: list[int], span: range, recording: Recording) -> bool:
     """Weights and cached tables get their nodes in the first call, whatever that is for."""
     start, stop = (bisect.bisect_left(indices, end) for end in (span.start, span.stop))
     nodes = (recording.nodes[index] for index in indices[start:stop])
-    return any(node.from_input and not node.origin.stored for node in nodes)
+    return any(node.from_input and node.origin is Origin.COMPUTED for node in nodes)

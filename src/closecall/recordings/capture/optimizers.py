@@ -1,17 +1,49 @@
 """What a recording keeps of an optimizer at each step: its settings, state and schedule."""
 
+import contextlib
 import math
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from closecall.recordings.capture.schedules import ScheduleWatch
 from closecall.recordings.capture.tensors import is_readable, local
 from closecall.recordings.records import Step
 from closecall.shadow.pytrees import dense
+
+
+class MadeOptimizers:
+    """The optimizers that a script has made so far."""
+
+    def __init__(self) -> None:
+        self._alive = weakref.WeakSet[Optimizer]()
+
+    @contextlib.contextmanager
+    def noting(self) -> Iterator[None]:
+        original = Optimizer.add_param_group
+
+        def add_param_group(optimizer: Optimizer, param_group: dict[str, Any]) -> None:
+            self._alive.add(optimizer)
+            original(optimizer, param_group)
+
+        Optimizer.add_param_group = add_param_group  # type: ignore[method-assign, assignment]
+        try:
+            yield
+        finally:
+            Optimizer.add_param_group = original  # type: ignore[method-assign]
+
+    @property
+    def exist(self) -> bool:
+        return bool(self._alive)
+
+    def hold(self, module: nn.Module) -> bool:
+        weights = set(module.parameters())
+        groups = (group for optimizer in self._alive for group in optimizer.param_groups)
+        return any(not weights.isdisjoint(group["params"]) for group in groups)
 
 
 class Optimizers:

@@ -10,15 +10,16 @@ from types import FrameType
 import torch
 from torch import Tensor
 
+from closecall.backends.torch.outputs import Outputs
 from closecall.recordings.capture.sources import Sources
 from closecall.recordings.capture.tensors import is_readable, local
-from closecall.recordings.records import Outcome, Step, stem_of, step_of
+from closecall.recordings.records import MADE_IN_PYTHON, Outcome, Step, step_of
 from closecall.shadow import private, pytrees
 from closecall.shadow.memory import UnshadowedOp
 from closecall.types.coverage import Gap
 from closecall.types.errors import Error
 from closecall.types.graph import Place
-from closecall.types.trace import Kind
+from closecall.types.trace import Attribute, Kind
 from closecall.types.wording import some
 
 # Outputs are kept whole while they fit into this many elements, which take 3 MB in float32.
@@ -67,7 +68,9 @@ class Outcomes:
         return bool(self._pending) or any(key[0] is Kind.GRADIENT for key in self._of_sources)
 
     def keep(self, name: str, value: object) -> None:
-        tensors = {label: self._kept(label, leaf) for label, leaf in pytrees.leaves(value, name)}
+        tensors = {
+            label: self._kept(label, leaf) for label, leaf in _leaves(value, name, kept=True)
+        }
         if not tensors:
             raise Error(
                 f"keep({name}=...) got a {type(value).__name__} with no tensors, arrays or numbers "
@@ -80,9 +83,11 @@ class Outcomes:
     def returned(self, name: str, value: object, *, by_a_model: bool) -> tuple[int, ...]:
         """Takes what a module returned. Returns the nodes of those values that are results."""
         nodes = []
-        for label, leaf in () if self._priority is _Priority.KEPT else pytrees.leaves(value, name):
+        for label, leaf in (
+            () if self._priority is _Priority.KEPT else _leaves(value, name, kept=False)
+        ):
             live = False
-            if is_readable(leaf):
+            if isinstance(leaf, Tensor) and is_readable(leaf):
                 self._mode.introduce(leaf)
                 live = self._memory.nodes[self._memory.node_of(local(leaf), Place("forward"))].live
             if not self._outrank(_Priority.MODEL if by_a_model or live else _Priority.OTHER):
@@ -148,7 +153,7 @@ class Outcomes:
         return node
 
     def _numbered(self, output: Outcome) -> Outcome:
-        name = stem_of(output.name)
+        name = output.stem
         self._uses[name, output.step] += 1
         uses = self._uses[name, output.step]
         return dataclasses.replace(output, name=name + f" #{uses}" * (uses > 1))
@@ -158,10 +163,12 @@ class Outcomes:
             return tensor
         if isinstance(leaf, Tensor):
             raise Error(f"{name} has no plain values to keep. Turn it into an ordinary tensor.")
-        raise Error(f"{name} is a {type(leaf).__name__}. Keep tensors, arrays or numbers.")
+        raise Error(f"{name} cannot be read. Keep tensors, arrays, numbers or text.")
 
     def _as_tensor(self, leaf: object) -> Tensor | None:
         """None if its values cannot be read."""
+        if leaf is None:
+            return None
         if isinstance(leaf, Tensor):
             inner = local(leaf)
             if inner.is_meta or private.is_subclass(inner):
@@ -178,9 +185,7 @@ class Outcomes:
         # It may have come from any value that was read so far.
         read_nodes = tuple(read.node for read in self._mode.reads[-1:])
         behind = self._memory.latest_unshadowed.parents if self._memory.latest_unshadowed else ()
-        maker = UnshadowedOp(
-            "a number or array made in Python", Place("forward"), read_nodes + behind
-        )
+        maker = UnshadowedOp(MADE_IN_PYTHON, Place("forward"), read_nodes + behind)
         self._memory.restart(tensor, maker)
         return tensor
 
@@ -189,5 +194,27 @@ class Outcomes:
         self._cleanup.callback(leaf.register_post_accumulate_grad_hook(hook).remove)
 
     def _accumulated(self, name: str, leaf: Tensor) -> None:
-        if leaf.grad is not None:
+        # A check of compiled code makes gradients of its own, with the mode switched off.
+        if leaf.grad is not None and private.is_active(self._mode):
             self._pending[name] = leaf, leaf.grad
+
+
+def _leaves(value: object, name: str, *, kept: bool) -> list[tuple[str, object]]:
+    """Tensors, numbers and text by name, and None for what cannot be read."""
+    # Reading an iterator would take its items from the program.
+    found = Outputs(value, None, ())
+    plain = {
+        at: leaf for at, leaf in pytrees.leaves(value, "output") if isinstance(leaf, str | bytes)
+    }
+    labels = found.labels.items()
+    text = {
+        at: label for at, label in labels if label != "None" and not isinstance(label, Attribute)
+    }
+    leaves = (
+        found.numbers
+        | text
+        | plain
+        | (found.attributes if kept else {})
+        | dict.fromkeys(found.unread)
+    )
+    return [(name + at.removeprefix("output"), leaf) for at, leaf in leaves.items()]

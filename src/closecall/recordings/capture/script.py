@@ -14,7 +14,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from closecall.recordings.capture.hooks import hooked
-from closecall.recordings.capture.script_steps import ScriptSession, Stop, has_optimizer
+from closecall.recordings.capture.optimizers import MadeOptimizers
+from closecall.recordings.capture.script_steps import ScriptSession, Stop
 from closecall.recordings.capture.sources import has_weights
 from closecall.recordings.records import Recording
 from closecall.types.errors import Error, SideError
@@ -31,7 +32,7 @@ def run_script(script: Path, arguments: Sequence[str], steps: int, skip: int) ->
     sys.argv = [os.fspath(script), *arguments]
     sys.path.insert(0, str(script.resolve().parent))
     try:
-        with hooked(window), window.watching:
+        with hooked(window), window.made.noting(), window.watching:
             if not skip:
                 window.open()
             runpy.run_path(os.fspath(script), run_name="__main__")
@@ -59,6 +60,7 @@ class _Window:
         self._steps, self._skip = steps, skip
         self._updates = 0
         self._calls: Counter[int] = Counter()
+        self.made = MadeOptimizers()
         self.session: ScriptSession | None = None
         self.watching = contextlib.ExitStack()
 
@@ -67,12 +69,12 @@ class _Window:
         return self._updates or max(self._calls.values(), default=0)
 
     def open(self) -> None:
-        self.session = ScriptSession(self._steps)
+        self.session = ScriptSession(self._steps, self.made)
         self.watching.enter_context(self.session.watching())
 
     def before_call(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         if self.session is None and not self._updates and has_weights(module):
-            if self._calls[id(module)] == self._skip and not has_optimizer(module):
+            if self._calls[id(module)] == self._skip and not self.made.hold(module):
                 self.open()
             else:
                 self._calls[id(module)] += 1

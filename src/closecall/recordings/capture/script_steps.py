@@ -1,7 +1,6 @@
 """Deciding what counts as a step of a script, and when to stop it."""
 
 import dataclasses
-import gc
 import time
 from collections import Counter
 from enum import IntEnum, auto
@@ -11,6 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from closecall.recordings.capture.optimizers import MadeOptimizers
 from closecall.recordings.capture.session import Session
 from closecall.recordings.capture.sources import has_weights
 from closecall.recordings.records import Recording
@@ -45,8 +45,9 @@ class _Stage(IntEnum):
 class ScriptSession(Session):
     """An optimizer's step ends a step. Without an optimizer, each call of the model is one."""
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, made: MadeOptimizers) -> None:
         super().__init__(None)
+        self._made = made
         # Imports and loading are no part of the computation, and would take long to observe.
         self.mode.awake = False
         self._limit = limit
@@ -121,15 +122,13 @@ class ScriptSession(Session):
         elif self._wait:
             calls, deadline = self._wait = self._wait[0] - 1, self._wait[1]
             if calls < 0 or time.monotonic() > deadline:
-                self._never_trained = has_optimizer(None)
+                self._never_trained = self._made.exist
                 self._stop()
         elif self._count(module, 1):
             if self.outcomes.has_gradients:
                 self._stop()
             # These calls are the recording, unless training follows.
-            calls, seconds = (
-                _WAIT_WITH_OPTIMIZER if has_optimizer(None) else _WAIT_WITHOUT_OPTIMIZER
-            )
+            calls, seconds = _WAIT_WITH_OPTIMIZER if self._made.exist else _WAIT_WITHOUT_OPTIMIZER
             self._wait, self._stopped = (calls, time.monotonic() + seconds), True
             self._set_awake(False)
         else:
@@ -159,14 +158,6 @@ class ScriptSession(Session):
         return module.training or self.outcomes.has_gradients or self._is_optimized(module)
 
     def _is_optimized(self, module: nn.Module) -> bool:
-        if id(module) not in self._optimized and has_optimizer(module):
+        if id(module) not in self._optimized and self._made.hold(module):
             self._optimized.add(id(module))
         return id(module) in self._optimized
-
-
-def has_optimizer(module: nn.Module | None) -> bool:
-    """Whether an optimizer holds one of the module's weights. With None, whether there is any."""
-    weights = None if module is None else set(module.parameters())
-    optimizers = (o for o in gc.get_objects() if issubclass(type(o), Optimizer))
-    groups = (group for held in optimizers for group in vars(held).get("param_groups", ()))
-    return any(weights is None or not weights.isdisjoint(group["params"]) for group in groups)

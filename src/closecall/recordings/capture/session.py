@@ -12,13 +12,14 @@ from torch.optim import Optimizer
 
 from closecall.backends.torch.run import Run
 from closecall.host.environment import describe_environment
+from closecall.recordings.capture.compiled import CompiledCalls
 from closecall.recordings.capture.evaluation import ModelCall, with_evaluation_marked
 from closecall.recordings.capture.launch import this_rank
 from closecall.recordings.capture.optimizers import Optimizers
 from closecall.recordings.capture.outcomes import Outcomes
 from closecall.recordings.capture.sources import has_weights
 from closecall.recordings.capture.tensors import is_readable, local
-from closecall.recordings.records import Recording
+from closecall.recordings.records import Recording, step_of
 from closecall.shadow import private, pytrees
 from closecall.types.graph import Node
 from closecall.types.precision import coarsest, precision_of
@@ -35,6 +36,7 @@ class Session:
         self.outcomes = Outcomes(frame, self._cleanup)
         self._sources, self.mode = self.outcomes.sources, self.outcomes.sources.mode
         self._optimizers = Optimizers(self._sources.name_of_weight)
+        self._compiled = CompiledCalls(self._is_watching, lambda: len(self.outcomes.steps))
         self._calls: list[ModelCall] = []
         self._call_start = 0, 0
         self._update_start = 0
@@ -46,7 +48,7 @@ class Session:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        with self._cleanup, self.mode.watching():
+        with self._cleanup, self.mode.watching(), self._compiled.noticing():
             yield
 
     def finish(self) -> Recording:
@@ -67,15 +69,17 @@ class Session:
             outcomes=outcomes.found,
             steps=self._optimizers.with_schedules(outcomes.steps),
             jumps=frozenset(mode.jumps),
-            flipped=frozenset(mode.flipped),
-            diverged=mode.diverged,
+            flipped=frozenset(mode.flipped | mode.choices.followed),
+            diverged={i: n for i, n in mode.diverged.items() if i not in mode.choices.followed},
             reads=tuple(mode.reads),
-            losses=tuple(mode.losses),
-            gaps=(*outcomes.gaps, *trace.gaps),
+            losses={index: step_of(outcomes.steps, index) for index in mode.losses},
+            gaps=(*outcomes.gaps, *trace.gaps, *self._compiled.gaps),
             declared=coarsest((trace.precision, *map(precision_of, self._dtypes))).name,
             training=self._sources.training,
-            uncompiled=trace.compiled,
-            other_threads=self._other_threads,
+            uncompiled=trace.compiled and not (self._compiled.checked or self._compiled.gaps),
+            compiled_calls=self._compiled.checked,
+            compiler_fault=self._compiled.fault,
+            other_threads=self._other_threads or self._sources.read_other_threads_work,
             rank=self._rank,
         )
         return with_evaluation_marked(recording, self._calls)

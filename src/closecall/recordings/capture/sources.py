@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from closecall.backends.torch.discovery import Holdings
 from closecall.recordings.capture import scope
 from closecall.recordings.capture.tensors import Reader, is_readable, local
+from closecall.recordings.capture.threads import Storages
 from closecall.recordings.records import UNNAMED, Role, Source
 from closecall.shadow import private
 from closecall.shadow.memory import Named
@@ -31,6 +32,8 @@ class Sources:
         self.found: list[Source] = []
         self.training: dict[str, bool] = {}
         self.step = 0
+        self.computed_elsewhere = Storages()
+        self.read_other_threads_work = False
         self._frame, self._on_leaf = frame, on_leaf
         self._module_names: dict[int, str] = {}
         self._roots: dict[str, nn.Module] = {}
@@ -112,7 +115,8 @@ class Sources:
     def _is_new(self, tensor: Tensor) -> bool:
         if not self._memory.knows(tensor) or self._memory.is_unread_slice(tensor):
             return True
-        is_leaf = tensor.requires_grad and tensor.is_leaf
+        # Under no_grad, a view of a weight looks like a leaf.
+        is_leaf = tensor.requires_grad and tensor.is_leaf and not private.is_view_of_trained(tensor)
         if (index := self._met.get(tensor)) is not None:
             if is_leaf and not (source := self.found[index]).trainable:
                 # It was unfrozen after its first use.
@@ -129,6 +133,10 @@ class Sources:
 
     def _meet(self, tensor: Tensor, place: Place) -> None:
         memory, known = self._memory, self._memory.knows(tensor)
+        # A model's arguments do not come here: a loader's thread may well compute those.
+        self.read_other_threads_work |= (
+            not known and tensor.untyped_storage() in self.computed_elsewhere
+        )
         if isinstance(tensor, nn.Parameter) and tensor not in self._weight_names:
             owner = scope.outermost_module(lambda m: tensor in set(m.parameters()), self._frame)
             if owner is not None:

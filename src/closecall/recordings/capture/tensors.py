@@ -43,6 +43,7 @@ class Reader:
     ) -> tuple[Value, int]:
         """The value and its node. The flags ask for those forms beside a sketch."""
         with private.unwatched(), torch.no_grad():
+            self._mode.choices.follow(local(tensor))
             found = self._mode.result(local(tensor))
             assert found.node is not None
             real = pytrees.dense(found.real)

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from closecall.recordings.records import Role
+from closecall.types.finding import Verdict
 from closecall.types.trace import Kind
 
 # Sizes and counts are 64-bit integers in torch.
@@ -100,6 +101,13 @@ class GapRow(Struct):
     advice: str
 
 
+class CompilerFaultRow(Struct):
+    verdict: Verdict
+    step: Count
+    in_backward: bool
+    function: str
+
+
 class Manifest(Struct, kw_only=True):
     environment: dict[str, str]
     declared: str
@@ -118,6 +126,8 @@ class Manifest(Struct, kw_only=True):
     nodes: list[NodeRow]
     schedules: tuple[ScheduleRow, ...] = ()
     gaps: tuple[GapRow, ...] = ()
+    compiled_calls: Count = 0
+    compiler_fault: CompilerFaultRow | None = None
     losses: Counts = ()
     first_step: Count = 0
     stopped: bool = False

@@ -14,6 +14,7 @@ from closecall.recordings.records import (
     ORIGIN_NAMES,
     SKETCH_BANDS,
     SKETCH_WIDTH,
+    CompilerFault,
     Numbers,
     Outcome,
     Rank,
@@ -68,6 +69,8 @@ def _recording(manifest: Manifest, tensors: Tensors) -> Recording:
     _require(precision_of(manifest.declared).rounds, "declared dtypes")
     names = {source.name for source in manifest.sources}
     _require(all(r.kind is Kind.OUTPUT or r.name in names for r in manifest.results), "results")
+    fault = manifest.compiler_fault
+    _require(not (fault and fault.verdict.safe), "verdicts on compiled code")
     return Recording(
         environment=manifest.environment,
         nodes=nodes,
@@ -92,7 +95,9 @@ def _recording(manifest: Manifest, tensors: Tensors) -> Recording:
         flipped=frozenset(i for i, row in enumerate(manifest.nodes) if "flipped" in row.flags),
         diverged={i: row.diverged for i, row in enumerate(manifest.nodes) if row.diverged},
         reads=tuple(Read(row.node, row.time) for row in manifest.reads),
-        losses=manifest.losses,
+        losses={index: step_of(steps, index) for index in manifest.losses},
+        compiled_calls=manifest.compiled_calls,
+        compiler_fault=CompilerFault(*msgspec.structs.astuple(fault)) if fault else None,
         first_step=manifest.first_step,
         stopped=manifest.stopped,
         gaps=tuple(Gap(row.what, row.advice) for row in manifest.gaps),

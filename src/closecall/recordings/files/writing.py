@@ -41,6 +41,7 @@ def write_recording(path: Path, recording: Recording) -> None:
         "nodes.samples": torch.from_numpy(np.frombuffer(samples, np.float64).copy()),
         **{f"schedules.{index}.rates": schedule.rates for index, schedule in enumerate(schedules)},
     }
+    fault = recording.compiler_fault
     manifest = rows.Manifest(
         environment=dict(recording.environment),
         declared=recording.declared,
@@ -76,7 +77,9 @@ def write_recording(path: Path, recording: Recording) -> None:
         nodes=nodes,
         schedules=tuple(rows.ScheduleRow(s.kind, dict(s.settings), s.idle) for s in schedules),
         gaps=tuple(rows.GapRow(*gap) for gap in recording.gaps),
-        losses=recording.losses,
+        compiled_calls=recording.compiled_calls,
+        compiler_fault=rows.CompilerFaultRow(*fault) if fault else None,
+        losses=tuple(recording.losses),
         first_step=recording.first_step,
         stopped=recording.stopped,
         version=recording.version,

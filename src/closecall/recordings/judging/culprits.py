@@ -11,11 +11,12 @@ from closecall.judge.location.blame import assign_blame
 from closecall.judge.location.culprits import Blame, culprit_at, tensor_culprit
 from closecall.judge.location.divergence import Divergence, Fault
 from closecall.judge.ranks.causes import blame_ranks
-from closecall.recordings.judging.gaps import Recorded
-from closecall.recordings.judging.results import UPDATE, Results
-from closecall.recordings.judging.updates import changed_settings
+from closecall.recordings.judging import regrouped_blame
+from closecall.recordings.judging.noise_sources import Recorded
+from closecall.recordings.judging.optimizers import changed_settings
+from closecall.recordings.judging.results import BACKWARD, FORWARD, UPDATE, Results
 from closecall.recordings.records import Recordings, step_of
-from closecall.types.finding import Culprit, Verdict, worst_verdict
+from closecall.types.finding import Culprit, Phase, Verdict, worst_verdict
 from closecall.types.roles import CANDIDATE, REFERENCE, ROLES
 from closecall.types.trace import Kind
 
@@ -25,7 +26,7 @@ def first_stage(results: Results, evidence: Evidence) -> Evidence | None:
     worst = worst_verdict(ruling.verdict for ruling in evidence.rulings.values())
     if worst.safe:
         return None
-    shown = [pair for pair in results.rows if evidence.rulings[pair].verdict is worst]
+    shown = [pair for pair in evidence.pairing.pairs if evidence.rulings[pair].verdict is worst]
     pairs = [pair for pair in shown if results.rows[pair].stage == results.rows[shown[0]].stage]
     rulings = {pair: evidence.rulings[pair] for pair in pairs}
     return dataclasses.replace(evidence, pairing=Pairing([], pairs), rulings=rulings)
@@ -40,14 +41,16 @@ def find_culprit(recorded: Recorded, evidence: Evidence) -> Inquiry[tuple[Blame,
         return found, next(unequal, None)
     pairs = first.pairing.pairs
     stage = results.rows[pairs[0]].stage
-    found = _by_ops(pairs, evidence, recorded) or (yield from assign_blame(first))
+    known = _by_ops(pairs, evidence, recorded) or _in_regrouped(recorded, first, stage)
+    found = known or (yield from assign_blame(first))
     counts = [recording.rank.world_size for recording in recordings]
-    if counts[REFERENCE] == 1 < counts[CANDIDATE]:
+    in_forward = stage[1] == BACKWARD and found.culprit and found.culprit.phase == "forward"
+    if counts[REFERENCE] == 1 < counts[CANDIDATE] and not in_forward:
         found = _among_ranks(first, counts[CANDIDATE], found)
     if advice := (ruling := evidence.rulings[pairs[0]]).advice:
         flip = recorded.doubts.first_flip() if ruling.beyond_flip else None
         if flip is None:
-            # The place where values first part says nothing where they may part for no fault.
+            # Values may differ here for no fault, so the first that does is no lead.
             return Blame(advice=(advice,)), None
         side, index = flip
         nodes = evidence.sides[side].nodes
@@ -66,6 +69,47 @@ def find_culprit(recorded: Recorded, evidence: Evidence) -> Inquiry[tuple[Blame,
     return dataclasses.replace(found, culprit=culprit), stage[0]
 
 
+def changed_formula(recorded: Recorded, evidence: Evidence) -> Evidence | None:
+    """The part of the evidence that fails with the same ops and one changed setting, if any."""
+    pairs = list(filter(recorded.is_changed_formula, evidence.ruled(Verdict.DIFFERENT)))
+    rulings = {pair: evidence.rulings[pair] for pair in pairs}
+    return (
+        dataclasses.replace(evidence, pairing=Pairing([], pairs), rulings=rulings)
+        if pairs
+        else None
+    )
+
+
+def _in_regrouped(recorded: Recorded, evidence: Evidence, stage: tuple[int, int]) -> Blame | None:
+    """With micro-batches or ranks, the first result that shows a wrong loss may be a gradient."""
+    (step, phase), recordings, results = stage, recorded.recordings, recorded.results
+    if step not in results.batches.regrouped or phase == UPDATE:
+        return None
+    if evidence.verdict is not Verdict.DIFFERENT:
+        return None
+    pairs, padded = evidence.pairing.pairs, results.batches.is_padded(step)
+    ratio = regrouped_blame.loss_ratio(
+        recordings, step, exact=not any(map(recorded.doubts.behind, pairs))
+    )
+    outputs = [
+        p for p, row in results.rows.items() if row.stage == (step, FORWARD) and not row.is_few
+    ]
+    if ratio and not any(pair in pairs for pair in outputs):
+        earlier = None
+        if not outputs:
+            earlier = (
+                regrouped_blame.by_modules(recordings, step, "forward")
+                if padded
+                else regrouped_blame.before_the_loss(recordings, evidence, step)
+            )
+        return earlier or regrouped_blame.at_the_loss(recordings, step, ratio)
+    if not padded:
+        return None
+    name: Phase = "backward" if phase == BACKWARD else "forward"
+    unplaced = Blame(tensor_culprit(pairs[0].name, name))
+    return regrouped_blame.by_modules(recordings, step, name) or unplaced
+
+
 def _among_ranks(evidence: Evidence, count: int, found: Blame) -> Blame:
     reference, candidate = evidence.sides
     spread = dataclasses.replace(candidate.plain, ranks=(candidate.plain,) * count)
@@ -81,13 +125,17 @@ def _among_ranks(evidence: Evidence, count: int, found: Blame) -> Blame:
 def _by_ops(pairs: list[Pair], evidence: Evidence, recorded: Recorded) -> Blame | None:
     """Values that differ from the start blur the place, but one changed setting does not."""
     for pair in pairs:
-        if recorded.doubts.behind(pair) and recorded.is_changed_formula(pair):
+        if (recorded.doubts.behind(pair) or recorded.starts_differ) and recorded.is_changed_formula(
+            pair
+        ):
             first = recorded.likeness(pair).first
             assert first is not None
-            twin, node = (
+            reference, node = (
                 evidence.sides[side].nodes[first[side]] for side in (REFERENCE, CANDIDATE)
             )
-            cause = causes.explain(Divergence(node, Fault.COMPUTES, twin, (node,), (twin,)))
+            cause = causes.explain(
+                Divergence(node, Fault.COMPUTES, reference, (node,), (reference,))
+            )
             return Blame(culprit_at(node, evidence.sides[CANDIDATE].nodes), cause)
     return None
 
@@ -96,7 +144,7 @@ def _in_update(
     recordings: Recordings, step: int, name: str, culprit: Culprit, found: Blame
 ) -> tuple[Culprit, Blame]:
     reference, candidate = (recording.steps[step].optimizer for recording in recordings)
-    # A setting says it better than the scalar that it ends up in.
+    # The optimizer's setting is clearer than the op's scalar that is computed from it.
     unlike = changed_settings(recordings, step)
     if not unlike and found.cause and culprit.phase == "update":
         unlike = [found.cause]

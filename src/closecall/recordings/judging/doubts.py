@@ -1,20 +1,24 @@
-"""Where a recorded shadow is not the exact function, so that a gap beyond may be no bug."""
+"""Marks the values whose recorded shadow is not exact, so that a gap in them may be no bug."""
 
+from collections.abc import Collection
 from enum import Flag, auto
 
 from closecall.align.results import Pair
+from closecall.align.values import ancestors
 from closecall.judge.constants import Loose
 from closecall.judge.evidence import Evidence
 from closecall.judge.location.suspects import Suspects
 from closecall.recordings.judging.programs import floats_of
 from closecall.recordings.judging.starts import Start
-from closecall.recordings.records import Recordings
+from closecall.recordings.records import Recordings, Role
 from closecall.types.graph import Node, Origin
 from closecall.types.roles import CANDIDATE, REFERENCE
 from closecall.types.trace import Kind
 
-# One module may be spelled otherwise for no harm, and be cut short by the doubt. Two are not.
+# A harmless rewrite leaves unmatched values in one module. Those in two modules show a fault.
 _MODULES_TO_CONVICT = 2
+# A flip on a value whose error is more roundoffs than this comes from lost digits, not a near-tie.
+_NEAR_TIE = 400
 
 
 class Doubt(Flag):
@@ -28,11 +32,14 @@ class Doubt(Flag):
     # Constants that only one side has, and scalars that Python worked out from real values.
     LOOSE = auto()
     # Code without a shadow.
-    UNSEEN = auto()
+    UNSHADOWED = auto()
 
 
 class Doubts:
-    def __init__(self, recordings: Recordings, evidence: Evidence, starts: list[Start]) -> None:
+    def __init__(
+        self, recordings: Recordings, evidence: Evidence, starts: list[Start], *, regrouped: bool
+    ) -> None:
+        """`regrouped`: the sides cut their data in different ways, so it need not pair."""
         self._recordings, self._evidence = recordings, evidence
         self._nodes = [runs.nodes for runs in evidence.sides]
         self._matchings = [evidence.alignment.by_value(side) for side in (REFERENCE, CANDIDATE)]
@@ -41,6 +48,9 @@ class Doubts:
         loose = []
         for side, nodes in enumerate(self._nodes):
             paired = {start.sides[side].node for start in starts if not start.differs}
+            paired |= {
+                s.node for s in recordings[side].sources if regrouped and s.role is not Role.WEIGHT
+            }
             near = {start.sides[side].node for start in starts if start.near}
             stored = {
                 index
@@ -61,6 +71,35 @@ class Doubts:
                 found |= marks[index]
         return found
 
+    def flipped_share(self, pair: Pair) -> float:
+        """Of the elements at the decisions upstream, the share at which a shadow was pinned."""
+        return max(self._share(pair, side, r.flipped) for side, r in enumerate(self._recordings))
+
+    def diverged_share(self, pair: Pair) -> float:
+        """Likewise where the candidate's shadow stayed exact, so that the flips count as error."""
+        nodes, limit = self._nodes[CANDIDATE], self._evidence.sides[CANDIDATE].precision.roundoff
+        near_ties = [
+            index
+            for index in self._recordings[CANDIDATE].diverged
+            if all(
+                nodes[p].relative_error <= _NEAR_TIE * limit
+                for p in nodes[index].parents
+                if nodes[p].flips
+            )
+        ]
+        return self._share(pair, CANDIDATE, near_ties)
+
+    def _share(self, pair: Pair, side: int, decisions: Collection[int]) -> float:
+        if not decisions:
+            return 0.0
+        nodes, diverged = self._nodes[side], self._recordings[side].diverged
+        upstream = ancestors(nodes, pair.nodes(side, self._evidence.sides[side].exact))
+        return sum(
+            (diverged.get(index) or max((nodes[p].flips for p in nodes[index].parents), default=0))
+            / max(nodes[index].fingerprint.numel, 1)
+            for index in upstream.intersection(decisions)
+        )
+
     def first_flip(self) -> tuple[int, int] | None:
         """The side, and its node."""
         for side in (CANDIDATE, REFERENCE):
@@ -69,7 +108,7 @@ class Doubts:
                     return side, index
         return None
 
-    def part_before_them(self, pairs: list[Pair]) -> bool:
+    def differ_before_them(self, pairs: list[Pair]) -> bool:
         """Whether the two sides differ already where nothing is in doubt."""
         places = []
         for runs, marks in zip(self._evidence.sides, self._marks, strict=True):
@@ -85,8 +124,10 @@ class Doubts:
 
     def _mark(self, side: int, near: set[int], stored: set[int]) -> list[Doubt]:
         recording, nodes = self._recordings[side], self._nodes[side]
-        theirs = {_decision(self._nodes[1 - side], i) for i in self._recordings[1 - side].flipped}
-        flipped = {i for i in recording.flipped if _decision(nodes, i) not in theirs}
+        shared = {_decision(self._nodes[1 - side], i) for i in self._recordings[1 - side].flipped}
+        # Version 1 followed the real run at near-ties where later versions stay exact.
+        shared = shared if len({r.version for r in self._recordings}) == 1 else set()
+        flipped = {i for i in recording.flipped if _decision(nodes, i) not in shared}
         trusted = {value for node in self._nodes[1 - side] for value in floats_of(node)}
         unshadowed, partners = self._evidence.sides[side].unshadowed, self._matchings[side].partners
         reads: dict[int, list[int]] = {}
@@ -114,7 +155,7 @@ class Doubts:
             if not rounded:
                 trusted.update(floats_of(node))
             if unshadowed[index]:
-                mark |= Doubt.UNSEEN
+                mark |= Doubt.UNSHADOWED
             if index in near:
                 mark |= Doubt.NEAR
             if index in partners and node.roundoff and node.fingerprint.energy:

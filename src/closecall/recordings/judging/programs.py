@@ -72,6 +72,9 @@ class Programs:
             if (pair := pending[-1]) in self._known:
                 pending.pop()
                 continue
+            if _hold_the_same(*self._structure.at(pair)):
+                self._known[pair] = Likeness()
+                continue
             step = self._structure.operands(pair, self._starts)
             own = Likeness() if step.copied else self._own(pair) if step.same_op else _UNLIKE
             if own.unlike:
@@ -113,6 +116,17 @@ def floats_of(node: Node) -> Iterator[float]:
     for _, setting in node.settings:
         parts = setting if isinstance(setting, tuple) else (setting,)
         yield from (part for part in parts if isinstance(part, float) and math.isfinite(part))
+
+
+def _hold_the_same(reference: Node, candidate: Node) -> bool:
+    """Data that was never rounded is the same, whether a loader made it or it was there before."""
+    both = reference, candidate
+    if any(
+        n.error or not (n.origin.stored or n.origin in (Origin.VIEW, Origin.MOVED)) for n in both
+    ):
+        return False
+    same = len({(node.bits, node.shape, node.strides) for node in both}) == 1
+    return same and bool(reference.bits) and math.isclose(reference.ordering, candidate.ordering)
 
 
 def _outline(node: Node) -> object:

@@ -21,7 +21,7 @@ UNLUCKY = Reason(
 )
 # The first that applies is given.
 _BY_DOUBT = {
-    Doubt.UNSEEN: Reason(
+    Doubt.UNSHADOWED: Reason(
         "code without a shadow lies upstream, and the gap is too near the rounding noise",
         "keep tensors, not Python numbers; give a custom op an exact_rule, or record in float32",
     ),

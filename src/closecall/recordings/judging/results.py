@@ -12,21 +12,29 @@ from closecall.align.weights import Arrangement
 from closecall.judge.asks import Traces
 from closecall.measure import sizes
 from closecall.recordings.judging import values
-from closecall.recordings.judging.joining import joined_over_ranks
+from closecall.recordings.judging.batches import Batches, rank_pairs
+from closecall.recordings.judging.joining import Joiner
+from closecall.recordings.judging.optimizers import first_step
 from closecall.recordings.judging.regrouped_results import Regrouped
-from closecall.recordings.judging.starts import Start, rank_pairs
-from closecall.recordings.records import Outcome, Recording, Recordings, Source, step_of
+from closecall.recordings.judging.starts import Start
+from closecall.recordings.records import (
+    MADE_IN_PYTHON,
+    Outcome,
+    Recording,
+    Recordings,
+    Source,
+    step_of,
+)
 from closecall.types.coverage import Coverage
 from closecall.types.finding import Phase
 from closecall.types.graph import Origin
 from closecall.types.pieces import on_rank
 from closecall.types.precision import is_float, precision_of
-from closecall.types.roles import CANDIDATE, REFERENCE, ROLES
+from closecall.types.roles import CANDIDATE, REFERENCE
 from closecall.types.trace import Key, Kind, Result, State, Trace
-from closecall.types.wording import some
 
 _ORDER: tuple[Phase, ...] = ("state", "forward", "backward", "update")
-UPDATE = _ORDER.index("update")
+FORWARD, BACKWARD, UPDATE = range(1, len(_ORDER))
 
 
 class Row(NamedTuple):
@@ -53,69 +61,82 @@ class Row(NamedTuple):
 @dataclass
 class Results:
     traces: Traces
+    batches: Batches
     rows: dict[Pair, Row] = field(default_factory=dict)
     # Outputs that only that side has.
     unshared: tuple[list[str], list[str]] = field(default_factory=lambda: ([], []))
-    notes: list[str] = field(default_factory=list)
+    # Those of them that are numbers or text, which version 1 did not always record.
+    newly_recorded: list[str] = field(default_factory=list)
+    # Each side's gradients and changes that no row compares.
+    unpaired: tuple[list[Outcome], list[Outcome]] = field(default_factory=lambda: ([], []))
     coverage: Coverage = field(default_factory=Coverage)
+
+    @property
+    def first_update(self) -> tuple[int, int] | None:
+        """The stage at which weights first change."""
+        return next((row.stage for row in self.rows.values() if row.stage[1] == UPDATE), None)
 
     @property
     def are_few(self) -> bool:
         return all(row.is_few for row in self.rows.values())
 
 
-def lay_out(recordings: Recordings, starts: list[Start]) -> Results:
-    results = Results((_trace(recordings[0], starts, 0), _trace(recordings[1], starts, 1)))
-    outcomes = joined_over_ranks(recordings, results.traces, results.notes)
-    steps = min(max(outcome.step for outcome in own) for own in outcomes) + 1
-    found: list[tuple[Outcome, Outcome]] = []
+def lay_out(recordings: Recordings, batches: Batches, starts: list[Start]) -> Results:
+    traces = _trace(recordings[0], starts, 0), _trace(recordings[1], starts, 1)
+    results, joiner = Results(traces, batches), Joiner(recordings, batches, traces)
+    outcomes = [list(recording.outcomes) for recording in recordings]
+    steps = min(max((outcome.step for outcome in own), default=0) for own in outcomes) + 1
+    found, first = joiner.take(outcomes), first_step(recordings)
     regrouped = Regrouped(results.traces)
     for ranks in rank_pairs(recordings):
         own = [[o for o in outcomes[side] if o.rank == ranks[side]] for side in (0, 1)]
-        found += _outputs(own, results)
+        found += _outputs(recordings, own, results)
         here = [s for s in starts if tuple(source.rank for source in s.sides) == ranks]
         found += regrouped.take(own, here, steps)
         here = [start for start in here if start.match.is_plain]
-        found += _of_sources(recordings, own, here, steps, results.notes)
-    results.coverage |= regrouped.coverage
+        found += _of_sources(own, here, steps, results)
+    results.coverage |= joiner.coverage | regrouped.coverage
     seen = set()
-    for theirs, ours in found:
+    for reference, candidate in found:
         # A replica with the bits of an earlier one has nothing to add.
-        identity = theirs.kind, theirs.name, theirs.step, theirs.value.digest, ours.value.digest
+        identity = (
+            reference.kind,
+            reference.name,
+            reference.step,
+            reference.value.digest,
+            candidate.value.digest,
+        )
         if identity not in seen:
             seen.add(identity)
-            _add(results, theirs, ours)
+            _add(results, reference, candidate, first)
     results.rows = dict(sorted(results.rows.items(), key=lambda item: item[1].stage))
     return results
 
 
-def _outputs(own: list[list[Outcome]], results: Results) -> list[tuple[Outcome, Outcome]]:
+def _outputs(
+    recordings: Recordings, own: list[list[Outcome]], results: Results
+) -> list[tuple[Outcome, Outcome]]:
     named = [{(o.name, o.step): o for o in side if o.kind is Kind.OUTPUT} for side in own]
     for side, outputs in enumerate(named):
-        alone = (o for key, o in outputs.items() if key not in named[1 - side])
-        results.unshared[side].extend(_at_step(o.name, o.step) for o in alone)
+        for output in (o for key, o in outputs.items() if key not in named[1 - side]):
+            is_new = recordings[1 - side].version < recordings[side].version
+            is_new &= recordings[side].nodes[output.node].op == MADE_IN_PYTHON
+            names = results.newly_recorded if is_new else results.unshared[side]
+            names.append(_at_step(output.name, first_step(recordings) + output.step))
     return [(o, named[CANDIDATE][key]) for key, o in named[REFERENCE].items() if key in named[1]]
 
 
 def _of_sources(
-    recordings: Recordings,
-    own: list[list[Outcome]],
-    starts: list[Start],
-    steps: int,
-    notes: list[str],
+    own: list[list[Outcome]], starts: list[Start], steps: int, results: Results
 ) -> list[tuple[Outcome, Outcome]]:
     """Gradients and changes. A side that has none left the tensor alone, and that is compared."""
     free: list[dict[tuple[Kind, str, int], Outcome]] = [
         {(o.kind, o.name, o.step): o for o in side if o.kind is not Kind.OUTPUT} for side in own
     ]
     backward = [{step for kind, _, step in side if kind is Kind.GRADIENT} for side in free]
-    found, unlike = [], dict[str, None]()
+    found = []
     for start in starts:
         if start.differs or len({s.value.shape for s in start.sides}) > 1:
-            for side, source in zip(free, start.sides, strict=True):
-                for key in [key for key in side if key[1] == source.name]:
-                    del side[key]
-                    unlike[start.sides[REFERENCE].name] = None
             continue
         latest = [_unchanged(source) for source in start.sides]
         for step in range(steps):
@@ -126,11 +147,11 @@ def _of_sources(
             )
             if (some_gradient := given[0] or given[1]) and (expected or all(given)):
                 zeros = values.zeros_like(some_gradient.value)
-                theirs, ours = (
+                reference, candidate = (
                     side.pop(key, Outcome(*key, source.node, zeros, source.rank))
                     for side, key, source in zip(free, keys, start.sides, strict=True)
                 )
-                found.append((theirs, ours))
+                found.append((reference, candidate))
             keys = [(Kind.AFTER, source.name, step) for source in start.sides]
             if any(key in side for side, key in zip(free, keys, strict=True)):
                 latest = [
@@ -138,12 +159,8 @@ def _of_sources(
                     for side, key, before in zip(free, keys, latest, strict=True)
                 ]
                 found.append((latest[0], latest[1]))
-    if unlike:
-        notes.append(f"not compared, as the sides hold it otherwise: what became of {some(unlike)}")
-    for role, left in zip(ROLES, free, strict=True):
-        for kind, words in ((Kind.GRADIENT, "the gradient of"), (Kind.AFTER, "the change to")):
-            if names := dict.fromkeys(name for k, name, _ in left if k is kind):
-                notes.append(f"not compared, as only the {role} has it: {words} {some(names)}")
+    for unpaired, left in zip(results.unpaired, free, strict=True):
+        unpaired += (outcome for outcome in left.values() if outcome.step < steps)
     return found
 
 
@@ -155,12 +172,14 @@ def _at_step(name: str, step: int) -> str:
     return f"{name} at step {step}" if step else name
 
 
-def _add(results: Results, theirs: Outcome, ours: Outcome) -> None:
-    label = on_rank(_at_step(theirs.name, theirs.step), max(theirs.rank, ours.rank))
-    pair = Pair(theirs.kind, (Arrangement((label,)), Arrangement((label,))))
-    both = values.side_by_side(theirs.value, ours.value)
+def _add(results: Results, reference: Outcome, candidate: Outcome, first: int) -> None:
+    label = on_rank(
+        _at_step(reference.name, first + reference.step), max(reference.rank, candidate.rank)
+    )
+    pair = Pair(reference.kind, (Arrangement((label,)), Arrangement((label,))))
+    both = values.side_by_side(reference.value, candidate.value)
     phases = []
-    for trace, outcome, numbers in zip(results.traces, (theirs, ours), both, strict=True):
+    for trace, outcome, numbers in zip(results.traces, (reference, candidate), both, strict=True):
         exact = numbers.exact
         if exact is None and is_float(numbers.real):
             exact = numbers.real.to(
@@ -173,11 +192,11 @@ def _add(results: Results, theirs: Outcome, ours: Outcome) -> None:
         )
         phases.append(trace.nodes[outcome.node].place.phase)
     phase = max(map(_ORDER.index, ["backward"] if pair.kind is Kind.GRADIENT else phases))
-    results.rows[pair] = Row((theirs, ours), (theirs.step, phase))
+    results.rows[pair] = Row((reference, candidate), (reference.step, phase))
 
 
 def _trace(recording: Recording, starts: list[Start], side: int) -> Trace:
-    # The judge adds up what one line makes, as slices of a whole. Steps are no such slices.
+    # The judge takes repeated calls of one line for slices of a whole. Steps must stay apart.
     nodes = [
         dataclasses.replace(
             node, place=node.place._replace(call_path=hash((step, node.place.call_path)))
@@ -189,7 +208,7 @@ def _trace(recording: Recording, starts: list[Start], side: int) -> Trace:
     for start in starts:
         source = start.sides[side]
         if start.near:
-            # The sides part here for no fault of the code. Location makes room for a constant.
+            # As a constant, its small difference is allowed for when the fault is located.
             nodes[source.node] = dataclasses.replace(
                 nodes[source.node], origin=Origin.CONSTANT, parents=(), live=True, error=0.0
             )

@@ -1,5 +1,6 @@
 """Did both runs start from the same inputs, weights and random draws?"""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,19 +8,23 @@ from dataclasses import dataclass
 
 from closecall.align.names import Names, pair_by_name
 from closecall.align.weights import Match, Relation
+from closecall.align.weights.arrangement import as_they_are
 from closecall.align.weights.matcher import Free, match_all
 from closecall.judge.exact import SAME_MATHS
 from closecall.measure import sizes
 from closecall.recordings.judging import values
+from closecall.recordings.judging.batches import Argument, Batches, gap_of_sums, rank_pairs
 from closecall.recordings.judging.stored import RecordedWeights
-from closecall.recordings.records import Recording, Recordings, Role, Source, Value
-from closecall.types.graph import Node
+from closecall.recordings.records import Recordings, Role, Source, Value
+from closecall.types.graph import Fingerprint
 from closecall.types.precision import FLOAT32, FLOAT64, ONE_SEED_ROUNDOFFS, precision_of
 from closecall.types.roles import CANDIDATE, REFERENCE
 
 LAST_PLACES = ONE_SEED_ROUNDOFFS * FLOAT32.roundoff
 # A few numbers may be small beside the range that they were drawn from, or have been computed.
 _BY_LUCK = 8
+# Weights that are further apart than this after the skipped steps may have met a fault there.
+_MOST_DRIFT = 1e-4
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,14 @@ class Start:
     gap: float
     # They are known to stand for the same thing, whatever their values.
     namesakes: bool = False
+    # The same samples in another order, or padded on the other side.
+    rearranged: bool = False
+    # The real values are equal, but one side's shadow has run on from earlier steps.
+    carried: bool = False
+
+    @property
+    def step(self) -> int:
+        return self.sides[REFERENCE].step
 
     @property
     def differs(self) -> bool:
@@ -46,25 +59,42 @@ class Start:
         return not (self.equal or self.differs)
 
 
-def rank_pairs(recordings: Recordings) -> list[tuple[int, int]]:
-    """Which ranks are compared. A single process is compared with each rank of the other side."""
-    reference, candidate = (recording.rank.world_size for recording in recordings)
-    return [(rank % reference, rank % candidate) for rank in range(max(reference, candidate))]
+def pair_sources(recordings: Recordings, batches: Batches, names: Names | None) -> list[Start]:
+    arguments = [argument for step in batches.arguments.values() for argument in step]
+    taken = {id(source) for argument in arguments for own in argument.sides for source in own}
+    starts = [start for argument in arguments for start in _of_argument(argument)]
+    for ranks in rank_pairs(recordings):
+        sources = [
+            {s.name: s for s in recording.sources if s.rank == rank and id(s) not in taken}
+            for recording, rank in zip(recordings, ranks, strict=True)
+        ]
+        starts += (_if_carried(recordings, s) for s in _matched(recordings, sources, names))
+    return starts
 
 
-def pair_sources(recordings: Recordings, names: Names | None) -> list[Start]:
-    pairs = rank_pairs(recordings)
-    return [start for ranks in pairs for start in _of_ranks(recordings, ranks, names)]
+def _of_argument(argument: Argument) -> Iterator[Start]:
+    """Each part of a batch faces a part of the other side's, and stands for the whole."""
+    relation = Relation.CANDIDATE_ROUNDED if argument.gap else Relation.EQUAL
+    if argument.has_same_shapes or not argument.same_samples:
+        relation = Relation.DIFFERS
+    for index in range(max(map(len, argument.sides))):
+        reference, candidate = (own[index % len(own)] for own in argument.sides)
+        match = Match(as_they_are(reference.name, candidate.name), relation)
+        yield Start((reference, candidate), match, argument.gap, True, argument.same_samples)
 
 
-def _of_ranks(
-    recordings: Recordings, ranks: tuple[int, int], names: Names | None
+def _if_carried(recordings: Recordings, start: Start) -> Start:
+    """That side's measured error includes what its shadow carries, so the gap is one rounding."""
+    nodes = [r.nodes[source.node] for r, source in zip(recordings, start.sides, strict=True)]
+    if not (start.equal and any(node.origin.stored and node.error for node in nodes)):
+        return start
+    match = dataclasses.replace(start.match, relation=Relation.CANDIDATE_ROUNDED)
+    return dataclasses.replace(start, match=match, gap=nodes[0].roundoff, carried=True)
+
+
+def _matched(
+    recordings: Recordings, sources: list[dict[str, Source]], names: Names | None
 ) -> Iterator[Start]:
-    sources = [
-        {source.name: source for source in recording.sources if source.rank == rank}
-        for recording, rank in zip(recordings, ranks, strict=True)
-    ]
-
     def of_role(role: Role, among: Sequence[Iterable[str]] = sources) -> list[list[str]]:
         return [[n for n in among[side] if sources[side][n].role is role] for side in (0, 1)]
 
@@ -103,7 +133,7 @@ def _relate(recordings: Recordings, sides: tuple[Source, Source]) -> tuple[Relat
     if reference.shape == candidate.shape:
         gap = values.relative_gap(reference, candidate)
     else:
-        gap = _gap_of_parts(*(_parts(r, s) for r, s in zip(recordings, sides, strict=True)))
+        gap = _gap_of_shards(recordings, sides)
     if gap <= SAME_MATHS * FLOAT64.roundoff:
         return Relation.EQUAL, 0.0
     if not (values.holds_floats(reference) and values.holds_floats(candidate)):
@@ -112,6 +142,9 @@ def _relate(recordings: Recordings, sides: tuple[Source, Source]) -> tuple[Relat
     made = any(r.nodes[s.node].parents for r, s in zip(recordings, sides, strict=True))
     lucky = made or (numel < sizes.STEADY_FROM and sides[REFERENCE].role is not Role.CONSTANT)
     allowed = LAST_PLACES * (_BY_LUCK if lucky else 1)
+    if (skipped := recordings[REFERENCE].first_step) == recordings[CANDIDATE].first_step:
+        # Rounding adds up over the steps that both runs took before they were recorded.
+        allowed = max(allowed, min(allowed * (1 + skipped), _MOST_DRIFT))
     coarse = max(precision_of(reference.dtype).roundoff, precision_of(candidate.dtype).roundoff)
     if reference.dtype != candidate.dtype:
         allowed += coarse
@@ -129,19 +162,12 @@ def _too_many_differ(reference: Value, candidate: Value) -> bool:
     return differing > (reference.whole.real.numel() >= sizes.STEADY_FROM)
 
 
-def _parts(recording: Recording, source: Source) -> list[Node]:
-    return [recording.nodes[s.node] for s in recording.sources if s.name == source.name]
-
-
-def _gap_of_parts(reference: list[Node], candidate: list[Node]) -> float:
-    """Ranks share out a batch or a weight. Their sums add up, in whatever order they did that."""
-    first, second = (
-        [math.fsum(sums) for sums in zip(*(node.fingerprint for node in nodes), strict=True)]
-        for nodes in (reference, candidate)
+def _gap_of_shards(recordings: Recordings, sides: tuple[Source, Source]) -> float:
+    """Ranks may share out a tensor by hand. Their sums add up, in whatever order they did that."""
+    reference, candidate = (
+        [r.nodes[s.node].fingerprint for s in r.sources if s.name == source.name]
+        for r, source in zip(recordings, sides, strict=True)
     )
-    numel, total, magnitude, energy, _ = first
-    if len(reference) == len(candidate) or numel != second[0]:
+    if len(reference) == len(candidate):
         return math.inf
-    units = magnitude, magnitude, energy
-    gaps = (abs(a - b) for a, b in zip((total, magnitude, energy), second[1:4], strict=True))
-    return max(map(sizes.ratio, gaps, units))
+    return gap_of_sums(*map(Fingerprint.of_parts, (reference, candidate)), padding=False)

@@ -35,10 +35,8 @@ def side_by_side(first: Value, second: Value) -> tuple[Numbers, Numbers]:
     if first.shape != second.shape or first.sketch is None or second.sketch is None:
         return Numbers(torch.zeros(1, device="cpu")), Numbers(torch.zeros(2, device="cpu"))
     if not (holds_floats(first) or holds_floats(second)):
-        ours, theirs = (list(bytes.fromhex(value.digest)) for value in (first, second))
-        return Numbers(torch.tensor(ours, device="cpu")), Numbers(
-            torch.tensor(theirs, device="cpu")
-        )
+        old, new = (list(bytes.fromhex(value.digest)) for value in (first, second))
+        return Numbers(torch.tensor(old, device="cpu")), Numbers(torch.tensor(new, device="cpu"))
     length = max(len(first.sketch.real), len(second.sketch.real))
     reference, candidate = (padded(sketch, length) for sketch in (first.sketch, second.sketch))
     if same_bits(first, second):
@@ -62,10 +60,10 @@ def exact_of(numbers: Numbers) -> Tensor:
 
 def relative_gap(first: Value, second: Value) -> float:
     """Between the exact values."""
-    theirs, ours = map(exact_of, side_by_side(first, second))
-    if theirs.shape != ours.shape:
+    reference, candidate = map(exact_of, side_by_side(first, second))
+    if reference.shape != candidate.shape:
         return math.inf
-    return sizes.relative(sizes.distance(theirs, ours), theirs)
+    return sizes.relative(sizes.distance(reference, candidate), reference)
 
 
 def reshaped(value: Value, shape: tuple[int, ...]) -> Value:
@@ -76,6 +74,16 @@ def reshaped(value: Value, shape: tuple[int, ...]) -> Value:
             whole.real.reshape(shape), None if whole.exact is None else whole.exact.reshape(shape)
         )
     return dataclasses.replace(value, shape=shape, whole=whole)
+
+
+def without_exact(value: Value) -> Value:
+    """As a run that starts from the real values would hold it."""
+    whole, sketch = (numbers and Numbers(numbers.real) for numbers in (value.whole, value.sketch))
+    return dataclasses.replace(value, whole=whole, sketch=sketch)
+
+
+def real_gap(first: Value, second: Value) -> float:
+    return relative_gap(without_exact(first), without_exact(second))
 
 
 def zeros_like(value: Value) -> Value:

@@ -11,17 +11,18 @@ import torch
 from closecall.align.results import Pair
 from closecall.judge.accuracy import ACCURACY, IMPRECISE, WITHIN_NOISE
 from closecall.judge.asks import Inquiry
-from closecall.judge.evidence import Evidence, Ruling, exact_gap
+from closecall.judge.evidence import Evidence, Ruling, exact_gap, rounding_error
 from closecall.judge.exact import EXACT, WORTH_MEASURING
 from closecall.judge.noise.source import NoiseSource
 from closecall.measure import sizes
+from closecall.recordings.judging import values
 from closecall.recordings.judging.doubts import Doubt, Doubts
-from closecall.recordings.judging.noise import RecordedSide
+from closecall.recordings.judging.optimizers import changed_settings
 from closecall.recordings.judging.programs import Likeness, Programs
 from closecall.recordings.judging.reasons import FLIPPED, UNLUCKY, Reason, reason_for
 from closecall.recordings.judging.results import Results
+from closecall.recordings.judging.side import RecordedSide
 from closecall.recordings.judging.starts import Start
-from closecall.recordings.judging.updates import changed_settings, first_update
 from closecall.recordings.records import Recordings
 from closecall.types.finding import Verdict
 from closecall.types.precision import coarsest
@@ -35,6 +36,8 @@ _ERRATIC = 100
 _GROWN_FLOAT64 = 1e-6
 # In a float64 run no error can be measured, and ill-conditioning can explain this much.
 _UNMEASURED = 1e-3
+# Flips that move a result by more than this share are no longer a matter of rounding.
+_MOST_FROM_FLIPS = 0.25
 
 
 class _Gap(NamedTuple):
@@ -59,9 +62,10 @@ class Recorded:
         self, recordings: Recordings, results: Results, starts: list[Start], doubts: Doubts
     ) -> None:
         self.recordings, self.results, self.doubts = recordings, results, doubts
+        self.starts_differ = any(start.differs for start in starts)
         self._rows = results.rows
         self._sides = [RecordedSide(trace) for trace in results.traces]
-        self._updated = first_update(results)
+        self._updated = results.first_update
         self._coarsest = coarsest(trace.precision for trace in results.traces)
         moved = max((s.gap for s in starts if s.near), default=0.0)
         # What the starting values differ by, in roundings.
@@ -95,13 +99,15 @@ class Recorded:
         if self.is_changed_formula(pair) or (settings and not self.likeness(pair).same):
             return failed
         doubt = self.doubts.behind(pair)
+        if doubt and self.likeness(pair).same and evidence.unchanged(pair):
+            return Ruling(Verdict.ROUNDING, EXACT)
         if Doubt.FLIP in doubt:
-            return _undecided(FLIPPED)
+            return self._beyond_flips(evidence, pair)
         gap = self._measure(evidence, pair, typical=bool(doubt) and self.is_erratic(pair))
         lines = (
             self._lines_in_doubt(pair, doubt) if doubt else self._float64_lines(pair, gap, failed)
         )
-        if gap.over <= lines.harmless < math.inf or (doubt and evidence.unchanged(pair)):
+        if gap.over <= lines.harmless < math.inf:
             limit = lines.harmless * gap.noise
             return Ruling(Verdict.ROUNDING, EXACT, limit=limit if limit < sizes.FAR_OFF else 0.0)
         unmeasured = self._coarsest.is_double and gap.size <= _UNMEASURED
@@ -109,15 +115,24 @@ class Recorded:
             return _undecided(reason_for(doubt))
         return _undecided(FLIPPED) if Doubt.JUMP in doubt and self.likeness(pair).same else failed
 
+    def _beyond_flips(self, evidence: Evidence, pair: Pair) -> Ruling:
+        """The same ops are the same maths. The gap must still be one that so few flips explain."""
+        floats = values.holds_floats(self._rows[pair].sides[CANDIDATE].value)
+        if floats and self.likeness(pair).same and Doubt.UNSHADOWED not in self.doubts.behind(pair):
+            limit = min(WITHIN_NOISE * math.sqrt(self.doubts.flipped_share(pair)), _MOST_FROM_FLIPS)
+            if self._measure(evidence, pair, typical=False).size <= limit:
+                return Ruling(Verdict.ROUNDING, EXACT, limit=limit)
+        return _undecided(FLIPPED)
+
     def _lines_in_doubt(self, pair: Pair, doubt: Doubt) -> _Lines:
         same, doubt = self.likeness(pair).same, doubt & ~Doubt.JUMP
         moved, fine = max(self._moved, 1.0), not self._coarsest.is_half
         certain = IMPRECISE * moved * (_ERRATIC if self.is_erratic(pair) else 1)
         # Last places of float32 explain little of the noise of half precision.
         reach = IMPRECISE * _ERRATIC * self._moved if doubt is Doubt.NEAR else math.inf
-        if Doubt.UNSEEN in doubt:
+        if Doubt.UNSHADOWED in doubt:
             # The same name may stand for another kernel, and half precision hides its bugs.
-            passes = fine and (same or doubt is Doubt.UNSEEN)
+            passes = fine and (same or doubt is Doubt.UNSHADOWED)
         elif same:
             return _Lines(min(IMPRECISE * moved, reach), certain)
         else:
@@ -159,6 +174,7 @@ def noise_sources(recorded: Recorded) -> tuple[NoiseSource, ...]:
     needs = Capability.NONE
     return (
         _InexactShadow(name="inexact shadow", test=EXACT, needs=needs, recorded=recorded),
+        _FlippedGradients(name="flipped gradients", test=ACCURACY, needs=needs, recorded=recorded),
         _ErraticError(name="erratic error", test=ACCURACY, needs=needs, recorded=recorded),
     )
 
@@ -179,9 +195,28 @@ class _InexactShadow(NoiseSource):
                 for pair, ruling in found.items()
                 if ruling.verdict is Verdict.INCONCLUSIVE and recorded.doubts.behind(pair)
             ]
-            if undecided and recorded.doubts.part_before_them(undecided):
+            if undecided and recorded.doubts.differ_before_them(undecided):
                 found = {pair: ruling for pair, ruling in found.items() if pair not in undecided}
             rulings |= found
+        return evidence.with_rulings(rulings)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _FlippedGradients(NoiseSource):
+    """A near-tie that flips switches one element's gradient on or off, which counts as error."""
+
+    recorded: Recorded
+
+    def explain(self, evidence: Evidence, failing: list[Pair]) -> Inquiry[Evidence]:
+        yield from ()
+        rulings = {}
+        for pair in failing:
+            ruling, runs = evidence.rulings[pair], evidence.sides[CANDIDATE]
+            share, error = self.recorded.doubts.diverged_share(pair), rounding_error(pair, runs)
+            if share and ruling.maths and error is not None:
+                size = sizes.relative(error, pair.exact(CANDIDATE, runs.exact))
+                if size <= IMPRECISE * math.sqrt(share):
+                    rulings[pair] = ruling.maths
         return evidence.with_rulings(rulings)
 
 
