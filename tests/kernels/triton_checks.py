@@ -14,6 +14,7 @@ import closecall
 tl = pytest.importorskip("triton.language")
 
 from tests.kernels import triton_kernels as kernels  # noqa: E402
+from tests.kernels import triton_language as language  # noqa: E402
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 
@@ -71,6 +72,7 @@ class KernelChecks:
         assert blamed(report)[:2] == ("different", "_norm_backward"), report
         assert report.culprit.phase == "backward"
 
+    @pytest.mark.slow
     def test_a_wrong_epsilon_in_a_half_precision_model_is_placed_in_its_layer(self):
         torch.manual_seed(0)
         layers = [m for _ in range(2) for m in (Norm(kernels.torch_rms_norm), nn.Linear(48, 48))]
@@ -81,6 +83,7 @@ class KernelChecks:
         assert blamed(report) == ("different", "_norm", "epsilon"), report
         assert (report.culprit.module, report.culprit.phase) == ("0", "forward")
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
     def test_a_half_precision_accumulator(self, dtype):
         given = self.randn(20, 1000, dtype=dtype), self.randn(1000, 30, dtype=dtype)
@@ -99,6 +102,12 @@ class KernelChecks:
         report = closecall.compare(nn.Softmax(-1), kernels.softmax, x)
         assert blamed(report)[:2] == ("imprecise", "_softmax"), report
 
+    def test_a_result_that_is_asked_for_in_float64(self):
+        reference, x = partial(torch.softmax, dim=-1, dtype=torch.float64), self.randn(4, 100)
+        report = closecall.compare(reference, lambda x: kernels.softmax(x.double()), x)
+        assert blamed(report)[:2] == ("imprecise", "_softmax"), report
+        assert "rounds to float32" in report.cause
+
     def test_an_ignored_stride_is_placed_on_the_load(self):
         x = self.randn(4, 128)[:, :100]
         assert is_sharp(closecall.compare(nn.Softmax(-1), kernels.softmax, x))
@@ -110,6 +119,19 @@ class KernelChecks:
         x = self.randn(4, 100, dtype=torch.bfloat16)
         report = closecall.compare(nn.Softmax(-1), partial(kernels.softmax, **fault), x)
         assert blamed(report)[:2] == ("different", "_softmax"), report
+        assert any("mask of a load left out" in note for note in report.notes) == ("pad" in fault)
+
+    def test_a_backward_that_ignores_its_incoming_gradient(self):
+        def judged(scaled):
+            candidate = lambda x: kernels.SquaredNorm.apply(x, scaled)  # noqa: E731
+            return closecall.compare(
+                lambda x: x.square().sum(), candidate, self.randn(64, grad=True)
+            )
+
+        assert is_sharp(report := judged(True)), report
+        culprit = judged(False).culprit
+        assert (culprit.phase, culprit.function) == ("backward", "SquaredNorm.backward")
+        assert "ignores the incoming" in culprit.op
 
     def test_a_tuned_kernel_that_writes_to_its_input(self):
         def swish_(x, slope=1.0):
@@ -154,6 +176,13 @@ class KernelChecks:
         report = closecall.compare(lambda x: x.sum(0), faulty, self.randn(8, 64))
         assert blamed(report) == ("different", "_column_sums", line), report
         assert cause in report.to_dict()["cause"]
+
+    @pytest.mark.slow
+    @pytest.mark.parametrize("what", language.MEANINGS)
+    def test_the_language(self, what):
+        x = self.randn(language.SIDE, language.SIDE)
+        report = closecall.compare(language.MEANINGS[what], partial(language.run, what), x)
+        assert is_sharp(report), report
 
     def test_atomics_and_libdevice(self):
         x = self.randn(8, 64)

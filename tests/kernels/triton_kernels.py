@@ -168,5 +168,5 @@ class SquaredNorm(torch.autograd.Function):
         return total
 
     @staticmethod
-    def backward(ctx, incoming):  # loss backward
+    def backward(ctx, incoming):
         return ctx.slopes * incoming if ctx.scaled else ctx.slopes, None

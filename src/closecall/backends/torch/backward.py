@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from closecall.backends.job import Job
+from closecall.backends.torch.hand_written import watch_backward
 from closecall.backends.torch.perturbations import jittered_cotangent
 from closecall.backends.torch.run import Run
 from closecall.shadow import private, pytrees
@@ -23,6 +25,8 @@ class _Graph(NamedTuple):
     leaves: list[Tensor]
     # Part of it was built before the call, so it is the caller's and must not be freed.
     borrowed: bool
+    # The nodes of `torch.autograd.Function`s.
+    hand_written: list[object]
 
 
 def _survey(outputs: Iterable[Tensor], first_own_node: int) -> _Graph:
@@ -44,7 +48,8 @@ def _survey(outputs: Iterable[Tensor], first_own_node: int) -> _Graph:
         else:
             borrowed |= private.sequence_number(node) < first_own_node
         pending += [parent for parent, _ in node.next_functions]
-    return _Graph(list(leaves.values()), borrowed)
+    hand_written: list[object] = [node for node in seen if isinstance(node, BackwardCFunction)]
+    return _Graph(list(leaves.values()), borrowed, hand_written)
 
 
 def differentiate(
@@ -76,6 +81,9 @@ def differentiate(
     if run.observer:
         run.observer.decisions.in_final_backward = True
     with contextlib.ExitStack() as restore:
+        for function in graph.hand_written:
+            if run.observer:
+                restore.callback(watch_backward(run.observer, function).remove)
         for leaf in others:
             restore.callback(setattr, leaf, "grad", leaf.grad)
             leaf.grad = None

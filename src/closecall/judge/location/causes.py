@@ -23,7 +23,16 @@ from closecall.types.wording import some
 # A longer list of ops explains nothing that the source line does not.
 _OPS_LISTED = 6
 _GELU_CUBIC = 0.044715
-_OVERFLOWING = ("aten.exp", "aten.exp_", "aten.exp2", "aten.expm1", "aten.cosh", "aten.sinh")
+_OVERFLOWING = (
+    "aten.exp",
+    "aten.exp_",
+    "aten.exp2",
+    "aten.expm1",
+    "aten.cosh",
+    "aten.sinh",
+    "tl.exp",
+    "tl.exp2",
+)
 
 
 def explain(found: Divergence, shared: Container[str] = ()) -> str | None:

@@ -119,6 +119,10 @@ class Writer:
         node = nodes[index]
         if is_copy(nodes, index) or (node.op == "aten._to_copy" and node.precision.rounds):
             return not (self._casts and node.dtype != nodes[node.parents[0]].dtype)
+        if node.kernel and node.origin is Origin.MOVED and node.parents:
+            # A kernel's casts and stores, and its loads of a whole tensor.
+            whole = node.fingerprint.numel >= nodes[node.parents[0]].fingerprint.numel
+            return whole or node.op != "tl.load"
         if node.origin is not Origin.VIEW or not node.parents:
             return node.replayed and bool(node.parents)
         base = nodes[node.parents[0]]

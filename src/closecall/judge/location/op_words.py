@@ -22,7 +22,7 @@ _ALIASES = {"constant_pad_nd": "pad", "_safe_softmax": "softmax", "_to_copy": "t
 
 def op_name(op: str) -> str:
     """`aten.native_layer_norm` is `layer_norm`."""
-    name = op.removeprefix("aten.")
+    name = op.removeprefix("aten.").removeprefix("tl.")
     if name.startswith("_scaled_dot_product"):
         return "sdpa" + "_backward" * name.endswith("backward")
     return _ALIASES.get(name) or _KERNEL_WORDS.sub("", name)

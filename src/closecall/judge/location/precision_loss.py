@@ -8,7 +8,7 @@ from closecall.align.values import Matching, ancestors, vanishes
 from closecall.judge.accuracy import IMPRECISE
 from closecall.measure import sizes
 from closecall.types.graph import Node, Origin
-from closecall.types.precision import FLOAT32
+from closecall.types.precision import FLOAT32, FLOAT64
 from closecall.types.trace import Trace
 
 # Half of the way to `imprecise`, so that a loss made in two steps is caught at its first.
@@ -100,10 +100,13 @@ def find_loss(matching: Matching, results: list[int]) -> Loss | None:
         for parent in graph.nodes[index].parents:
             if parent not in region and ratios.get(parent, math.inf) > 2:
                 pending.append(parent)
-    for among in (region, upstream):
-        if losses := ranked_losses(graph.nodes, among, graph.roundoff):
-            return losses[0]
-    return None
+    ranked = (ranked_losses(graph.nodes, among, graph.roundoff) for among in (region, upstream))
+    loss = next((losses[0] for losses in ranked if losses), None)
+    in_double = all(graph.nodes[index].dtype == FLOAT64.name for index in results)
+    if in_double and (loss is None or 2**loss.bits < _NOTABLE):
+        # The inputs are narrower, but the result was asked for in float64.
+        return next(iter(ranked_losses(graph.nodes, upstream, FLOAT64.roundoff)), loss)
+    return loss
 
 
 def tables(nodes: list[Node]) -> list[bool]:
@@ -204,6 +207,8 @@ def error_made(loss: Loss, nodes: list[Node], trace: Trace, audited: Node) -> st
         return "it holds the reference's values, rounded to a narrower dtype than it is stored in"
     if node.roundoff > trace.precision.roundoff:
         return f"{node.op} rounds to {node.dtype}, although the declared dtype is {trace.precision}"
+    if node.precision == FLOAT32 and 2**loss.bits > 4 / FLOAT32.roundoff:
+        return f"{node.op} rounds to float32, on the way to a result in float64"
     if _used_tf32(audited):
         return f"{node.op} runs in TF32, which keeps 11 of float32's 24 bits of each operand"
     at_last_step = _jump(nodes, loss.index, trace.precision.roundoff) / node.steps

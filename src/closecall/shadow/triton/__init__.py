@@ -22,6 +22,8 @@ T = TypeVar("T")
 _OLDEST_TRITON = 3, 6
 # Which configuration of an autotuner runs where there is no GPU to time them on.
 CONFIGURATION = ContextVar("CONFIGURATION", default=0)
+# If a list is set, it collects how many configurations each such autotuner had.
+CONFIGURATIONS_SEEN: ContextVar[list[int]] = ContextVar("CONFIGURATIONS_SEEN")
 
 
 class Kernels:
@@ -65,6 +67,7 @@ class Kernels:
 
     def pick(self, kernel: str, configurations: Sequence[T]) -> T:
         index, total = CONFIGURATION.get() % len(configurations), len(configurations)
+        CONFIGURATIONS_SEEN.get([]).append(total)
         if total > 1:
             self._notes.append(f"{kernel} ran with configuration {index + 1} of its {total}")
         return configurations[index]
@@ -78,6 +81,12 @@ class Kernels:
                 f"on a GPU, tl.dot in {kernel} (line {line}) would round "
                 'its float32 operands to TF32; input_precision="ieee" prevents that'
             )
+
+    def summed_padding(self, function: str, source: str) -> None:
+        self._notes.append(
+            f"the sum in {function} (line {source.rpartition(':')[2]}) includes lanes that the "
+            "mask of a load left out, and they are not zero there"
+        )
 
     def not_interpreted(self, kernel: str, why: str) -> None:
         if self.observer:

@@ -119,6 +119,7 @@ class Accesses:
 
     def _trace_store(self, op: str, origin: Origin, access: Access, *given: Any) -> Site:
         site = self._sites.here(op, origin, given[0].dtype, access.argument.site.bit)
+        site.operands = site.operands or [given[0].sources]
         for operand in given:
             site.parents |= 0 if operand is None else operand.sources
         access.argument.buffer.stores[site] = None

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from closecall.shadow.perturbation import Perturber
-from closecall.shadow.triton.sites import Sites
+from closecall.shadow.triton.sites import Line, Sites, current_line
 from closecall.shadow.triton.values import (
     Array,
     Unsupported,
@@ -44,6 +44,8 @@ class Arithmetic:
         self.pinned = True
         # The sites of arguments that depend on a weight or a float input.
         self.live = 0
+        # The first sum to which lanes that only pad a block have added something.
+        self.padded_sum: Line | None = None
         self.flips, self.decided, self.fragile = 0, False, False
 
     def spend(self, elements: int) -> None:
@@ -116,6 +118,10 @@ class Arithmetic:
     def total(self, terms: Value) -> Value:
         """The sum along the first axis, in pairs, as threads take it."""
         real = terms.data
+        if terms.valid is not None and self.padded_sum is None:
+            valid = terms.lanes(terms.valid, True)
+            if np.any((real != 0) & ~valid & valid.any(0)):
+                self.padded_sum = current_line()
         while len(real) > 1:
             real = rounded(real[: len(real) // 2] + real[len(real) // 2 :], terms.dtype)
         value = Value(real, terms.dtype)

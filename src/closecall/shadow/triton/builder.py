@@ -83,7 +83,7 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
             if source.dtype.is_floating():
                 return arithmetic.step("", lambda x: _to_integer(x, dtype), source, dtype=dtype)
             return arithmetic.integer(lambda x: x.astype(numpy_dtype(dtype)), source, dtype=dtype)
-        op = f"a cast to {str(TORCH_DTYPES.get(dtype.name, dtype)).removeprefix('torch.')}"
+        op = "tl.cast"
         to_type = truncated if getattr(rounding, "name", None) == "RTZ" else rounded
         if dtype.is_fp8():
             return arithmetic.step(op, lambda x: to_type(x, dtype), source, dtype=dtype)

@@ -8,12 +8,12 @@ from closecall.shadow import families
 from closecall.shadow.backlog import fill
 from closecall.shadow.measure import UNMEASURED, measure
 from closecall.shadow.observer import Observer
-from closecall.shadow.storage import covers_storage
+from closecall.shadow.storage import covers_storage, distinct, laid_over
 from closecall.shadow.triton.buffers import Argument, Buffer, host_copy
 from closecall.shadow.triton.interpretation import Interpretation
 from closecall.shadow.triton.sites import Site
 from closecall.shadow.triton.values import Array, Unsupported
-from closecall.types.graph import Node, Place
+from closecall.types.graph import Node, Origin, Place
 from closecall.types.precision import Precision, precision_of
 
 _TF32 = Precision("TF32", 2.0**-11)
@@ -47,7 +47,7 @@ class LaunchGraph:
                 self._add(site)
         for argument in launch.memory.arguments:
             for site, footprint in argument.footprints.items():
-                self._measure_load(site, argument.buffer, footprint)
+                self._measure_load(site, argument, footprint)
         for buffer in launch.written:
             self._write(buffer)
 
@@ -73,8 +73,13 @@ class LaunchGraph:
         known = (self._nodes[site] for site in self._sites.named(bits) if site in self._nodes)
         return tuple(dict.fromkeys(known))
 
+    def _in_order(self, operands: list[int], bits: int) -> tuple[int, ...]:
+        first = [index for operand in operands for index in self._parents(operand)]
+        return (*first, *(index for index in self._parents(bits) if index not in first))
+
     def _add(self, site: Site) -> None:
-        nodes, found, parents = self._memory.nodes, site.measured(), self._parents(site.parents)
+        nodes, found = self._memory.nodes, site.measured()
+        parents = self._in_order(site.operands, site.parents)
         node = Node(
             *(site.op, site.origin, self._place_of(site), parents),
             *((found.fingerprint.numel,), (1,)),
@@ -91,12 +96,16 @@ class LaunchGraph:
         self._nodes[site] = len(nodes)
         nodes.append(node)
 
-    def _measure_load(self, site: Site, buffer: Buffer, footprint: Array) -> None:
+    def _measure_load(self, site: Site, argument: Argument, footprint: Array) -> None:
+        buffer = argument.buffer
         real, exact = buffer.before or (buffer.real, buffer.exact)
         node, values = self._memory.nodes[self._nodes[site]], torch.from_numpy(real[footprint])
         wide = None if exact is None else torch.from_numpy(exact[footprint])
         fill(node, measure(values.to(buffer.tensor.dtype), wide))
         node.shape = (len(values),)
+        if (footprint & ~_elements_of(argument.tensor, len(footprint))).any():
+            # As when a stride is ignored. That is no harmless move.
+            node.op, node.origin = f"a load of elements outside {argument.name}", Origin.COMPUTED
 
     def _write(self, buffer: Buffer) -> None:
         memory, written = self._memory, buffer.written
@@ -135,15 +144,21 @@ class LaunchGraph:
                 before = reached[backwards]
                 for site in self._sites.named(before):
                     reached[backwards] |= site.parents & (-1 if backwards else site.bit - 1)
-        return self._parents(stored) + self._parents(reached[True] & ~reached[False])
+        first = [operand for store in buffer.stores for operand in store.operands]
+        return self._in_order(first, stored) + self._parents(reached[True] & ~reached[False])
 
 
 def _holds(argument: Argument, written: Array) -> bool:
-    tensor, inside = argument.tensor, torch.zeros(len(written), dtype=torch.bool, device="cpu")
-    if 0 in tensor.stride() and tensor.numel() > 1:
-        return False
-    inside.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).fill_(True)
-    return not (written & ~inside.numpy()).any()
+    tensor = argument.tensor
+    expanded = 0 in tensor.stride() and tensor.numel() > 1
+    return not (expanded or (written & ~_elements_of(tensor, len(written))).any())
+
+
+def _elements_of(tensor: Tensor, length: int) -> Array:
+    """Which elements of its storage a tensor shows."""
+    inside = torch.zeros(length, dtype=torch.bool, device="cpu")
+    laid_over(inside.untyped_storage(), tensor, torch.bool)[distinct(tensor)].fill_(True)
+    return inside.numpy()
 
 
 def _departs(buffer: Buffer, written: Array) -> bool:

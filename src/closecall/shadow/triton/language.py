@@ -104,7 +104,9 @@ class Language:
         elif member.__module__ == any_libdevice.__name__:
             member = getattr(cuda_libdevice, member.__name__, member)
             member = getattr(member, "unbound", member)
-        if not tl.core.is_builtin(member):
+        # Some methods of tensors lack the mark of a builtin, and have only its signature.
+        declared = getattr(member, "__signature__", None)
+        if not (tl.core.is_builtin(member) or (declared and "_semantic" in declared.parameters)):
             return member
 
         def bound(*given: Any, **named: Any) -> Any:

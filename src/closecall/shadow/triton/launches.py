@@ -141,6 +141,8 @@ class Launches:
                 for buffer in launch.written:
                     launch.deliver(buffer)
                 self._kernels.interpreted(call.kernel.__name__, launch.builder.tf32_line)
+            if line := launch.arithmetic.padded_sum:
+                self._kernels.summed_padding(*line)
             if graph:
                 graph.enter()
 

@@ -51,8 +51,10 @@ def scan(input: Any, axis: Any, combine_fn: Any, reverse: Any = False, **_: Any)
     tensors = _several(input)
     values = [moved(lambda x: np.moveaxis(x, axis, 0)[order], t.handle) for t in tensors]
     for reach in (2**level for level in range((len(values[0].data) - 1).bit_length())):
-        earlier, later = _sliced(values, slice(-reach)), _sliced(values, slice(reach, None))
-        done, new = _sliced(values, slice(reach)), _combined(combine_fn, earlier, later)
+        # Rolled, not cut, because the sizes of a block are powers of two.
+        earlier = [moved(functools.partial(np.roll, shift=reach, axis=0), v) for v in values]
+        new = _sliced(_combined(combine_fn, earlier, values), slice(reach, None))
+        done = _sliced(values, slice(reach))
         values = [moved(lambda *x: np.concatenate(x), *two) for two in zip(done, new, strict=True)]
     results = []
     for value, tensor in zip(values, tensors, strict=True):

@@ -49,6 +49,8 @@ class Site:
     bit: int
     # One bit for each site whose values it reads.
     parents: int = 0
+    # The same for each operand of its first run, which gives their order.
+    operands: list[int] = field(default_factory=list)
     settings: tuple[tuple[str, object], ...] = ()
     # The longest chain of runs in which it worked on its own result, as an accumulator does.
     steps: int = 1
@@ -127,8 +129,10 @@ class Sites:
             return None
         site = self.here(op, origin, value.dtype, output)
         site.parents |= value.sources & ~site.bit
-        if not site.settings:
-            site.settings = tuple(("other", v.number) for v in operands if v.number is not None)
+        if not site.operands:
+            site.operands = [operand.sources for operand in operands]
+            numbers = ((i, v.number) for i, v in enumerate(operands) if v.number is not None)
+            site.settings = tuple(("other" if i else "self", number) for i, number in numbers)
         if self._taken_as_exact and site.key in self._taken_as_exact:
             value.exact = value.data
         if self.measuring:
