@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from closecall.checkpoints import compare_state
     from closecall.comparison import assert_same, compare
     from closecall.comparison.audit import audit
+    from closecall.fuzzing import fuzz
     from closecall.recordings import compare_recordings, record
     from closecall.repeatability import compare_runs
     from closecall.report.report import Report
@@ -46,6 +47,7 @@ __all__ = [
     "compare_state",
     "compare_training",
     "exact_rule",
+    "fuzz",
     "record",
     "round_trip",
     "shrink",
@@ -71,6 +73,7 @@ _HOMES = {
     "compare_state": "checkpoints",
     "compare_training": "training",
     "exact_rule": "shadow.registry",
+    "fuzz": "fuzzing",
     "record": "recordings",
     "round_trip": "stages.round_trips",
     "shrink": "shrinking",

@@ -7,6 +7,7 @@ import typer
 from closecall import __version__
 from closecall.cli.demo import demo
 from closecall.cli.diff import diff
+from closecall.cli.fuzz import fuzz
 from closecall.cli.output import errors_as_messages
 from closecall.cli.record import SCRIPT_TAKES_THE_REST, record
 from closecall.cli.run import run
@@ -27,6 +28,7 @@ app.command()(run)
 app.command()(diff)
 app.command(context_settings=SCRIPT_TAKES_THE_REST)(record)
 app.command()(sweep)
+app.command()(fuzz)
 app.command()(shrink)
 
 

@@ -15,7 +15,7 @@ from closecall.sweeps import payload
 from closecall.sweeps.conditions.axes import Spot, grid_size
 from closecall.sweeps.conditions.outcomes import Outcome, Remarks, worst_label
 from closecall.sweeps.conditions.search import Survey, search
-from closecall.sweeps.dispatch import Dispatcher
+from closecall.sweeps.dispatch import Dispatcher, check_executor
 from closecall.sweeps.grid import make_grid
 from closecall.sweeps.journal import Journal, open_journal
 from closecall.sweeps.payload import Payload, Setup
@@ -66,11 +66,7 @@ def sweep(
         raise Error(f"timeout is {timeout!r}. Give a number of seconds above 0, or None.")
     if not isinstance(max_cells, numbers.Integral) or max_cells < 1:
         raise Error(f"max_cells is {max_cells!r}. Give a whole number from 1 up.")
-    if executor is not None and not isinstance(executor, Executor):
-        raise Error(
-            f"executor is a {type(executor).__name__}. Give a concurrent.futures.Executor; "
-            "Dask's is client.get_executor()."
-        )
+    check_executor(executor)
     setup = Setup(uuid.uuid4().hex, case, make_grid(case, axes, env), timeout and float(timeout))
     remarks = Remarks()
     dispatcher = Dispatcher(setup, _packed(setup, isolate, executor is not None, remarks), executor)

@@ -23,12 +23,12 @@ def sweep_case_file(path: Path, *, scheduler: str | None, **options: Any) -> Swe
     if not callable(case):
         raise Error(f"{path} defines no case(). Add one that takes each of its AXES by keyword.")
     axes, env = getattr(module, "AXES", None), getattr(module, "ENV", None)
-    with _cluster(scheduler) if scheduler else contextlib.nullcontext() as executor:
+    with cluster(scheduler) if scheduler else contextlib.nullcontext() as executor:
         return sweep(case, axes, env=env, executor=executor, **options)
 
 
 @contextlib.contextmanager
-def _cluster(address: str) -> Iterator[Executor]:
+def cluster(address: str) -> Iterator[Executor]:
     scheme, _, place = address.rpartition("://")
     if scheme not in _SCHEMES or not place:
         raise Error(f"--scheduler is {address!r}. Give an address like tcp://host:8786.")

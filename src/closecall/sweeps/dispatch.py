@@ -13,7 +13,19 @@ from closecall.types.errors import Error
 from closecall.workers.worker import WorkerDied, WorkerHung
 
 # After one of these, every later call on that GPU context fails too.
-_STICKY_ERRORS = ("CUDA error", "HIP error")
+_STICKY_ERRORS = ("CUDA error", "HIP error", "Triton Error [CUDA]")
+
+
+def is_sticky(message: str) -> bool:
+    return any(words in message for words in _STICKY_ERRORS)
+
+
+def check_executor(executor: object) -> None:
+    if executor is not None and not isinstance(executor, Executor):
+        raise Error(
+            f"executor is a {type(executor).__name__}. Give a concurrent.futures.Executor; "
+            "Dask's is client.get_executor()."
+        )
 
 
 @dataclass(frozen=True)
@@ -72,7 +84,7 @@ def run_isolated(
         with worker_with(payload, "cell", env) as lease:
             lease.worker.timeout = timeout
             outcome: Outcome = lease.worker.call("apply", run_in_worker, spot)
-            lease.reusable = not any(words in outcome.summary for words in _STICKY_ERRORS)
+            lease.reusable = not is_sticky(outcome.summary)
             return outcome
     except (WorkerDied, WorkerHung) as error:
         return failure(error)

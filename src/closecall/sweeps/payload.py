@@ -70,10 +70,10 @@ def make_payload(setup: Setup) -> Payload:
     imports = [value.__name__ for value in scope if type(value) is types.ModuleType] or [home]
     try:
         with by_value(whole):
-            packed = pack(setup)
+            packed = pack(setup, file_names=True)
     except Exception:
         # An import hook may still find them.
-        packed = pack(setup)
+        packed = pack(setup, file_names=True)
     case_file = sys.modules.get(CASE_MODULE) if CASE_MODULE.encode() in packed else None
     flags = changed_flags()
     if any("THREAD" in name.upper() for name in setup.grid.variables):

@@ -68,6 +68,9 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         # Left alone, pickle would look for it in any module that has imported torch.
         if self._torch and isinstance(value, self._torch.memory_format):
             return getattr, (self._torch, str(value).removeprefix("torch."))
+        if type(value).__module__ == "triton.runtime.jit" and hasattr(value, "raw_src"):
+            # A Triton function holds a lock and compiled code. Its source makes it again.
+            return type(value), (value.fn,)
         # `torch.backends.cudnn` and its like are instances of subclasses, which do not pickle.
         if isinstance(value, types.ModuleType) and type(value) is not types.ModuleType:
             return importlib.import_module, (value.__name__,)
