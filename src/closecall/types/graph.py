@@ -8,6 +8,9 @@ from typing import NamedTuple
 from closecall.types.finding import Phase
 from closecall.types.precision import Precision
 
+# `Node.op` for what a hand-written backward returns without having used its incoming gradient.
+IGNORES_GRADIENT = "a gradient that ignores the incoming one"
+
 
 class Origin(Enum):
     """How a value came to be."""

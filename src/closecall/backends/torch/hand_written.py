@@ -9,9 +9,7 @@ from torch import Tensor
 from closecall.shadow import private
 from closecall.shadow.observer import Observer
 from closecall.shadow.places import FILES_RUN
-from closecall.types.graph import Node, Origin
-
-_IGNORING = "a gradient that ignores the incoming one"
+from closecall.types.graph import IGNORES_GRADIENT, Node, Origin
 
 
 def watch_backward(observer: Observer, function: Any) -> Any:
@@ -33,9 +31,12 @@ def _mark(
             {memory.node_of(t, place): t for t in group if t is not None and private.has_storage(t)}
             for group in (incoming, returned)
         )
+        if all(bool((gradient == 1).all()) for gradient in given.values()):
+            # A fused loss may rightly skip the product then.
+            return
         for index, gradient in made.items():
             node = memory.nodes[index]
-            if not (given and node.live) or _descends(memory.nodes, index, set(given)):
+            if not node.live or _descends(memory.nodes, index, set(given)):
                 continue
             if node.place.phase != "backward" or not node.place.source:
                 code = function._forward_cls.backward.__code__
@@ -46,7 +47,9 @@ def _mark(
             else:
                 where, kernel = node.place, node.kernel
             details = {"forward_index": forward_index, "kernel": kernel}
-            memory.written(gradient, _IGNORING, Origin.COMPUTED, where, (index, *given), **details)
+            memory.written(
+                gradient, IGNORES_GRADIENT, Origin.COMPUTED, where, (index, *given), **details
+            )
 
 
 def _descends(nodes: list[Node], index: int, sources: set[int]) -> bool:

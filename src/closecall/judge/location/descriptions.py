@@ -16,7 +16,7 @@ from closecall.judge.location.expressions import Writer
 from closecall.judge.location.spans import Spans
 from closecall.types.explanation import Computation, Explanation
 from closecall.types.finding import Culprit, Phase, Verdict
-from closecall.types.graph import Node, Origin
+from closecall.types.graph import IGNORES_GRADIENT, Node, Origin
 from closecall.types.roles import CANDIDATE, REFERENCE
 from closecall.types.trace import Kind
 
@@ -95,6 +95,9 @@ def _culprit(alignment: Alignment, found: Divergence, around: list[Node]) -> Cul
     reference, candidate = alignment.nodes
     if found.fault is Fault.OMITTED:
         culprit = culprit_at(found.node, reference)
+        for node in candidate if culprit.phase == "backward" else ():
+            if node.op == IGNORES_GRADIENT and _is_near(node, culprit.module):
+                return culprit_at(node, candidate)
         # The fix goes into the candidate's code, so its line is named if it is known.
         functions = {node.place.function for node in reference}
         own = [node for node in around if node.place.function not in functions]
