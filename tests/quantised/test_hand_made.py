@@ -153,3 +153,18 @@ def test_a_declared_float_precision():
 def test_an_unknown_precision_is_refused():
     with pytest.raises(Error, match="int4"):
         compare(torch.sin, torch.sin, torch.ones(2), precision="q4")
+
+
+def test_one_layer_that_rounds_at_random_is_not_taken_for_calibrated():
+    def at_random(codes):
+        return (codes + torch.rand_like(codes)).floor().clamp(0, 15)
+
+    model = network()
+    candidate = with_weights(
+        model, lambda name, w: rounded(w, to_code=at_random if name == "middle" else torch.round)
+    )
+    report = compare(model, candidate, tokens(), precision="int4")
+    assert (report.verdict, report.culprit.module) == ("different", "middle"), report
+    page = report._repr_html_()
+    assert "Quantised layers" in page
+    assert "starts in middle" in page

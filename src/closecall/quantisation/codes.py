@@ -14,9 +14,10 @@ class Codes:
     name: str
     low: float
     high: float
-    # For values between `low` and `high`: the nearest code, and at least the gap around it.
+    # For values between `low` and `high`: the nearest code, and at least the gap around them.
     nearest: Callable[[Tensor], Tensor]
-    spacing: Callable[[Tensor], Tensor]
+    # None where the gap is 1 throughout.
+    spacing: Callable[[Tensor], Tensor] | None = None
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Codes) and self.name == other.name
@@ -28,7 +29,7 @@ class Codes:
 def integers(bits: int) -> Codes:
     """Signed. Unsigned codes are the same grid with another offset."""
     half = 2 ** (bits - 1)
-    return Codes(f"int{bits}", -half, half - 1, torch.round, lambda values: values.new_ones(()))
+    return Codes(f"int{bits}", -half, half - 1, torch.round)
 
 
 def small_float(dtype: torch.dtype) -> Codes:

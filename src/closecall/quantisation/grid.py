@@ -47,16 +47,35 @@ class Grid:
         offset = None if self.symmetric else low - codes.low * scale
         return dataclasses.replace(self, scale=scale, offset=offset)
 
+    def of_rows(self, rows: slice, matrix: Tensor) -> "Grid":
+        """The grid of `matrix[rows]`. It must have its scales."""
+        height, _ = self.block_of(matrix)
+
+        def part(values: Tensor | None) -> Tensor | None:
+            if values is None or len(table := _table(values, self.block, matrix)) == 1:
+                return values
+            if len(table) == len(matrix):
+                return table[rows]
+            return table[torch.arange(*rows.indices(len(matrix)), device=table.device) // height]
+
+        assert self.scale is not None
+        block = (1 if len(_table(self.scale, self.block, matrix)) > 1 else 0), self.block[1]
+        return Grid(self.codes, block, scale=part(self.scale), offset=part(self.offset))
+
     def nearest(self, matrix: Tensor) -> Tensor:
-        return self._values(self.codes.nearest(self._codes(matrix)), matrix)
+        spread = self._spread(matrix)
+        return _values(self.codes.nearest(self._codes(matrix, *spread)), *spread)
 
     def clamped(self, matrix: Tensor) -> Tensor:
-        return self._values(self._codes(matrix), matrix)
+        spread = self._spread(matrix)
+        return _values(self._codes(matrix, *spread), *spread)
 
     def step(self, matrix: Tensor) -> Tensor:
         """At least the gap between the two grid points around each value."""
-        scale, _ = self._spread(matrix)
-        return (self.codes.spacing(self._codes(matrix)) * scale.abs()).expand_as(matrix)
+        scale, offset = self._spread(matrix)
+        if self.codes.spacing is None:
+            return scale.abs().expand_as(matrix)
+        return self.codes.spacing(self._codes(matrix, scale, offset)).mul_(scale.abs())
 
     def blocks(self, matrix: Tensor, padding: str = "constant") -> Tensor:
         """As [blocks down, rows, blocks across, columns]."""
@@ -71,14 +90,9 @@ class Grid:
         )
         return rows, columns
 
-    def _codes(self, matrix: Tensor) -> Tensor:
-        scale, offset = self._spread(matrix)
-        shifted = matrix if offset is None else matrix - offset
-        return (shifted / scale).nan_to_num_(0.0).clamp_(self.codes.low, self.codes.high)
-
-    def _values(self, codes: Tensor, matrix: Tensor) -> Tensor:
-        scale, offset = self._spread(matrix)
-        return codes.mul_(scale) if offset is None else codes.mul_(scale).add_(offset)
+    def _codes(self, matrix: Tensor, scale: Tensor, offset: Tensor | None) -> Tensor:
+        codes = matrix / scale if offset is None else (matrix - offset).div_(scale)
+        return codes.nan_to_num_(0.0).clamp_(self.codes.low, self.codes.high)
 
     def _spread(self, matrix: Tensor) -> tuple[Tensor, Tensor | None]:
         """The scale and the offset, in a shape that broadcasts over the matrix."""
@@ -88,15 +102,23 @@ class Grid:
         return per_element(self.scale, self.block, matrix), offset
 
 
-def per_element(values: Tensor, block: Block, matrix: Tensor) -> Tensor:
-    """From one value for each block, or for each element already."""
-    values = values.detach().to(matrix)
+def _values(codes: Tensor, scale: Tensor, offset: Tensor | None) -> Tensor:
+    return codes.mul_(scale) if offset is None else codes.mul_(scale).add_(offset)
+
+
+def _table(values: Tensor, block: Block, matrix: Tensor) -> Tensor:
+    """As a matrix with one value for each block, unless there is one for each element."""
     if values.shape == matrix.shape:
         return values
     counts = [
         -(-whole // own) if own else 1 for own, whole in zip(block, matrix.shape, strict=True)
     ]
-    values = values.reshape(counts) if values.numel() > 1 else values.reshape(1, 1)
+    return values.reshape(counts) if values.numel() > 1 else values.reshape(1, 1)
+
+
+def per_element(values: Tensor, block: Block, matrix: Tensor) -> Tensor:
+    """From one value for each block, in a shape that broadcasts over the matrix."""
+    values = _table(values.detach().to(matrix), block, matrix)
     for axis, (own, whole) in enumerate(zip(block, matrix.shape, strict=True)):
         if 1 < values.shape[axis] < whole:
             values = values.repeat_interleave(own, axis).narrow(axis, 0, whole)

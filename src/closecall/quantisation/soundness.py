@@ -1,15 +1,17 @@
 """Is a weight a sound quantisation of its original, and is its grid a good one?"""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from closecall.judge.accuracy import IMPRECISE, WITHIN_NOISE
 from closecall.measure import sizes
 from closecall.quantisation.codes import Codes
 from closecall.quantisation.grid import Grid, Quantised, as_matrix, usual_error
 from closecall.quantisation.mistakes import Misfit, find_mistake, where
+from closecall.types.bits import block_length
 from closecall.types.finding import Verdict
 from closecall.types.precision import precision_of
 from closecall.types.wording import count
@@ -21,6 +23,8 @@ _TIE, _GUESSED = 0.02, 0.6
 _CALIBRATED = 0.02
 # With this error, a typical row or column has lost most of what it held, whatever the format.
 _RUINED = 0.5
+# Wider codes hold a bias for a sum of integers, whose scale is not free to be chosen.
+_WIDEST_FREE_CODE = 2**16
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,53 +40,98 @@ class Soundness:
     calibrated: bool = False
 
 
+class _Survey(NamedTuple):
+    """The relative errors of the weight, of its own grid and of the best one."""
+
+    error: float
+    of_grid: float
+    expected: float
+    # Its own grid's error in the median row or column.
+    typical: float
+    control: Tensor
+    # Some value is not on the grid point that is nearest to its original.
+    has_strays: bool
+
+
 def check_weight(original: Tensor, weight: Quantised) -> Soundness:
     exact, values = as_matrix(original).to(weight.values.device), as_matrix(weight.values)
-    known = weight.grid.scale is not None
-    grid = weight.grid if known else weight.grid.fitted(values)
-    nearest, step = grid.nearest(exact), grid.step(exact)
-    control = grid.fitted(exact).nearest(exact)
-    error, expected = (_relative(part - exact, exact) for part in (values, control))
+    grid = weight.grid if weight.grid.scale is not None else weight.grid.fitted(values)
+    survey = _survey(exact, values, grid)
 
     def found(verdict: Verdict, cause: str | None, calibrated: bool = False) -> Soundness:
-        return Soundness(verdict, cause, error, expected, control.view_as(original), calibrated)
+        control = survey.control.view(original.shape)
+        return Soundness(verdict, cause, survey.error, survey.expected, control, calibrated)
 
-    # Half precision rounds the scale, the quotient and the product.
-    slack = exact.abs().mul_(3 * precision_of(weight.values.dtype).roundoff).add_(weight.blur)
-    if grid.offset is not None:
-        slack += slack.amax(1, keepdim=True)
-    if known:
-        beyond = (values - exact).abs_().sub_((nearest - exact).abs_()).sub_(slack).div_(
-            step
-        ) - _TIE
-    else:
-        beyond = (values - grid.clamped(exact)).abs_().sub_(slack).div_(step) - _GUESSED
-    strays = ~(beyond <= 0) & (values != nearest)
-    share = int(strays.count_nonzero()) / strays.numel()
-    if share:
-        steps = ((values - nearest) / step).nan_to_num_(0.0, 0.0, 0.0)
-        if cause := find_mistake(Misfit(exact, values, nearest, step, steps, grid)):
-            return found(Verdict.DIFFERENT, cause)
-        if share < _CALIBRATED and (far := beyond > 1).any():
-            number = count(int(far.sum()), "value")
-            return found(Verdict.DIFFERENT, f"{number} have a wrong code{where(far)}")
-        own = max(_relative(nearest - exact, exact), _relative(slack, exact))
-        if error > WITHIN_NOISE * own:
-            return found(Verdict.DIFFERENT, f"its error is {error / own:.2g} times its grid's")
-    if cause := wasted(grid, exact, nearest, control):
+    share, cause = _strays(exact, weight, grid, survey) if survey.has_strays else (0.0, None)
+    if cause:
+        return found(Verdict.DIFFERENT, cause)
+    if cause := _waste(exact, grid, survey):
         return found(Verdict.IMPRECISE, cause)
     return found(Verdict.ROUNDING, None, share >= _CALIBRATED)
 
 
-def wasted(grid: Grid, exact: Tensor, nearest: Tensor, control: Tensor) -> str | None:
-    """Why a grid is far worse than its format allows. `control` is on the best grid of its kind."""
-    error = nearest - exact
+def _survey(exact: Tensor, values: Tensor, grid: Grid) -> _Survey:
+    """All that most weights need, in blocks of rows that stay in the cache."""
+    best, control = grid.fitted(exact), exact.new_empty(exact.shape)
+    # Norms of each row, and squared norms of each column.
+    rows, columns = exact.new_empty(4, len(exact)), exact.new_zeros(2, exact.shape[1])
+    height, has_strays = max(block_length(exact) // exact.shape[1], 1), False
+    for part in (slice(start, start + height) for start in range(0, len(exact), height)):
+        original, own = exact[part].contiguous(), grid.of_rows(part, exact)
+        control[part] = best.of_rows(part, exact).nearest(original)
+        error, of_grid = values[part] - original, own.nearest(original).sub_(original)
+        for index, matrix in enumerate((original, error, of_grid, control[part] - original)):
+            rows[index, part] = vector_norm(matrix, dim=1)
+        columns[0] += original.square().sum(0)
+        columns[1] += of_grid.square().sum(0)
+        if not has_strays:
+            beyond = error.abs_().sub_(of_grid.abs_()).div_(own.step(original))
+            has_strays = not beyond.max() <= _TIE
+    size, *errors = map(sizes.norm, rows)
+    medians = (_median_ratio(rows[2], rows[0]), _median_ratio(*columns.sqrt().flip(0)))
+    steady = [m for m, n in zip(medians, exact.shape[::-1], strict=True) if n >= sizes.STEADY_FROM]
+    own_error, of_own_grid, expected = (sizes.ratio(error, size) for error in errors)
+    return _Survey(own_error, of_own_grid, expected, max(steady, default=0.0), control, has_strays)
+
+
+def _strays(
+    exact: Tensor, weight: Quantised, grid: Grid, survey: _Survey
+) -> tuple[float, str | None]:
+    """The share of values that are off their nearest grid point, and the mistake that shows."""
+    values, nearest, step = as_matrix(weight.values), grid.nearest(exact), grid.step(exact)
+    # Half precision rounds the scale, the quotient and the product.
+    slack = exact.abs().mul_(3 * precision_of(weight.values.dtype).roundoff).add_(weight.blur)
+    if grid.offset is not None:
+        slack += slack.amax(1, keepdim=True)
+    if weight.grid.scale is not None:
+        distance, allowed = (values - exact).abs_().sub_((nearest - exact).abs_()), _TIE
+    else:
+        distance, allowed = (values - grid.clamped(exact)).abs_(), _GUESSED
+    beyond = distance.sub_(slack).div_(step).sub_(allowed)
+    share = int((~(beyond <= 0) & (values != nearest)).count_nonzero()) / exact.numel()
+    if not share:
+        return share, None
+    steps = (values - nearest).div_(step).nan_to_num_(0.0, 0.0, 0.0)
+    if cause := find_mistake(Misfit(exact, values, nearest, step, steps, grid)):
+        return share, cause
+    if share < _CALIBRATED and (far := beyond > 1).any():
+        return share, f"{count(int(far.sum()), 'value')} have a wrong code{where(far)}"
+    own = max(survey.of_grid, sizes.ratio(sizes.norm(slack), sizes.norm(exact)))
+    if survey.error > WITHIN_NOISE * own:
+        return share, f"its error is {sizes.ratio(survey.error, own):.2g} times its grid's"
+    return share, None
+
+
+def _waste(exact: Tensor, grid: Grid, survey: _Survey) -> str | None:
+    """Why a grid is far worse than its format allows."""
+    if grid.codes.high > _WIDEST_FREE_CODE:
+        return None
     # Values that happen to lie on the best grid do not make a usual one wasteful.
-    best = max(_relative(control - exact, exact), usual_error(grid.codes) / 2)
-    if _relative(error, exact) > WITHIN_NOISE * best:
-        return describe_waste(grid, exact, _relative(error, exact) / best)
-    if (typical := typical_error(error, exact)) > ruin_line(grid.codes):
-        return f"an outlier stretches its {grid} grid: typical values are {typical:.0%} off"
+    best = max(survey.expected, usual_error(grid.codes) / 2)
+    if survey.of_grid > WITHIN_NOISE * best:
+        return describe_waste(grid, exact, survey.of_grid / best)
+    if survey.typical > ruin_line(grid.codes):
+        return f"an outlier stretches its {grid} grid: typical values are {survey.typical:.0%} off"
     return None
 
 
@@ -95,19 +144,17 @@ def describe_waste(grid: Grid, exact: Tensor, times: float) -> str:
 
 
 def ruin_line(codes: Codes) -> float:
+    """The typical relative error from which a grid of these codes counts as ruined."""
     usual = usual_error(codes)
     return max(min(IMPRECISE * usual, _RUINED), 2 * usual)
 
 
 def typical_error(error: Tensor, exact: Tensor) -> float:
     """Of the median row or column. An outlier is in few of either, but rules the whole norm."""
-    medians = []
-    for axis in (axis for axis in (0, 1) if exact.shape[axis] >= sizes.STEADY_FROM):
-        errors, values = (torch.linalg.vector_norm(part, dim=axis) for part in (error, exact))
-        if values.any():
-            medians.append(float((errors / values)[values > 0].median()))
-    return max(medians, default=0.0)
+    axes = (axis for axis in (0, 1) if exact.shape[axis] >= sizes.STEADY_FROM)
+    norms = ((vector_norm(error, dim=axis), vector_norm(exact, dim=axis)) for axis in axes)
+    return max((_median_ratio(*pair) for pair in norms), default=0.0)
 
 
-def _relative(error: Tensor, exact: Tensor) -> float:
-    return sizes.ratio(sizes.norm(error), sizes.norm(exact))
+def _median_ratio(errors: Tensor, values: Tensor) -> float:
+    return float((errors / values)[values > 0].median()) if values.any() else 0.0

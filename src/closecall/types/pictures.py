@@ -73,6 +73,15 @@ class ErrorMap:
     peak_at: tuple[int, ...]
 
 
+class LayerError(NamedTuple):
+    """What a quantised layer adds to its own output, relative to that output."""
+
+    layer: str
+    format: str
+    measured: float
+    expected: float
+
+
 class DriftPoint(NamedTuple):
     """Free-running training against the reference, beside a control that has only rounding."""
 
@@ -100,6 +109,8 @@ class Pictures:
     modules: tuple[Point, ...] = ()
     error_map: ErrorMap | None = None
     drift: tuple[DriftPoint, ...] = ()
+    # In the order of the run.
+    quantised_layers: tuple[LayerError, ...] = ()
     excerpts: tuple[Excerpt, ...] = ()
     # The statement at each "file:line" that the explanation names.
     statements: Mapping[str, str] = field(default_factory=dict)

@@ -56,7 +56,7 @@ def run_in_floats(
         tap.register_hook(lambda gradient: gradients.update({key: gradient.float()}))
         return call.output + tap
 
-    results = model.run(visit, names, tensors, _random_projection)
+    results = model.run_in_floats(visit, names, tensors, _random_projection)
     results.pop(LOSS, None)
     return FloatRun(results, outputs, gradients)
 
@@ -91,7 +91,7 @@ def run_control(
             return None
         return (call.output + _unscaled(step.expected, item)).to(call.output.dtype)
 
-    return model.run(visit, names, tensors)
+    return model.run_in_floats(visit, names, tensors)
 
 
 def _unscaled(error: Tensor, item: Checked) -> Tensor:

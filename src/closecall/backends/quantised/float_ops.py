@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from closecall.backends.quantised.float_modules import dequantised
 from closecall.backends.quantised.libraries.torch_ao import static_grid
 from closecall.backends.quantised.model import Call, Layer, Visit
 
@@ -43,7 +44,7 @@ class QuantisedOps(TorchFunctionMode):
         given = (*args, *kwargs.values())
         if len(given) < count + 2:
             return func(*args, **kwargs)
-        exact = float_form(*map(_dequantised, given[:count]))
+        exact = float_form(*map(dequantised, given[:count]))
         returned = exact if self._in_floats else func(*args, **kwargs)
         if self._visit is None:
             return returned
@@ -51,12 +52,6 @@ class QuantisedOps(TorchFunctionMode):
         grid = static_grid(float(given[count]), int(given[count + 1]), *given[count + 2 :])
         layer = Layer(name=f"quantised op {self._layers} ({name})", outputs=grid)
         # The operands are quantised already, so the step starts from their exact result.
-        call = Call(layer, exact.detach(), _dequantised(returned), lambda input, _: input)
+        call = Call(layer, exact.detach(), dequantised(returned), lambda input, _: input)
         replaced = self._visit(call)
         return replaced if self._in_floats and replaced is not None else returned
-
-
-def _dequantised(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return list(map(_dequantised, value))
-    return value.dequantize() if isinstance(value, Tensor) and value.is_quantized else value

@@ -1,6 +1,7 @@
 """Each quantised layer, checked on its own: its weight against the original, and then its calls."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -9,11 +10,16 @@ from torch import Tensor
 from closecall.align.weights import Relation, relate
 from closecall.backends.quantised.model import Call, Layer
 from closecall.backends.quantised.originals import Originals
-from closecall.backends.quantised.steps import Step, check_step
+from closecall.backends.quantised.steps import BEYOND_THE_GRID, Step, check_step
 from closecall.quantisation.grid import Quantised, as_matrix
 from closecall.quantisation.smoothing import Scales, fit_scales
 from closecall.quantisation.soundness import Soundness, check_weight
 from closecall.types.finding import Verdict
+from closecall.types.precision import precision_of
+
+# A calibrated weight harms new inputs less than rounding to nearest, but its grid may be a little
+# coarser than the best one. Rounding at random makes it 1.4 times.
+_NO_BETTER = 1.15
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +57,7 @@ def check_layer(
     dtypes = (call.input.dtype for call in calls if call.input.is_floating_point())
     dtype = next(dtypes, values.dtype)
     checked = Checked(layer, ", ".join((str(weight.grid), *activations)), original=values.to(dtype))
-    if originals is None or (found := originals.of(layer.weight_name, values)) is None:
+    if originals is None or (found := originals.of(layer, values)) is None:
         return _with_steps(checked, calls, values, None, None)
     name, original = found
     checked = dataclasses.replace(
@@ -61,6 +67,9 @@ def check_layer(
         return _with_steps(dataclasses.replace(checked, shared=True), calls, values, None, None)
     if name in blurs and (read := blurs[name].weight):
         weight = _blurred(weight, read(), original)
+    if (roundoff := precision_of(dtype).roundoff) > precision_of(values.dtype).roundoff:
+        # It may have been quantised from the original's cast to that dtype.
+        weight = dataclasses.replace(weight, blur=weight.blur + as_matrix(values).abs() * roundoff)
     sound = check_weight(original, weight)
     cause, target = sound.cause, original
     if sound.verdict is Verdict.DIFFERENT:
@@ -114,9 +123,27 @@ def _with_steps(
         return dataclasses.replace(
             checked, verdict=worst.verdict, cause=worst.cause, in_weight=False
         )
-    if checked.calibrated and checked.verdict.safe and any(s.worse_than_nearest for s in steps):
-        cause = (
-            "its values are off their nearest codes, and that makes its output worse, not better"
-        )
-        return dataclasses.replace(checked, verdict=Verdict.DIFFERENT, cause=cause, in_weight=True)
     return checked
+
+
+def with_odd_ones(checked: list[Checked]) -> list[Checked]:
+    """With the faults that show only beside the other weights of the same format."""
+    total = Counter(item.format for item in checked)
+    shared = Counter(item.format for item in checked if item.shared)
+    calibrated = Counter(item.format for item in checked if item.calibrated or item.scales)
+
+    def fault(item: Checked) -> str | None:
+        if item.weight_error and 2 * shared[item.format] >= total[item.format]:
+            return "its values differ, although the other weights of its format are equal"
+        # Where most weights are calibrated, some may suit these inputs badly.
+        limit = BEYOND_THE_GRID if 2 * calibrated[item.format] > total[item.format] else _NO_BETTER
+        if item.calibrated and any(step.times_nearest > limit for step in item.steps):
+            return "its values are off their nearest codes, and that makes its output worse"
+        return None
+
+    return [
+        dataclasses.replace(item, verdict=Verdict.DIFFERENT, cause=cause, in_weight=True)
+        if item.verdict.safe and (cause := fault(item))
+        else item
+        for item in checked
+    ]

@@ -8,7 +8,9 @@ from typing import Protocol
 from torch import Tensor
 
 from closecall.quantisation.grid import Grid, Quantised
+from closecall.types.coverage import Gap
 from closecall.types.precision import Precision
+from closecall.types.trace import Kind, Trace
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -39,26 +41,37 @@ class Call:
 
 # It is shown each call. What it returns replaces the output, in a run of the float form.
 Visit = Callable[[Call], Tensor | None]
+Loss = Callable[[Mapping[str, Tensor]], Tensor]
 
 
 class QuantisedModel(Protocol):
+    """Outputs are returned under the other side's `names`, and `tensors` has every weight."""
+
     @property
     def layers(self) -> list[Layer]: ...
+
+    @property
+    def gaps(self) -> list[Gap]:
+        """What its layers leave unchecked. It is complete after `run`."""
 
     def floats(self) -> Mapping[str, Tensor]:
         """The state that is not quantised, such as norms and biases."""
 
     def float_form(self, tensors: Mapping[str, Tensor]) -> AbstractContextManager[object]:
-        """The same code without quantisation, as a side. `tensors` has at least every weight."""
+        """The same code without quantisation, as a side."""
 
-    def run(
+    def run(self, visit: Visit, names: tuple[str, ...] | None) -> dict[str, Tensor]:
+        """The model as the user gave it."""
+
+    def run_in_floats(
         self,
         visit: Visit,
-        names: tuple[str, ...] | None,
-        tensors: Mapping[str, Tensor] | None = None,
-        loss: Callable[[Mapping[str, Tensor]], Tensor] | None = None,
+        names: tuple[str, ...],
+        tensors: Mapping[str, Tensor],
+        loss: Loss | None = None,
     ) -> dict[str, Tensor]:
-        """The outputs, under the other side's `names`; with `tensors`, those of the float form.
+        """The float form. If it can, it differentiates `loss`."""
 
-        If the model can, it differentiates `loss`.
-        """
+
+def outputs_of(trace: Trace) -> dict[str, Tensor]:
+    return {key.name: found.real for key, found in trace.results.items() if key.kind is Kind.OUTPUT}

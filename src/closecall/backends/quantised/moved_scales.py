@@ -72,7 +72,7 @@ def uncancelled(
         for item in checked
         if item.layer.weight_name and item.original is not None
     }
-    ends = model.run(visit, tuple(results), weights)
+    ends = model.run_in_floats(visit, tuple(results), weights)
     name = main_output(results)
     if not faults and name and relative_error(ends[name], results[name]) > max(tolerances):
         faults += scaled[-1:] or checked[-1:]

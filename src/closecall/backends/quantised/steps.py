@@ -1,6 +1,7 @@
 """Step by step: a layer's real output, against what floats make of its own real input."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,13 +9,13 @@ from torch import Tensor
 from closecall.backends.quantised.model import Call
 from closecall.judge.accuracy import IMPRECISE, WITHIN_NOISE
 from closecall.measure import sizes
-from closecall.quantisation.grid import Grid, as_matrix
+from closecall.quantisation.grid import Grid
 from closecall.quantisation.soundness import describe_waste, ruin_line, typical_error
 from closecall.types.finding import Verdict
 from closecall.types.precision import FLOAT32, coarsest, precision_of
 
 # A sound quantiser's error is its grid's to within a tenth, and truncation doubles it.
-_BEYOND_THE_GRID = 1.5
+BEYOND_THE_GRID = 1.5
 # A static range is set for other inputs than these, and 7 bits may be in use: together 8 times.
 _WASTEFUL_RANGE = 10
 
@@ -27,81 +28,92 @@ class Step:
     size: float
     error: Tensor
     expected: Tensor
-    # Whether the quantised weight does this input more harm than rounding to nearest would.
-    worse_than_nearest: bool
+    # The harm that the quantised weight does this input, over that of rounding to nearest.
+    # What chance can add among so few outputs is taken off.
+    times_nearest: float
+
+
+class _Outputs(NamedTuple):
+    """A layer's real output, and what floats make of its real input and its dequantised weight."""
+
+    real: Tensor
+    unrounded: Tensor
+    on_own_grids: Tensor
+    on_best_grids: Tensor
+    # What its own output grid is given.
+    before_output_grid: Tensor
 
 
 def check_step(
     call: Call, values: Tensor | None, original: Tensor | None, control: Tensor | None
 ) -> Step:
     """`values` is the dequantised weight, and `control` the original on the best plain grid."""
-    layer, output = call.layer, call.output.detach().float()
+    layer = call.layer
     input = call.input.float() if call.input.is_floating_point() else call.input
 
     def through(input: Tensor, weight: Tensor | None) -> Tensor:
         return call.in_floats(input, None if weight is None else weight.float()).float()
 
-    meant = through(input, values)
-    exact, rounded = (meant if w is None else through(input, w) for w in (original, control))
-    own, best = meant, meant
+    own = best = unrounded = through(input, values)
+    exact, rounded = (unrounded if w is None else through(input, w) for w in (original, control))
     if layer.inputs:
-        own, best = (through(on_grid, values) for on_grid in _on_grids(layer.inputs, input))
-    before_output = own
+        own_input, best_input = _on_grids(layer.inputs, input)
+        own = through(own_input, values)
+        best = own if own_input is best_input else through(best_input, values)
+    before_output_grid = own
     if layer.outputs:
         own, best = _on_grids(layer.outputs, own)[0], _on_grids(layer.outputs, best)[1]
-    verdict, cause = _ruling(call, values, output, meant, own, best, before_output)
-    allowed = _with_luck(meant) * sizes.norm(rounded - exact)
-    return Step(
-        verdict,
-        cause,
-        sizes.norm(exact),
-        output - exact,
-        (rounded - exact) + (best - meant),
-        sizes.norm(meant - exact) > allowed,
+    outputs = _Outputs(call.output.detach().float(), unrounded, own, best, before_output_grid)
+    verdict, cause = Verdict.DIFFERENT, _mistake(call, values, outputs)
+    if cause is None:
+        cause = _waste(call, outputs)
+        verdict = Verdict.IMPRECISE if cause else Verdict.ROUNDING
+    error = outputs.real - exact if outputs.real.shape == exact.shape else exact
+    times = sizes.ratio(sizes.norm(unrounded - exact), sizes.norm(rounded - exact))
+    expected = (rounded - exact) + (best - unrounded)
+    return Step(verdict, cause, sizes.norm(exact), error, expected, times - _luck(exact))
+
+
+def _mistake(call: Call, values: Tensor | None, outputs: _Outputs) -> str | None:
+    """How the layer fails to do what its own weight and grids say."""
+    real, unrounded, size = outputs.real, outputs.unrounded, sizes.norm(outputs.unrounded)
+    if real.shape != unrounded.shape:
+        return f"it returns shape {list(real.shape)}, not {list(unrounded.shape)}"
+    error, of_grids = sizes.norm(real - unrounded), sizes.norm(outputs.on_own_grids - unrounded)
+    if error <= (BEYOND_THE_GRID + _luck(real)) * of_grids + _arithmetic(call, values, size):
+        return None
+    slope = float((real * unrounded).sum() / unrounded.square().sum())
+    if sizes.norm(real - slope * unrounded) < error / 2:
+        return f"its output is {slope:.3g} times what its weight gives, so a scale is wrong"
+    if of_grids:
+        return (
+            f"its activations are {error / of_grids:.2g} times as far off as their grid "
+            "explains, so their rounding, scale or zero point is wrong"
+        )
+    return f"its output is {sizes.ratio(error, size):.2g} off what its own weight gives"
+
+
+def _waste(call: Call, outputs: _Outputs) -> str | None:
+    """How a grid for the layer's activations is far worse than its format allows."""
+    ends = (
+        (call.layer.inputs, call.input, "input"),
+        (call.layer.outputs, outputs.before_output_grid, "output"),
     )
-
-
-def _ruling(
-    call: Call,
-    values: Tensor | None,
-    output: Tensor,
-    meant: Tensor,
-    own: Tensor,
-    best: Tensor,
-    before_output: Tensor,
-) -> tuple[Verdict, str | None]:
-    """`meant` has float activations, `own` is on the layer's grids, and `best` on the best ones."""
-    layer, size = call.layer, sizes.norm(meant)
-    if output.shape != meant.shape:
-        return Verdict.DIFFERENT, f"it returns shape {list(output.shape)}, not {list(meant.shape)}"
-    error, of_grids = sizes.norm(output - meant), sizes.norm(own - meant)
-    if not error <= _with_luck(meant) * of_grids + _arithmetic(call, values, size):
-        slope = float((output * meant).sum() / meant.square().sum())
-        if sizes.norm(output - slope * meant) < error / 2:
-            return (
-                Verdict.DIFFERENT,
-                f"its output is {slope:.3g} times what its weight gives, so a scale is wrong",
-            )
-        if of_grids:
-            return Verdict.DIFFERENT, (
-                f"its activations are {error / of_grids:.2g} times as far off as their grid "
-                "explains, so their rounding, scale or zero point is wrong"
-            )
-        return Verdict.DIFFERENT, f"its output is {error / size:.2g} off what its own weight gives"
-    grids = [(layer.inputs, call.input.float(), "input"), (layer.outputs, before_output, "output")]
-    used = [(grid, _tokens(tensor), end) for grid, tensor, end in grids if grid]
-    if not used or not error:
-        return Verdict.ROUNDING, None
-    grid, tensor, end = max(used, key=lambda use: _own_error(use[0], use[1]))
-    times = sizes.ratio(of_grids, sizes.norm(best - meant))
-    if times > _WASTEFUL_RANGE and error > ruin_line(grid.codes) * size / WITHIN_NOISE:
-        return Verdict.IMPRECISE, f"at its {end}, {describe_waste(grid, tensor, times)}"
-    if (typical := typical_error(_tokens(output - meant), _tokens(meant))) > ruin_line(grid.codes):
-        return Verdict.IMPRECISE, (
+    used = [(grid, _tokens(tensor.float()), end) for grid, tensor, end in ends if grid]
+    unrounded, error = outputs.unrounded, outputs.real - outputs.unrounded
+    if not used or not error.any():
+        return None
+    grid, tensor, end = max(used, key=lambda use: _own_error(*use[:2])) if used[1:] else used[0]
+    own, best = (sizes.norm(o - unrounded) for o in (outputs.on_own_grids, outputs.on_best_grids))
+    matters = sizes.norm(error) > ruin_line(grid.codes) * sizes.norm(unrounded) / WITHIN_NOISE
+    if matters and (times := sizes.ratio(own, best)) > _WASTEFUL_RANGE:
+        return f"at its {end}, {describe_waste(grid, tensor, times)}"
+    if (typical := typical_error(_tokens(error), _tokens(unrounded))) > ruin_line(grid.codes):
+        return (
             f"an outlier stretches the {grid} grid of its {end}, "
             f"which leaves typical outputs {typical:.0%} off"
         )
-    return Verdict.ROUNDING, None
+    return None
 
 
 def _arithmetic(call: Call, values: Tensor | None, size: float) -> float:
@@ -110,26 +122,26 @@ def _arithmetic(call: Call, values: Tensor | None, size: float) -> float:
     precision = coarsest((FLOAT32, call.layer.precision or FLOAT32, *map(precision_of, dtypes)))
     if values is not None and call.input.is_floating_point():
         terms = sizes.norm(call.input.float()) * sizes.norm(values.float())
-        size = max(size, terms / (values.numel() / len(as_matrix(values))) ** 0.5)
+        size = max(size, terms / (values.numel() / len(values)) ** 0.5)
     return (WITHIN_NOISE if precision.is_half else IMPRECISE) * precision.roundoff * size
 
 
-def _with_luck(output: Tensor) -> float:
-    """Few numbers are far off by chance."""
-    return float(_BEYOND_THE_GRID + WITHIN_NOISE / max(output.numel(), 1) ** 0.5)
+def _luck(output: Tensor) -> float:
+    """How much larger than usual the error of so few numbers may be by chance."""
+    return float(WITHIN_NOISE / max(output.numel(), 1) ** 0.5)
 
 
 def _tokens(tensor: Tensor) -> Tensor:
     """A matrix with a row for each token, or for each image and channel."""
+    tensor = torch.atleast_1d(tensor)
     return tensor.reshape(-1, tensor.shape[2:].numel() if tensor.ndim > 3 else tensor.shape[-1])
 
 
 def _on_grids(grid: Grid, tensor: Tensor) -> tuple[Tensor, Tensor]:
     """On the layer's own grid, and on the best one of its kind."""
     matrix = _tokens(tensor)
-    best = grid.fitted(matrix).nearest(matrix)
-    own = best if grid.scale is None else grid.nearest(matrix)
-    return own.view_as(tensor), best.view_as(tensor)
+    best = grid.fitted(matrix).nearest(matrix).view_as(tensor)
+    return best if grid.scale is None else grid.nearest(matrix).view_as(tensor), best
 
 
 def _own_error(grid: Grid, matrix: Tensor) -> float:

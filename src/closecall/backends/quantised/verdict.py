@@ -2,15 +2,14 @@
 
 import contextlib
 import dataclasses
-from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from torch import Tensor
 
 from closecall.backends.quantised import damage
 from closecall.backends.quantised.hand_made import open_hand_made
-from closecall.backends.quantised.layers import Checked, check_layer
-from closecall.backends.quantised.model import Call, Layer, QuantisedModel
+from closecall.backends.quantised.layers import Checked, check_layer, with_odd_ones
+from closecall.backends.quantised.model import Call, Layer, QuantisedModel, outputs_of
 from closecall.backends.quantised.moved_scales import uncancelled, unsmoothed_floats
 from closecall.backends.quantised.originals import Originals
 from closecall.backends.quantised.wording import concluded
@@ -20,7 +19,7 @@ from closecall.quantisation.codes import Codes
 from closecall.types.coverage import Coverage, Gap
 from closecall.types.finding import Finding, Verdict
 from closecall.types.roles import CANDIDATE, REFERENCE, ROLES
-from closecall.types.trace import Kind, RunRequest
+from closecall.types.trace import RunRequest
 
 Models = tuple[QuantisedModel | None, QuantisedModel | None]
 
@@ -71,11 +70,11 @@ def judge_quantised(trial: Trial, models: Models, declared: Codes | None) -> Fin
             return _undeclared(trial, declared)
         models = models[REFERENCE], made
     runs = reference, _run(trial, CANDIDATE, models[CANDIDATE], tuple(reference.results))
-    finding = _judge(trial, models, runs)
+    gaps = [gap for model in models if model for gap in model.gaps]
     if asked:
         what = "a gradient was asked for, but a quantised layer's backward pass is not checked"
-        return finding.covering(Coverage(gaps=(Gap(what, "pass backward=False"),)))
-    return finding
+        gaps.append(Gap(what, "pass backward=False"))
+    return _judge(trial, models, runs).covering(Coverage(gaps=tuple(gaps)))
 
 
 def _run(
@@ -84,8 +83,7 @@ def _run(
     if model is None:
         with open_side(ROLES[side], trial.given[side], trial.job) as opened:
             trace = opened.run(RunRequest(backward=False, output_names=names))
-        results = {k.name: r.real for k, r in trace.results.items() if k.kind is Kind.OUTPUT}
-        return _Run(results, trace.state.tensors, [], {})
+        return _Run(outputs_of(trace), trace.state.tensors, [], {})
     calls: damage.Calls[Call] = {}
     layers = {layer.name: layer for layer in model.layers}
 
@@ -107,7 +105,7 @@ def _judge(trial: Trial, models: Models, runs: tuple[_Run, _Run]) -> Finding:
     model, run, other = models[side], runs[side], runs[1 - side]
     assert model is not None
     names = trial.options.names if side == CANDIDATE else None
-    originals = Originals(other.tensors, run.layers, names)
+    originals = Originals(trial.given[1 - side], other.tensors, run.layers, names)
     blurs = {layer.weight_name: layer for layer in other.layers if layer.weight_name}
     checked = [
         check_layer(layer, run.calls.get(layer.name, []), originals, blurs) for layer in run.layers
@@ -135,25 +133,12 @@ def _judge(trial: Trial, models: Models, runs: tuple[_Run, _Run]) -> Finding:
         measured = damage.measure_damage(name, other.results[name], run.results[name], control)
     table = damage.ranked_layers(checked, float_run)
     results = runs[REFERENCE].results, runs[CANDIDATE].results
-    return concluded(code, _with_strays(checked), baseline, measured, table, results, side)
+    return concluded(code, with_odd_ones(checked), baseline, measured, table, results, side)
 
 
 def _weights(checked: list[Checked]) -> dict[str, Tensor]:
     named = ((item.layer.weight_name, item.original) for item in checked)
     return {name: original for name, original in named if name and original is not None}
-
-
-def _with_strays(checked: list[Checked]) -> list[Checked]:
-    """Between two quantised models that share most weights, one that differs has been changed."""
-    shared = Counter(item.format for item in checked if item.shared)
-    total = Counter(item.format for item in checked)
-    cause = "its values differ, although the other weights of its format are equal on both sides"
-    return [
-        dataclasses.replace(item, verdict=Verdict.DIFFERENT, cause=cause, in_weight=True)
-        if item.verdict.safe and item.weight_error and 2 * shared[item.format] >= total[item.format]
-        else item
-        for item in checked
-    ]
 
 
 def _undeclared(trial: Trial, declared: Codes) -> Finding:

@@ -14,6 +14,7 @@ from closecall.measure import sizes
 from closecall.types.bits import same_bits
 from closecall.types.coverage import Coverage, Gap
 from closecall.types.finding import Culprit, Damage, Finding, Table, TensorFinding, Verdict
+from closecall.types.pictures import LayerError
 from closecall.types.roles import CANDIDATE, ROLES
 from closecall.types.wording import count, dtype_name, some
 
@@ -45,12 +46,15 @@ def concluded(
         finding = dataclasses.replace(code, notes=(note, *code.notes))
     else:
         finding = _of_pass(code, checked, results)
+    called = (item for item in checked if item.format and item.steps)
+    errors = (LayerError(item.layer.name, item.format, *layer_errors(item)) for item in called)
     finding = dataclasses.replace(
         finding,
         damage=damage,
         tables=(table,) * bool(table.rows),
         tensors=finding.tensors or (*_outputs(results, finding.verdict), *_layers(checked)),
         coverage=Coverage(),
+        pictures=dataclasses.replace(finding.pictures, quantised_layers=tuple(errors)),
     )
     return finding.covering(_coverage(code, checked, baseline, damage, ROLES[side]))
 

@@ -14,6 +14,7 @@ from closecall.report.lines import headline
 from closecall.report.page.along import across_the_tensors, along_the_model
 from closecall.report.page.drift import drift_charts
 from closecall.report.page.heat import heat
+from closecall.report.page.quantised import quantised_layers
 from closecall.report.page.tree import module_tree
 from closecall.report.tables import environment_table, tensor_table
 from closecall.types.finding import Finding, Table, Verdict
@@ -23,7 +24,8 @@ from closecall.types.wording import printable
 
 def report_page(finding: Finding) -> str:
     pictures = finding.pictures
-    main = list(filter(None, [along_the_model(finding) or across_the_tensors(finding)]))
+    along, layers = along_the_model(finding), quantised_layers(finding)
+    main = list(filter(None, [along, layers] if along or layers else [across_the_tensors(finding)]))
     drift = drift_charts(finding)
     return _page(
         "report.html",
