@@ -23,6 +23,7 @@ def test_a_table_widened_in_pieces_gives_the_same_exact_values(bias, monkeypatch
     candidate, ids = copy.deepcopy(reference).bfloat16(), torch.randint(300, (2, 9))
     whole = closecall.compare(reference, candidate, ids)
     monkeypatch.setattr(vocabularies, "_PIECE", 1000)
+    monkeypatch.setattr(vocabularies, "_LARGE", 1000)
     pieces = closecall.compare(reference, candidate, ids)
     assert pieces.verdict == whole.verdict == "rounding"
     assert "every op has a float64 shadow" in str(pieces)
