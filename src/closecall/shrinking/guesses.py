@@ -7,6 +7,7 @@ from closecall.align.names import unwrapped_module
 from closecall.align.structure import base_of
 from closecall.judge.accuracy import IMPRECISE
 from closecall.shadow.tape import TapeStep
+from closecall.shrinking.launches import is_launch
 from closecall.shrinking.program import cone
 from closecall.shrinking.shared import Ends, SharedValues
 from closecall.types.finding import Culprit
@@ -22,6 +23,9 @@ def is_at(step: TapeStep, culprit: Culprit | None) -> bool:
     if culprit.module:
         module, wanted = map(unwrapped_module, (step.place.module or "", culprit.module))
         return f"{module}.".startswith(f"{wanted}.")
+    if is_launch(step.op):
+        kernel = str(step.op).split(".")[1].rpartition("_")[0]
+        return str(culprit.op).endswith(f" {kernel}")
     return step.place.function == culprit.function
 
 

@@ -13,20 +13,23 @@ import torch
 from closecall.shadow import private
 from closecall.shadow.call import plan_for
 from closecall.shadow.custom_ops import definition
+from closecall.shrinking import launches
 from closecall.shrinking.program import Unshrinkable
 from closecall.shrinking.source import call, literal
 
 
 def registrations(ops: Iterable[private.Op], *, compiled: bool) -> str:
-    """Code that makes the ops exist. All that it defines stays inside one function."""
+    """Code that makes the ops exist. Apart from Triton's, it stays inside one function."""
+    ops = list(ops)
     lines = [
         block
         for op in dict.fromkeys(ops)
-        if not plan_for(op).builtin
+        if not (plan_for(op).builtin or launches.is_launch(op))
         for block in _registration(op, compiled)
     ]
     body = textwrap.indent("\n".join(dict.fromkeys(lines)), "    ")
-    return f"def load_kernels():\n{body}\n\n\nload_kernels()" if lines else ""
+    loading = f"def load_kernels():\n{body}\n\n\nload_kernels()" if lines else ""
+    return "\n\n\n".join(filter(None, (launches.definitions(ops), loading)))
 
 
 def _registration(op: private.Op, compiled: bool) -> list[str]:

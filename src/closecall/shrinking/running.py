@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import io
+import linecache
 import logging
 import operator
 import tempfile
@@ -22,7 +23,7 @@ from closecall.host.global_state import seeded_and_restored
 from closecall.judge.accuracy import IMPRECISE
 from closecall.judge.comparison import Options
 from closecall.shadow.call import plan_for
-from closecall.shrinking import assertion, source
+from closecall.shrinking import assertion, launches, source
 from closecall.shrinking.snippet import Snippet
 from closecall.types.errors import Error
 from closecall.types.finding import Verdict
@@ -102,6 +103,8 @@ def judge_snippet(snippet: Snippet) -> Verdict:
         if snippet.runner and snippet.runner.kind == "onnx":
             candidate = file = Path(folder) / "model.onnx"
             torch.onnx.export(names["Model"]().eval(), inputs, file, dynamo=True, verbose=False)
+        if not _is_faithful(snippet, names):
+            return Verdict.INCONCLUSIVE
         # Autograd stays on, as in the script, whose programs may take a gradient themselves.
         job = Job(args=inputs, kwargs={}, needs_grad=True)
         sides = _side(names, snippet, REFERENCE), candidate
@@ -109,6 +112,21 @@ def judge_snippet(snippet: Snippet) -> Verdict:
             return Trial(sides, job, Options(backward=False)).judge().verdict
         except Error:
             return Verdict.INCONCLUSIVE
+
+
+def _is_faithful(snippet: Snippet, names: dict[str, Any]) -> bool:
+    """A script's kernels may run in Triton's own interpreter, whose faults must not fail it."""
+    if not any(launches.is_launch(s.op) for program in snippet.programs for s in program.steps):
+        return True
+
+    def results() -> list[Tensor]:
+        inputs = snippet.tensors().values()
+        return [_side(names, snippet, side)(*inputs) for side in (REFERENCE, CANDIDATE)]
+
+    in_script = results()
+    with launches.interpreting():
+        true = results()
+    return IMPRECISE * max(map(assertion.gap, true, in_script)) < assertion.gap(*true)
 
 
 def warm_up() -> None:
@@ -119,7 +137,10 @@ def warm_up() -> None:
 def register_op(op: str, code: str) -> str | None:
     """Returns what went wrong, if anything did."""
     try:
-        exec(code, {"__name__": "reproducer", "torch": torch})
+        # Triton reads a kernel's source.
+        file = f"<{op}>"
+        linecache.cache[file] = len(code), None, code.splitlines(keepends=True), file
+        exec(compile(code, file, "exec"), {"__name__": "reproducer", "torch": torch})
         operator.attrgetter(op)(torch.ops)
     except Exception as error:
         return f"{type(error).__name__}: {error}"

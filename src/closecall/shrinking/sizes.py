@@ -14,6 +14,7 @@ from closecall.shadow.call import plan_for
 from closecall.shadow.custom_ops import definition
 from closecall.shadow.tape import TapeStep
 from closecall.shrinking import assertion
+from closecall.shrinking.launches import is_launch
 from closecall.shrinking.program import Program, advance, memory_order, reshapes
 from closecall.shrinking.running import Outcome
 from closecall.shrinking.snippet import Snippet
@@ -65,7 +66,7 @@ def _windows(outcome: Outcome) -> Iterator[_Window]:
     trusting = bool(custom) or any(map(_TRUSTS_SHAPES.search, families))
     indexed = not all(map(is_float, snippet.inputs.values()))
     if (
-        any(definition(op) is None for op in custom)
+        any(definition(op) is None or is_launch(op) for op in custom)
         or any(map(_TRUSTS_SIZES.search, families))
         or (
             indexed and any("backward" in family or "unsafe_index" in family for family in families)

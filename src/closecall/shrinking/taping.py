@@ -10,7 +10,10 @@ from torch import Tensor
 from closecall.backends.torch.side import TorchSide
 from closecall.shadow import private
 from closecall.shadow.escapes import noticing_escapes, uncompiled
+from closecall.shadow.observer import Observer
 from closecall.shadow.tape import Recorder, Tape
+from closecall.shadow.triton import Kernels
+from closecall.shrinking import launches
 from closecall.types.trace import Key, RunRequest, Trace
 
 
@@ -52,6 +55,11 @@ class TapedSide(TorchSide):
     def _call(self, request: RunRequest) -> Trace:
         with self._recording or contextlib.nullcontext():
             return super()._call(request)
+
+    def _kernels(self, request: RunRequest, observer: Observer | None) -> Kernels:
+        kernels = super()._kernels(request, observer)
+        kernels.as_op = launches.as_op
+        return kernels
 
     def _observer(self, request: RunRequest, inputs: Mapping[str, Tensor]) -> None:
         """The inputs are copied by now, so their copying stays off the tape."""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from closecall.host.progress import Progress
-from closecall.shrinking import kernels, running, source
+from closecall.shrinking import kernels, launches, running, source
 from closecall.shrinking.program import Unshrinkable
 from closecall.shrinking.running import Outcome
 from closecall.shrinking.snippet import Snippet
@@ -37,6 +37,7 @@ class Trials:
         self._stack = stack
         self._worker: Worker | None = None
         self._registered: set[str] = set()
+        self._env: dict[str, str] = {}
         self._last_took = self._slowest = 0.0
         self._starts = 0
         self.ran_out = False
@@ -89,10 +90,13 @@ class Trials:
                 worker.timeout = timeout
                 return worker.call("apply", function, snippet, *more)
         except (WorkerDied, WorkerHung):
-            self._stack.close()
-            self._worker, self._registered = None, set()
+            self._end_worker()
             self.lost += 1
             return None
+
+    def _end_worker(self) -> None:
+        self._stack.close()
+        self._worker, self._registered = None, set()
 
     @contextlib.contextmanager
     def _timed(self) -> Iterator[None]:
@@ -102,12 +106,17 @@ class Trials:
 
     def _worker_for(self, snippet: Snippet) -> Worker:
         """It gets the user's ops from the code that the script will define them with."""
+        ops = dict.fromkeys(step.op for program in snippet.programs for step in program.steps)
+        if launches.needs_interpreter(ops) and not self._env:
+            self._env = {"TRITON_INTERPRET": "1"}
+            self._end_worker()
         if self._worker is None:
-            spec = Process(f"{running.__file__}:run_snippet", timeout=SECONDS_TO_RUN)
+            target = f"{running.__file__}:run_snippet"
+            spec = Process(target, env=self._env, timeout=SECONDS_TO_RUN)
             self._worker = self._stack.enter_context(start_worker("trial", spec))
             self._worker.call("apply", running.warm_up)
         self._worker.timeout = SECONDS_TO_RUN
-        for op in dict.fromkeys(step.op for program in snippet.programs for step in program.steps):
+        for op in ops:
             code = kernels.registrations([op], compiled=snippet.runner is not None)
             if code and code not in self._registered:
                 if problem := self._worker.call("apply", running.register_op, str(op), code):

@@ -142,7 +142,7 @@ class TorchSide:
         run = Run(
             self._role,
             observer,
-            Kernels(self._role, request, observer, self._module_names),
+            self._kernels(request, observer),
             request.input_perturbation,
             request.dispatched,
             OpList(inputs, self._state.tensors, self._provenance) if request.list_ops else None,
@@ -190,6 +190,9 @@ class TorchSide:
         at_least = Suspicion.INPUTS_READ if given else Suspicion.NONE
         suspicion = max(self._checks.suspicion, at_least)
         return Prior([*given, *self._reach.arrays], suspicion, self.may_repeat)
+
+    def _kernels(self, request: RunRequest, observer: Observer | None) -> Kernels:
+        return Kernels(self._role, request, observer, self._module_names)
 
     def _observer(self, request: RunRequest, inputs: Mapping[str, Tensor]) -> Observer | None:
         if request.watch is Watch.PLAIN:

@@ -7,12 +7,13 @@ the GPU if its tensors are there, and from the interpreter otherwise. Start in `
 import contextlib
 import importlib
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from closecall.shadow.observer import Observer
 from closecall.shadow.places import Places
+from closecall.shadow.triton.call import Call
 from closecall.types.faults import MemoryFault
 from closecall.types.trace import RunRequest, Trace
 
@@ -39,6 +40,8 @@ class Kernels:
         self.role, self.request, self.observer = role, request, observer
         self.places = Places(module_names)
         self.work = 0.0
+        # While a tape is recorded: the op for a launch, given the parameters that it writes to.
+        self.as_op: Callable[[Call, set[str]], Any] | None = None
         self._fault: MemoryFault | None = None
         self._notes: list[str] = []
         self._scope: list[str] = []

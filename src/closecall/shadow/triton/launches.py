@@ -17,6 +17,7 @@ from triton.runtime.jit import JITFunction
 from closecall.shadow import private
 from closecall.shadow.escapes import kernel_operands
 from closecall.shadow.observer import Observer
+from closecall.shadow.tape import Recorder
 from closecall.shadow.triton import Kernels
 from closecall.shadow.triton.arithmetic import TOO_LARGE, Arithmetic
 from closecall.shadow.triton.buffers import Violation
@@ -78,6 +79,13 @@ class Launches:
         launch = functools.partial(original, kernel, *args, **kwargs)
         if self._tuning or kwargs.get("warmup") or str(kernel.fn.__module__).startswith("torch."):
             return launch()
+        if self._kernels.as_op and any(isinstance(m, Recorder) for m in private.active_modes()):
+            with private.unwatched():
+                device = on_device(kernel, kernel_operands(args, kwargs))
+                call = _call(kernel, args, kwargs, device)
+                op = (written := _written(call)) and self._kernels.as_op(call, written)
+            if op:
+                return op(*(t.detach() for t in call.parameters.values() if isinstance(t, Tensor)))
         # An op on each, for a mode that is finding out which tensors a side reads.
         operands = [tensor.detach() for tensor in kernel_operands(args, kwargs)]
         with private.unwatched():
@@ -167,6 +175,21 @@ def _call(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], device: bo
     bound.apply_defaults()
     grid = kwargs["grid"](bound.arguments) if callable(kwargs["grid"]) else kwargs["grid"]
     return Call(kernel, bound.arguments, tuple(map(int, grid)), device)
+
+
+def _written(call: Call) -> set[str]:
+    """The parameters that a launch writes to. Empty if it cannot be interpreted to its end."""
+    from closecall.shadow.triton.interpretation import Interpretation
+
+    most_work = MOST_WORK if call.on_device else math.inf
+    try:
+        launch = Interpretation(
+            call, Arithmetic(Sites(measuring=False), shadowed=False, most_work=most_work)
+        )
+        launch.run()
+    except (Unsupported, Violation):
+        return set()
+    return {argument.name for argument in launch.memory.arguments if argument.buffer.stores}
 
 
 def _remember(call: Call, work: float) -> None:
