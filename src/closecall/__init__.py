@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from closecall.comparison import assert_same, compare
     from closecall.comparison.audit import audit
     from closecall.fuzzing import fuzz
+    from closecall.language_models import compare_models
     from closecall.recordings import compare_recordings, record
     from closecall.repeatability import compare_runs
     from closecall.report.report import Report
@@ -41,6 +42,7 @@ __all__ = [
     "audit",
     "compare",
     "compare_many",
+    "compare_models",
     "compare_recordings",
     "compare_runs",
     "compare_stages",
@@ -67,6 +69,7 @@ _HOMES = {
     "audit": "comparison.audit",
     "compare": "comparison",
     "compare_many": "spellings",
+    "compare_models": "language_models",
     "compare_recordings": "recordings",
     "compare_runs": "repeatability",
     "compare_stages": "stages",

@@ -11,7 +11,7 @@ import logging
 import re
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -53,7 +53,7 @@ class Library(NamedTuple):
     def load(self, folder: Path) -> Settings | None:
         """None if the folder is not for this library. ImportError if that is not installed."""
         try:
-            with _quiet():
+            with quiet():
                 return self.complete(folder)
         except ImportError:
             raise
@@ -63,7 +63,7 @@ class Library(NamedTuple):
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
@@ -86,16 +86,20 @@ def _model_config(folder: Path) -> Settings | None:
     library = import_module("transformers")
     config = library.AutoConfig.from_pretrained(folder, **_LOCAL)
     if (folder / "generation_config.json").exists():
-        generation = library.GenerationConfig.from_pretrained(folder).to_dict()
-    else:
-        generation = library.GenerationConfig.from_model_config(written).to_dict()
+        return model_settings(config, library.GenerationConfig.from_pretrained(folder))
+    return model_settings(config, library.GenerationConfig.from_model_config(written))
+
+
+def model_settings(config: Any, generation_config: Any | None) -> Settings:
+    """Of a model that transformers has loaded."""
+    settings = {"config.json": _as_written(config.to_dict())}
+    if generation_config is None:
+        return settings
+    generation = generation_config.to_dict()
     # From version 5 on, None stands for a default that is filled in when text is generated.
-    defaults: Any = getattr(library.GenerationConfig, "_get_default_generation_params", dict)()
+    defaults: Any = getattr(generation_config, "_get_default_generation_params", dict)()
     generation |= {key: value for key, value in defaults.items() if generation.get(key) is None}
-    return {
-        "config.json": _as_written(config.to_dict()),
-        "generation_config.json": _as_written(generation),
-    }
+    return settings | {"generation_config.json": _as_written(generation)}
 
 
 def _diffusers_config(path: Path) -> Settings:
@@ -107,11 +111,18 @@ def _diffusers_config(path: Path) -> Settings:
 
 
 def _tokenizer(folder: Path) -> Settings | None:
-    names = {path.name for path in folder.iterdir()}
-    # Without a vocabulary, the library makes an empty tokenizer from the model's config.
-    if not any(_VOCABULARY.fullmatch(name) for name in names):
+    if not has_vocabulary(path.name for path in folder.iterdir()):
         return None
-    tokenizer = import_module("transformers").AutoTokenizer.from_pretrained(folder, **_LOCAL)
+    library = import_module("transformers")
+    return tokenizer_settings(library.AutoTokenizer.from_pretrained(folder, **_LOCAL))
+
+
+def has_vocabulary(files: Iterable[str]) -> bool:
+    """Without one, the library makes an empty tokenizer from the model's config."""
+    return any(_VOCABULARY.fullmatch(name) for name in files)
+
+
+def tokenizer_settings(tokenizer: Any) -> Settings:
     with tempfile.TemporaryDirectory() as saved:
         tokenizer.save_pretrained(saved)
         settings = {path.name: read_settings(path) for path in Path(saved).glob("*.*")}

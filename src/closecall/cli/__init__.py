@@ -8,6 +8,7 @@ from closecall import __version__
 from closecall.cli.demo import demo
 from closecall.cli.diff import diff
 from closecall.cli.fuzz import fuzz
+from closecall.cli.models import models
 from closecall.cli.output import errors_as_messages
 from closecall.cli.record import SCRIPT_TAKES_THE_REST, record
 from closecall.cli.run import run
@@ -26,6 +27,7 @@ app = typer.Typer(
 app.command()(demo)
 app.command()(run)
 app.command()(diff)
+app.command()(models)
 app.command(context_settings=SCRIPT_TAKES_THE_REST)(record)
 app.command()(sweep)
 app.command()(fuzz)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 
-from closecall.types.finding import Culprit, Damage, Finding, TensorFinding, Verdict
+from closecall.types.finding import Culprit, Damage, Finding, Fork, TensorFinding, Verdict
 from closecall.types.wording import printable, size, tensor_title
 
 # Keeps the answer on one screen. The JSON report holds every row.
@@ -62,6 +62,8 @@ def _lines(finding: Finding) -> Iterator[tuple[str, str]]:
     yield from _explanation(finding)
     if finding.worst:
         yield from _measurements(finding.worst, finding.verdict)
+    if finding.fork:
+        yield from (("Generation", text) for text in _fork(finding.fork))
     if finding.prediction:
         yield "Top pick", finding.prediction
     if finding.detection_limit:
@@ -80,6 +82,17 @@ def _damage(damage: Damage) -> Iterator[str]:
             f"KL divergence {size(damage.kl)}, expected {size(damage.expected_kl)}; "
             f"top-1 agreement {damage.top1:.0%}, expected {damage.expected_top1:.0%}"
         )
+
+
+def _fork(fork: Fork) -> Iterator[str]:
+    old, new = map(repr, fork.texts or fork.tokens)
+    where = f"new token {fork.step}" + (f" of {fork.within}" if fork.within else "")
+    yield f"{where} is {old} in the reference and {new} in the candidate"
+    if fork.margin is not None and fork.noise is not None:
+        kind = "a near-tie" if fork.near_tie else "no near-tie"
+        yield f"{kind}: their margin is {size(fork.margin)}, and the noise {size(fork.noise)}"
+    elif fork.margin is not None:
+        yield f"their margin is {size(fork.margin)}"
 
 
 def _explanation(finding: Finding) -> Iterator[tuple[str, str]]:

@@ -106,6 +106,22 @@ class Damage:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Fork:
+    """The first generated token that differs. Pairs hold the reference's, then the candidate's."""
+
+    # From 1.
+    step: int
+    tokens: tuple[int, int]
+    texts: tuple[str, str] | None = None
+    # The prompt, or the row of an output.
+    within: str | None = None
+    # How far apart the two tokens' scores are, and how far rounding moves such a margin.
+    margin: float | None = None
+    noise: float | None = None
+    near_tie: bool | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Finding:
     verdict: Verdict
     summary: str
@@ -119,6 +135,7 @@ class Finding:
     detection_limit: float | None = None
     prediction: str | None = None
     damage: Damage | None = None
+    fork: Fork | None = None
     coverage: Coverage = field(default_factory=Coverage)
     notes: tuple[str, ...] = ()
     advice: tuple[str, ...] = ()

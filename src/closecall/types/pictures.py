@@ -102,6 +102,18 @@ class Excerpt:
     marked_lines: frozenset[int]
 
 
+class Token(NamedTuple):
+    text: str
+    # The candidate's log-probability of it, less the reference's. None if it was not scored.
+    gap: float | None
+    generated: bool
+
+
+class Passage(NamedTuple):
+    title: str
+    tokens: tuple[Token, ...]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Pictures:
     curve: Curve | None = None
@@ -112,6 +124,7 @@ class Pictures:
     # In the order of the run.
     quantised_layers: tuple[LayerError, ...] = ()
     excerpts: tuple[Excerpt, ...] = ()
+    passages: tuple[Passage, ...] = ()
     # The statement at each "file:line" that the explanation names.
     statements: Mapping[str, str] = field(default_factory=dict)
     # Why a picture is missing that should be there.

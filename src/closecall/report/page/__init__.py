@@ -15,6 +15,7 @@ from closecall.report.page.along import across_the_tensors, along_the_model
 from closecall.report.page.drift import drift_charts
 from closecall.report.page.heat import heat
 from closecall.report.page.quantised import quantised_layers
+from closecall.report.page.tokens import shaded
 from closecall.report.page.tree import module_tree
 from closecall.report.tables import environment_table, tensor_table
 from closecall.types.finding import Finding, Table, Verdict
@@ -37,6 +38,7 @@ def report_page(finding: Finding) -> str:
         # A fault shows in its step; the drift before it is harmless.
         charts=main + drift if pictures.curve and not finding.passed else drift + main,
         heat=pictures.error_map and heat(pictures.error_map),
+        text=shaded(pictures.passages),
         tree=module_tree(finding),
         tensors=tensor_table(finding.tensors),
     )

@@ -1,0 +1,113 @@
+"""Running the checks in order, and one finding from theirs."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import reduce
+from operator import or_
+from typing import NamedTuple
+
+from closecall.host.progress import Progress
+from closecall.language_models.checks import Checks, is_fault
+from closecall.language_models.measures import measured
+from closecall.types.coverage import Coverage
+from closecall.types.errors import SideError
+from closecall.types.finding import Culprit, Finding, Table, Verdict, worst_verdict
+
+
+class Check(NamedTuple):
+    name: str
+    run: Callable[[Checks], Finding | None]
+    # What the first line says if it finds the sides different.
+    failure: str
+    # Later checks would only find this fault again.
+    is_final: bool = True
+    # It sets a side against itself, so its rounding is no difference between the sides.
+    is_internal: bool = False
+
+
+ORDER = (
+    Check("settings", lambda own: own.settings(), "The settings differ.", is_final=False),
+    Check("tokenizer", lambda own: own.tokenizer(), "The tokenizers differ.", is_final=False),
+    Check(
+        "chat template",
+        lambda own: own.chat_template(),
+        "The same conversation becomes other tokens.",
+        is_final=False,
+    ),
+    Check("weights", lambda own: own.weights(), "The weights differ."),
+    Check("logits", lambda own: own.logits(), "The same tokens give other results."),
+    Check(
+        "cache",
+        lambda own: own.cache(),
+        "Decoding with the cache differs from the full pass.",
+        is_internal=True,
+    ),
+    Check(
+        "batch",
+        lambda own: own.batch(),
+        "A prompt gives other results in a batch than alone.",
+        is_internal=True,
+    ),
+)
+
+
+def run_checks(checks: Checks, progress: Progress) -> Finding:
+    # Bad prompts are refused before anything slow starts.
+    checks.given_prompts  # noqa: B018
+    found: dict[Check, Finding | None] = {}
+    measures = None
+    try:
+        for check in ORDER:
+            progress.say(f"checking the {check.name}")
+            finding = found[check] = check.run(checks)
+            if finding and is_fault(finding) and check.is_final:
+                break
+        progress.say("measuring")
+        measures = measured(checks.scores(), checks.shared_tokenizer)
+    except SideError:
+        # A fault that has been found may well keep a side from running.
+        if not any(finding and is_fault(finding) for finding in found.values()):
+            raise
+    findings = {check: finding for check, finding in found.items() if finding}
+    finding = _lead(findings)
+    if measures:
+        finding = measures.added_to(finding)
+    rows = tuple(_row(check, found) for check in ORDER if found.get(check, True))
+    table = Table(title="Checks, in order", columns=("check", "verdict", "covered"), rows=rows)
+    finding = dataclasses.replace(finding, tables=(table, *finding.tables), coverage=Coverage())
+    coverage = reduce(or_, (own.coverage for own in findings.values()), checks.coverage)
+    # What each check covered stands in the table.
+    details = tuple(own.coverage.checked[1:] for c, own in findings.items() if c.name == "logits")
+    return finding.covering(dataclasses.replace(coverage, checked=sum(details, ())))
+
+
+def _lead(findings: dict[Check, Finding]) -> Finding:
+    failed = [check for check, finding in findings.items() if is_fault(finding)]
+    failed += [check for check, finding in findings.items() if not finding.passed]
+    if not failed:
+        (logits,) = (finding for check, finding in findings.items() if check.name == "logits")
+        between = [finding for check, finding in findings.items() if not check.is_internal]
+        verdict = worst_verdict(finding.verdict for finding in between)
+        return logits if logits.verdict is verdict else max(between, key=_severity)
+    check, finding = failed[0], findings[failed[0]]
+    if not is_fault(finding):
+        return finding
+    # A graver fault further on must not be hidden by a milder one.
+    verdict = max(findings.values(), key=_severity).verdict
+    return dataclasses.replace(
+        finding,
+        verdict=verdict,
+        summary=check.failure if finding.verdict is Verdict.DIFFERENT else finding.summary,
+        culprit=dataclasses.replace(finding.culprit or Culprit(), stage=check.name),
+    )
+
+
+def _severity(finding: Finding) -> int:
+    return finding.verdict.severity
+
+
+def _row(check: Check, found: dict[Check, Finding | None]) -> tuple[str, str, str | None]:
+    if (finding := found.get(check)) is None:
+        return check.name, "not run", None
+    covered = None if is_fault(finding) else next(iter(finding.coverage.checked), None)
+    return check.name, finding.verdict, covered

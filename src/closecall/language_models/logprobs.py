@@ -1,0 +1,169 @@
+"""The checks for a server, which shows only its likeliest tokens and their log-probabilities."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from closecall.checkpoints.findings import of_coverage
+from closecall.judge.comparison import Options
+from closecall.language_models import prompts, running, tokenizers
+from closecall.language_models.checks import Checks, is_fault
+from closecall.language_models.control import control_logits
+from closecall.language_models.loading import Model
+from closecall.language_models.measures import Scores
+from closecall.language_models.picked import DEFAULT_PRECISION, Picked, judge_picked
+from closecall.language_models.prompts import Prompt
+from closecall.language_models.server import Refused, Server, Step
+from closecall.language_models.weights import drawn_at_random
+from closecall.types.coverage import Coverage, Gap
+from closecall.types.errors import Error, SideError
+from closecall.types.finding import Finding, rank
+from closecall.types.wording import count
+
+# A server scores only what it generates, so each prompt is also sent cut off at these shares.
+_CUTS = (1.0, 0.4)
+
+
+class _Reply(NamedTuple):
+    scores: Scores
+    # Which entries of the scores the server has given.
+    given: Tensor
+
+    def picked(self, rows: slice = slice(None)) -> Picked:
+        _, reference, candidate, control, _ = self.scores
+        assert control is not None
+        return Picked(*(own[rows][self.given[rows]] for own in (reference, candidate, control)))
+
+
+class ServerChecks(Checks):
+    def __init__(self, reference: Model, server: Server, texts: Sequence[str], options: Options):
+        super().__init__(reference, texts, options)
+        if not reference.is_causal:
+            raise Error("A server is judged by the text that it generates. Give a causal model.")
+        self._server, self._precision = server, options.precision or DEFAULT_PRECISION
+        self.coverage |= drawn_at_random(reference)
+
+    def tokenizer(self) -> Finding | None:
+        own, encode = self.shared_tokenizer, self._server.tokenize
+        return _if_shown("tokenizer", lambda: tokenizers.compare_encoding(own, encode, self.texts))
+
+    def chat_template(self) -> Finding | None:
+        own, render = self.shared_tokenizer, self._server.chat_tokens
+        return _if_shown("chat template", lambda: tokenizers.compare_chats(own, render))
+
+    def logits(self) -> Finding:
+        """The first token comes from the prompt's own pass, and the others from the cache."""
+        finding = self._judged(self._alone)
+        first = self._judged(self._alone, slice(1))
+        if is_fault(finding) and first.passed:
+            note = "each first token alone would pass, so look at decoding with the cache"
+            finding = dataclasses.replace(finding, notes=(note, *finding.notes))
+        most = max((int(reply.given.sum(-1).max()) for reply in self._alone), default=0)
+        scope = f"Only the server's top {most} log-probabilities, held to {self._precision}."
+        return finding.covering(Coverage(scope=(scope,)))
+
+    def batch(self) -> Finding:
+        rows = self._cut_prompts[: len(_CUTS)]
+        finding = self._judged(self._replies(rows))
+        coverage = dataclasses.replace(finding.coverage, checked=(f"{len(rows)} prompts at once",))
+        return dataclasses.replace(finding, coverage=coverage)
+
+    def scores(self) -> Iterator[Scores]:
+        return (reply.scores for reply in self._alone)
+
+    @cached_property
+    def _cut_prompts(self) -> list[Prompt]:
+        return [
+            Prompt(title if cut == 1 else f"the start of {title}", ids[: max(int(len(ids) * cut), 1)])
+            for title, ids, _ in self.given_prompts
+            for cut in _CUTS
+        ]
+
+    @cached_property
+    def _alone(self) -> list[_Reply]:
+        replies = [reply for prompt in self._cut_prompts for reply in self._replies([prompt])]
+        for prompt in self.long_prompts:
+            try:
+                replies += self._replies([prompt])
+            except Refused as refusal:
+                what = f"the server refused {prompt.title}: {refusal.reason}"
+                self.coverage |= Coverage(gaps=(Gap(what, "start it with a longer context"),))
+        return replies
+
+    def _judged(self, replies: list[_Reply], rows: slice = slice(None)) -> Finding:
+        """Each reply by itself, so that a fault on the long prompt is not averaged away."""
+        findings = [judge_picked(reply.picked(rows), self._precision) for reply in replies]
+        if not findings:
+            gap = Gap("the server returned no log-probabilities", "give a prompt that it continues")
+            return of_coverage(Coverage(gaps=(gap,)))
+        worst = max(findings, key=lambda finding: (rank(finding), finding.detection_limit or 0.0))
+        steps = sum(len(reply.given[rows]) for reply in replies)
+        what = f"{count(steps, 'generated token')}, with the server's cache"
+        return worst.covering(Coverage(checked=(what,)))
+
+    def _replies(self, sent: list[Prompt]) -> list[_Reply]:
+        answers = self._server.generate([prompt.ids for prompt in sent], prompts.GENERATED)
+        replies = (self._reply(*pair) for pair in zip(sent, answers, strict=True))
+        found = [reply for reply in replies if reply]
+        if found and len(found) < len(sent):
+            self.coverage |= Coverage(skipped=("a prompt of the batch, which got an empty reply",))
+        return found
+
+    def _reply(self, prompt: Prompt, steps: list[Step]) -> _Reply | None:
+        """The reference reads the server's tokens, so every step has the same text before it."""
+        size = self.reference.module.get_input_embeddings().weight.shape[0]
+        tokens, tops = [], []
+        for step in steps:
+            top = {self._id(token): value for token, value in step.top.items()}
+            if (token := self._id(step.token)) is None or token not in top:
+                break
+            if any(own is not None and not 0 <= own < size for own in top):
+                raise SideError(f"The server has tokens beyond the reference's {size:,}. Check the URL.")
+            tokens.append(token)
+            tops.append({own: value for own, value in top.items() if own is not None})
+        if not tokens:
+            return None
+        ids = torch.tensor([prompt.ids + tokens[:-1]])
+        with running.plainly(self.reference.role):
+            exact = running.full_pass(self.reference.module, ids, kept=len(tokens))[0].cpu()
+        exact = exact.double().log_softmax(-1)
+        control = control_logits(self.reference, ids, self._precision, len(tokens))
+        served, given = torch.zeros_like(exact), torch.zeros_like(exact, dtype=torch.bool)
+        for row, known in enumerate(tops):
+            served[row, list(known)], given[row, list(known)] = exact.new_tensor([*known.values()]), True
+        filled = (_filled(own, given, exact) for own in (served, control.double().log_softmax(-1)))
+        whole = Prompt(prompt.title, prompt.ids + tokens, len(tokens))
+        return _Reply(Scores(whole, exact, next(filled), next(filled), short_by=1), given)
+
+    def _id(self, token: int | str) -> int | None:
+        return token if isinstance(token, int) else self._ids_by_text.get(token)
+
+    @cached_property
+    def _ids_by_text(self) -> dict[str, int]:
+        """SGLang names tokens by their text, which several may share."""
+        tokenizer = self.shared_tokenizer
+        texts = tokenizer.batch_decode([[number] for number in range(len(tokenizer))])
+        counts = Counter(texts)
+        return {text: number for number, text in enumerate(texts) if counts[text] == 1}
+
+
+def _filled(logprobs: Tensor, given: Tensor, exact: Tensor) -> Tensor:
+    """The probability that is left is shared as the reference shares it, which adds no KL."""
+    left = (1 - logprobs.exp().where(given, 0).sum(-1, keepdim=True)).clamp(min=1e-12)
+    rest = exact.masked_fill(given, -torch.inf).log_softmax(-1) + left.log()
+    # No token that was left out can be likelier than one that was given.
+    least = logprobs.where(given, torch.inf).amin(-1, keepdim=True)
+    return logprobs.where(given, torch.minimum(rest, least - 1e-6))
+
+
+def _if_shown(what: str, check: Callable[[], Finding | None]) -> Finding | None:
+    try:
+        return check()
+    except Refused as refusal:
+        gap = Gap(f"the server does not show its {what} ({refusal.status})", "enable its /tokenize")
+        return of_coverage(Coverage(gaps=(gap,)))
