@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
-from closecall.types.trace import Attribute
+from closecall.types.trace import Attribute, Trace
 
 Labels = Mapping[str, str]
 
@@ -30,6 +30,13 @@ def unequal_labels(reference: Labels, candidate: Labels, tensors: Collection[str
 
 def one_sided_attributes(own: Labels, other: Labels) -> list[str]:
     return [name for name, text in own.items() if type(text) is Attribute and name not in other]
+
+
+def unlike_caches(reference: Trace, candidate: Trace) -> list[str]:
+    """Each class lays its cache out in its own way, so that equal field names mean nothing."""
+    return [
+        name for name, kind in reference.caches.items() if candidate.caches.get(name, kind) != kind
+    ]
 
 
 def unequal_floats(reference: Labels, candidate: Labels) -> frozenset[str]:

@@ -9,6 +9,7 @@ from closecall.align.weights import match_weights
 from closecall.judge import coverage, gradients, plain_runs, summary
 from closecall.judge.asks import Inquiry, Traces
 from closecall.judge.evidence import Evidence
+from closecall.judge.generation import find_fork
 from closecall.judge.location.blame import assign_blame
 from closecall.judge.observed import Sides, observe, side_by_side
 from closecall.judge.pictures import illustrated
@@ -128,6 +129,7 @@ def _judge_results(
     finding = summary.conclude(evidence, blame, options.min_effect)
     if finding.verdict is Verdict.ROUNDING and plain_runs.all_bits_equal(pairing, evidence.plain):
         return summary.identical(pairing, traces, *coverage.of_shadows(evidence)), evidence
+    finding = dataclasses.replace(finding, fork=(yield from find_fork(evidence)))
     return illustrated(finding, evidence), evidence
 
 

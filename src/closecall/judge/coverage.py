@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from closecall.align.labels import one_sided_attributes
+from closecall.align.labels import one_sided_attributes, unlike_caches
 from closecall.align.results import Pair, Pairing
 from closecall.judge.asks import Traces
 from closecall.judge.evidence import Evidence
@@ -36,8 +36,12 @@ def of_results(pairing: Pairing, traces: Traces, chooser: str = "select=") -> Co
     results = (result.real for trace in traces for result in trace.results.values())
     integers_only = any(map(is_float, given)) and not any(map(is_float, results))
     scope = "Integers only, which hide a small bug: return the scores behind them."
+    caches = [
+        f"Without {name}, a {traces[0].caches[name]} against a {traces[1].caches[name]}."
+        for name in unlike_caches(*traces)
+    ]
     return Coverage(
-        scope=(scope,) * integers_only,
+        scope=(*(scope,) * integers_only, *caches),
         skipped=(*_unpaired_changes(pairing, traces), *_unpaired_attributes(traces)),
         gaps=(
             *dict.fromkeys(gap for trace in traces for gap in trace.gaps),

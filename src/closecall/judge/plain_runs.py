@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from closecall.align.labels import unequal_floats
+from closecall.align.labels import unequal_floats, unlike_caches
 from closecall.align.results import Pairing
 from closecall.align.weights import Relation
 from closecall.judge.asks import Ask, Inquiry, Traces
@@ -28,11 +28,20 @@ def first_runs(
         backward=reference.backward or bool(backward),
     )
     candidate = yield Ask(sides[CANDIDATE], request, "the candidate (plain run)")
+    if caches := unlike_caches(reference, candidate):
+        names = tuple(name for name in request.output_names or () if not _is_inside(name, caches))
+        request = dataclasses.replace(request, left_out=frozenset(caches), output_names=names)
+        reference = yield Ask(sides[REFERENCE], request, "the reference (plain run)")
+        candidate = yield Ask(sides[CANDIDATE], request, "the candidate (plain run)")
     if floats := unequal_floats(reference.labels, candidate.labels):
         request = dataclasses.replace(request, attributes=floats)
         reference = yield Ask(sides[REFERENCE], request, "the reference (plain run)")
         candidate = yield Ask(sides[CANDIDATE], request, "the candidate (plain run)")
     return request, (reference, candidate)
+
+
+def _is_inside(name: str, objects: list[str]) -> bool:
+    return name.startswith(tuple(f"{own}{mark}" for own in objects for mark in ".["))
 
 
 def next_call_differs(

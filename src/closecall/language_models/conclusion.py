@@ -11,7 +11,7 @@ from closecall.language_models.checks import Checks, is_fault
 from closecall.language_models.measures import measured
 from closecall.types.coverage import Coverage
 from closecall.types.errors import SideError
-from closecall.types.finding import Culprit, Finding, Table, Verdict, worst_verdict
+from closecall.types.finding import Culprit, Finding, Table, Verdict
 
 
 class Check(NamedTuple):
@@ -53,7 +53,7 @@ ORDER = (
 
 def run_checks(checks: Checks, progress: Progress) -> Finding:
     # Bad prompts are refused before anything slow starts.
-    checks.given_prompts  # noqa: B018
+    _ = checks.given_prompts
     found: dict[Check, Finding | None] = {}
     measures = None
     try:
@@ -70,33 +70,29 @@ def run_checks(checks: Checks, progress: Progress) -> Finding:
             raise
     findings = {check: finding for check, finding in found.items() if finding}
     finding = _lead(findings)
+    # What each check covered stands in the table.
+    details = finding.coverage.checked[1:] if finding.passed else ()
     if measures:
-        finding = measures.added_to(finding)
+        # Beside a fault elsewhere, figures on logits that agree would only mislead.
+        agree = any(check.name == "logits" and own.passed for check, own in findings.items())
+        finding = measures.added_to(finding, as_text=not (agree and is_fault(finding)))
     rows = tuple(_row(check, found) for check in ORDER if found.get(check, True))
     table = Table(title="Checks, in order", columns=("check", "verdict", "covered"), rows=rows)
     finding = dataclasses.replace(finding, tables=(table, *finding.tables), coverage=Coverage())
     coverage = reduce(or_, (own.coverage for own in findings.values()), checks.coverage)
-    # What each check covered stands in the table.
-    details = tuple(own.coverage.checked[1:] for c, own in findings.items() if c.name == "logits")
-    return finding.covering(dataclasses.replace(coverage, checked=sum(details, ())))
+    return finding.covering(dataclasses.replace(coverage, checked=details))
 
 
 def _lead(findings: dict[Check, Finding]) -> Finding:
-    failed = [check for check, finding in findings.items() if is_fault(finding)]
-    failed += [check for check, finding in findings.items() if not finding.passed]
-    if not failed:
-        (logits,) = (finding for check, finding in findings.items() if check.name == "logits")
-        between = [finding for check, finding in findings.items() if not check.is_internal]
-        verdict = worst_verdict(finding.verdict for finding in between)
-        return logits if logits.verdict is verdict else max(between, key=_severity)
-    check, finding = failed[0], findings[failed[0]]
+    """The first of the worst. Among passes, the one that says most: that on the logits."""
+    check, finding = max(findings.items(), key=lambda item: _severity(item[1]))
+    if finding.passed:
+        between = [own for check, own in findings.items() if not check.is_internal]
+        return max(reversed(between), key=_severity)
     if not is_fault(finding):
         return finding
-    # A graver fault further on must not be hidden by a milder one.
-    verdict = max(findings.values(), key=_severity).verdict
     return dataclasses.replace(
         finding,
-        verdict=verdict,
         summary=check.failure if finding.verdict is Verdict.DIFFERENT else finding.summary,
         culprit=dataclasses.replace(finding.culprit or Culprit(), stage=check.name),
     )

@@ -16,7 +16,9 @@ from closecall.types.precision import BFLOAT16, FLOAT32, FLOAT64, Precision
 _GROUP = (1, 32)
 
 
-def control_logits(model: Model, ids: Tensor, precision: Precision, kept: int = running.KEPT) -> Tensor:
+def control_logits(
+    model: Model, ids: Tensor, precision: Precision, kept: int = running.KEPT
+) -> Tensor:
     """If the model is in that precision already, a wider run shows the same error from afar."""
     if precision.rounds and not precision.coarser_than(model.precision):
         precision = FLOAT32 if model.precision.is_half else FLOAT64

@@ -84,7 +84,9 @@ class OnnxChecks(FileChecks):
         return self.judged(reference, self.path, select=partial(_real_positions, mask), **inputs)
 
     def logits(self) -> Finding:
-        return self.on_every_prompt(lambda own: self._judged(*running.padded([own.ids], 0, left=True)))
+        return self.on_every_prompt(
+            lambda own: self._judged(*running.padded([own.ids], 0, left=True))
+        )
 
     def batch(self) -> Finding | None:
         names, batch = [port.name for port in self._ports], self._ports[0].shape[:1]
@@ -96,10 +98,11 @@ class OnnxChecks(FileChecks):
         ids, mask = running.padded(rows, padding.filler(self.reference), left=causal)
         finding = self._judged(ids, mask)
         if is_fault(finding):
-            cause = padding.cause(self.models, self._last_real_rows, ids, mask)
-            finding = dataclasses.replace(finding, cause=cause or finding.cause)
+            finding = padding.explained(finding, self.models, self._last_real_rows, ids, mask)
         what = f"2 prompts, padded on the {'left' if causal else 'right'}"
-        return dataclasses.replace(finding, coverage=Coverage(checked=(what,), gaps=finding.coverage.gaps))
+        return dataclasses.replace(
+            finding, coverage=Coverage(checked=(what,), gaps=finding.coverage.gaps)
+        )
 
     def _last_real_rows(self, ids: Tensor, mask: Tensor) -> dict[str, Tensor]:
         result = self.run_file(**self._inputs(ids, mask))

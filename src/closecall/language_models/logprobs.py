@@ -4,7 +4,6 @@ import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,17 +28,6 @@ from closecall.types.wording import count
 _CUTS = (1.0, 0.4)
 
 
-class _Reply(NamedTuple):
-    scores: Scores
-    # Which entries of the scores the server has given.
-    given: Tensor
-
-    def picked(self, rows: slice = slice(None)) -> Picked:
-        _, reference, candidate, control, _ = self.scores
-        assert control is not None
-        return Picked(*(own[rows][self.given[rows]] for own in (reference, candidate, control)))
-
-
 class ServerChecks(Checks):
     def __init__(self, reference: Model, server: Server, texts: Sequence[str], options: Options):
         super().__init__(reference, texts, options)
@@ -47,6 +35,8 @@ class ServerChecks(Checks):
             raise Error("A server is judged by the text that it generates. Give a causal model.")
         self._server, self._precision = server, options.precision or DEFAULT_PRECISION
         self.coverage |= drawn_at_random(reference)
+        # The largest number of log-probabilities that the server has given for one step.
+        self._most = 0
 
     def tokenizer(self) -> Finding | None:
         own, encode = self.shared_tokenizer, self._server.tokenize
@@ -63,8 +53,7 @@ class ServerChecks(Checks):
         if is_fault(finding) and first.passed:
             note = "each first token alone would pass, so look at decoding with the cache"
             finding = dataclasses.replace(finding, notes=(note, *finding.notes))
-        most = max((int(reply.given.sum(-1).max()) for reply in self._alone), default=0)
-        scope = f"Only the server's top {most} log-probabilities, held to {self._precision}."
+        scope = f"Only the server's top {self._most} log-probabilities, held to {self._precision}."
         return finding.covering(Coverage(scope=(scope,)))
 
     def batch(self) -> Finding:
@@ -74,18 +63,20 @@ class ServerChecks(Checks):
         return dataclasses.replace(finding, coverage=coverage)
 
     def scores(self) -> Iterator[Scores]:
-        return (reply.scores for reply in self._alone)
+        return iter(self._alone)
 
     @cached_property
     def _cut_prompts(self) -> list[Prompt]:
         return [
-            Prompt(title if cut == 1 else f"the start of {title}", ids[: max(int(len(ids) * cut), 1)])
+            Prompt(
+                title if cut == 1 else f"the start of {title}", ids[: max(int(len(ids) * cut), 1)]
+            )
             for title, ids, _ in self.given_prompts
             for cut in _CUTS
         ]
 
     @cached_property
-    def _alone(self) -> list[_Reply]:
+    def _alone(self) -> list[Scores]:
         replies = [reply for prompt in self._cut_prompts for reply in self._replies([prompt])]
         for prompt in self.long_prompts:
             try:
@@ -95,18 +86,18 @@ class ServerChecks(Checks):
                 self.coverage |= Coverage(gaps=(Gap(what, "start it with a longer context"),))
         return replies
 
-    def _judged(self, replies: list[_Reply], rows: slice = slice(None)) -> Finding:
+    def _judged(self, replies: list[Scores], rows: slice = slice(None)) -> Finding:
         """Each reply by itself, so that a fault on the long prompt is not averaged away."""
-        findings = [judge_picked(reply.picked(rows), self._precision) for reply in replies]
+        findings = [judge_picked(_picked(reply, rows), self._precision) for reply in replies]
         if not findings:
             gap = Gap("the server returned no log-probabilities", "give a prompt that it continues")
             return of_coverage(Coverage(gaps=(gap,)))
         worst = max(findings, key=lambda finding: (rank(finding), finding.detection_limit or 0.0))
-        steps = sum(len(reply.given[rows]) for reply in replies)
+        steps = sum(len(reply.reference[rows]) for reply in replies)
         what = f"{count(steps, 'generated token')}, with the server's cache"
         return worst.covering(Coverage(checked=(what,)))
 
-    def _replies(self, sent: list[Prompt]) -> list[_Reply]:
+    def _replies(self, sent: list[Prompt]) -> list[Scores]:
         answers = self._server.generate([prompt.ids for prompt in sent], prompts.GENERATED)
         replies = (self._reply(*pair) for pair in zip(sent, answers, strict=True))
         found = [reply for reply in replies if reply]
@@ -114,7 +105,7 @@ class ServerChecks(Checks):
             self.coverage |= Coverage(skipped=("a prompt of the batch, which got an empty reply",))
         return found
 
-    def _reply(self, prompt: Prompt, steps: list[Step]) -> _Reply | None:
+    def _reply(self, prompt: Prompt, steps: list[Step]) -> Scores | None:
         """The reference reads the server's tokens, so every step has the same text before it."""
         size = self.reference.module.get_input_embeddings().weight.shape[0]
         tokens, tops = [], []
@@ -123,7 +114,10 @@ class ServerChecks(Checks):
             if (token := self._id(step.token)) is None or token not in top:
                 break
             if any(own is not None and not 0 <= own < size for own in top):
-                raise SideError(f"The server has tokens beyond the reference's {size:,}. Check the URL.")
+                raise SideError(
+                    f"The server has tokens beyond the reference's {size:,}. Check the URL."
+                )
+            self._most = max(self._most, len(top))
             tokens.append(token)
             tops.append({own: value for own, value in top.items() if own is not None})
         if not tokens:
@@ -135,10 +129,13 @@ class ServerChecks(Checks):
         control = control_logits(self.reference, ids, self._precision, len(tokens))
         served, given = torch.zeros_like(exact), torch.zeros_like(exact, dtype=torch.bool)
         for row, known in enumerate(tops):
-            served[row, list(known)], given[row, list(known)] = exact.new_tensor([*known.values()]), True
-        filled = (_filled(own, given, exact) for own in (served, control.double().log_softmax(-1)))
+            served[row, list(known)], given[row, list(known)] = (
+                exact.new_tensor([*known.values()]),
+                True,
+            )
         whole = Prompt(prompt.title, prompt.ids + tokens, len(tokens))
-        return _Reply(Scores(whole, exact, next(filled), next(filled), short_by=1), given)
+        control = control.double().log_softmax(-1)
+        return Scores(whole, exact, _filled(served, given, exact), control, given)
 
     def _id(self, token: int | str) -> int | None:
         return token if isinstance(token, int) else self._ids_by_text.get(token)
@@ -152,13 +149,20 @@ class ServerChecks(Checks):
         return {text: number for number, text in enumerate(texts) if counts[text] == 1}
 
 
+def _picked(scores: Scores, rows: slice) -> Picked:
+    _, reference, candidate, control, given = scores
+    assert control is not None
+    assert given is not None
+    return Picked(*(own[rows][given[rows]] for own in (reference, candidate, control)))
+
+
 def _filled(logprobs: Tensor, given: Tensor, exact: Tensor) -> Tensor:
     """The probability that is left is shared as the reference shares it, which adds no KL."""
     left = (1 - logprobs.exp().where(given, 0).sum(-1, keepdim=True)).clamp(min=1e-12)
     rest = exact.masked_fill(given, -torch.inf).log_softmax(-1) + left.log()
-    # No token that was left out can be likelier than one that was given.
-    least = logprobs.where(given, torch.inf).amin(-1, keepdim=True)
-    return logprobs.where(given, torch.minimum(rest, least - 1e-6))
+    # No token that was left out may become the likeliest.
+    most = logprobs.where(given, -torch.inf).amax(-1, keepdim=True)
+    return logprobs.where(given, torch.minimum(rest, most - 1e-6))
 
 
 def _if_shown(what: str, check: Callable[[], Finding | None]) -> Finding | None:

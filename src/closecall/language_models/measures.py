@@ -30,13 +30,14 @@ class Scores(NamedTuple):
     reference: Tensor
     candidate: Tensor
     control: Tensor | None
-    # A server's rows end one token earlier, as it does not read the last token that it writes.
-    short_by: int = 0
+    # For a server: the entries that it gave. Its rows end a token earlier, as it does not read the
+    # last token that it writes.
+    given: Tensor | None = None
 
     @property
     def first(self) -> int:
         """The position of the token that the first row predicts."""
-        return len(self.prompt.ids) - self.short_by - len(self.reference) + 1
+        return len(self.prompt.ids) - len(self.reference) + (self.given is None)
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,11 @@ class Measures:
     generated: int
     passages: tuple[Passage, ...]
 
-    def added_to(self, finding: Finding) -> Finding:
+    def added_to(self, finding: Finding, *, as_text: bool) -> Finding:
+        pictures = dataclasses.replace(finding.pictures, passages=self.passages)
+        finding = dataclasses.replace(finding, pictures=pictures, prediction=None)
+        if not as_text:
+            return finding
         same = f"all {self.generated:,} generated tokens are the same" if self.generated else None
         fork = self.fork
         if fork and not finding.passed and not self.damage:
@@ -57,8 +62,7 @@ class Measures:
             finding,
             damage=damage if damage and damage.error else None,
             fork=fork,
-            prediction=None if fork else same,
-            pictures=dataclasses.replace(finding.pictures, passages=self.passages),
+            prediction=same if finding.passed and not fork else None,
         )
 
 
@@ -68,8 +72,7 @@ def measured(every: Iterable[Scores], tokenizer: Any) -> Measures | None:
         if scores.reference.shape != scores.candidate.shape:
             return None
         if scores.control is not None:
-            damage = measure_damage("logits", scores.reference, scores.candidate, scores.control)
-            damages.append((damage, len(scores.reference)))
+            damages.append((_damage(scores, scores.control), len(scores.reference)))
         fork = fork or _fork(scores, tokenizer)
         generated += scores.prompt.generated
         ids = torch.tensor(scores.prompt.ids[scores.first :])[:, None]
@@ -77,6 +80,17 @@ def measured(every: Iterable[Scores], tokenizer: Any) -> Measures | None:
         passages.append(passage(scores.prompt, scores.first, (new - old)[:, 0], tokenizer))
     shown = tuple(passages[:_PASSAGES_SHOWN])
     return Measures(mean_damage(damages), fork, generated, shown) if shown else None
+
+
+def _damage(scores: Scores, control: Tensor) -> Damage:
+    damage = measure_damage("logits", scores.reference, scores.candidate, control)
+    if scores.given is None:
+        return damage
+    given = (own[scores.given] for own in (scores.reference, scores.candidate, control))
+    top = measure_damage("the top log-probabilities", *given)
+    return dataclasses.replace(
+        damage, output=top.output, error=top.error, expected_error=top.expected_error
+    )
 
 
 def mean_damage(weighted: Sequence[tuple[Damage, int]]) -> Damage | None:
@@ -107,7 +121,9 @@ def _fork(scores: Scores, tokenizer: Any) -> Fork | None:
     # A margin is the difference of two scores. Some positions are far noisier than the rest.
     noise = math.sqrt(2 * max(float(errors.mean()), float(errors[start + step])))
     fork = fork_of(step, tokens, float(row[tokens[0]] - row[tokens[1]]), noise)
-    texts = tokenizer.decode([tokens[0]]), tokenizer.decode([tokens[1]])
+    old_text, new_text = (tokenizer.decode([token]) for token in tokens)
+    # Parts of a character all look alike, and are shown by their ids.
+    texts = None if old_text == new_text else (old_text, new_text)
     return dataclasses.replace(fork, texts=texts, within=prompt.title)
 
 

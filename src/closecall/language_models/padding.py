@@ -1,5 +1,6 @@
 """Why a padded batch differs from single prompts. Each cause is tried as an experiment."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from closecall.backends.quantised.damage import relative_error
 from closecall.language_models import running
 from closecall.language_models.loading import Model
+from closecall.types.finding import Finding
 
 # An experiment explains a gap if it leaves less than this share of it.
 _LEFT_OVER = 0.25
@@ -26,8 +28,15 @@ def filler(model: Model) -> int:
     return max(getattr(model.config, "pad_token_id", None) or 0, 0)
 
 
-def cause(models: Sequence[Model], batched: Batched, ids: Tensor, mask: Tensor) -> str | None:
+def explained(
+    finding: Finding, models: Sequence[Model], batched: Batched, ids: Tensor, mask: Tensor
+) -> Finding:
     """`batched` is the faulty run. Its last row is the padded one."""
+    cause = _cause(models, batched, ids, mask)
+    return dataclasses.replace(finding, cause=cause, explanation=None) if cause else finding
+
+
+def _cause(models: Sequence[Model], batched: Batched, ids: Tensor, mask: Tensor) -> str | None:
     with running.plainly("padded batch"):
         (got,) = batched(ids, mask).values()
         (refilled,) = batched(ids.where(mask.bool(), ids[0, -1]), mask).values()

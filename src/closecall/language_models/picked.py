@@ -32,13 +32,16 @@ def judge_picked(picked: Picked, precision: Precision) -> Finding:
     # Engines hand out float32, and sum a whole vocabulary in it.
     noise = noise.clamp(min=reference.abs().clamp(min=1) * 16 * FLOAT32.roundoff)
     error, expected = _rms(gap), _rms(noise)
-    told = f"log-probabilities are off by {size(error)}, where {precision} explains {size(expected)}"
-    if not (excess := sizes.excess(gap, noise, torch.ones_like(gap))) <= WITHIN_NOISE:
+    told = (
+        f"log-probabilities are off by {size(error)}, where {precision} explains {size(expected)}"
+    )
+    if not sizes.excess(gap, noise, torch.ones_like(gap)) <= WITHIN_NOISE:
         if error <= WITHIN_NOISE * expected:
-            told = f"one log-probability is off by {size(float(gap.max()))}, {excess:.0f} times the noise"
+            told = f"a log-probability is off by {size(float(gap.max()))}, far beyond the noise"
         advice = ("if the candidate is quantised, say how, as with --precision int4",)
-        advice *= precision.rounds
-        return Finding(verdict=Verdict.DIFFERENT, summary="", cause=told, advice=advice)
+        return Finding(
+            verdict=Verdict.DIFFERENT, summary="", cause=told, advice=advice * precision.rounds
+        )
     limit = WITHIN_NOISE * expected
     blunt = Gap(f"{told}, in which a bug could not be seen", "compare the model's file instead")
     return Finding(

@@ -89,7 +89,9 @@ class Server:
             self._parts = parts = urlsplit(url)
             self._port = parts.port
         except ValueError:
-            raise Error("The server's URL is malformed. Give one such as http://localhost:8080.") from None
+            raise Error(
+                "The server's URL is malformed. Give one such as http://localhost:8080."
+            ) from None
         if "@" in parts.netloc or parts.query or not parts.hostname:
             raise Error(
                 "The server's URL must have a host, and no password or query. "
@@ -97,7 +99,9 @@ class Server:
             )
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not re.fullmatch(r"[!-~]*", self._key):
-            raise Error(f"{KEY_VARIABLE} holds spaces or other than ASCII. Set it to the key alone.")
+            raise Error(
+                f"{KEY_VARIABLE} holds spaces or other than ASCII. Set it to the key alone."
+            )
         self._root = parts.path.rstrip("/").removesuffix("/v1")
         self.name = f"{parts.scheme}://{parts.netloc}{self._root}"
         cards = self._ask("/v1/models", None, _Cards).data

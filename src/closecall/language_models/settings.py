@@ -32,4 +32,6 @@ def judged_changes(found: Iterable[Change]) -> Finding:
 
 
 def _settings(model: Model) -> Settings:
-    return model_settings(model.base.config, model.base.generation_config if model.is_causal else None)
+    return model_settings(
+        model.base.config, model.base.generation_config if model.is_causal else None
+    )

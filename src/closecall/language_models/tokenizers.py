@@ -1,6 +1,5 @@
 """Whether two sides turn the same text, and the same conversation, into the same tokens."""
 
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -47,10 +46,10 @@ def compare_chats(tokenizer: Any, render: Callable[[Messages], list[int] | None]
             continue
         roles = ", ".join(message["role"] for message in messages)
         if (got := render(messages)) is None:
-            return _different(f"the candidate has no chat template for a conversation of {roles}")
+            return _different(f"the candidate has no chat template for these turns: {roles}")
         if got != wanted:
             cause = _framing(tokenizer, wanted, got) or _reworded(tokenizer, wanted, got)
-            return _different(f"{cause} (in a conversation of {roles})")
+            return _different(f"{cause} (turns: {roles})")
         compared += 1
     return agreed(count(compared, "conversation")) if compared else None
 
@@ -71,9 +70,13 @@ def _framing(tokenizer: Any, wanted: list[int], got: list[int]) -> str | None:
     return None
 
 
+def _first_unequal(first: Sequence[object], second: Sequence[object]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((at for at, (old, new) in pairs if old != new), min(len(first), len(second)))
+
+
 def _split(tokenizer: Any, wanted: list[int], got: list[int]) -> str:
-    pairs = enumerate(zip(wanted, got, strict=False))
-    at = next((at for at, (old, new) in pairs if old != new), min(len(wanted), len(got)))
+    at = _first_unequal(wanted, got)
     old, new = (_shown(tokenizer, ids[at : at + _TOKENS_SHOWN]) for ids in (wanted, got))
     before = tokenizer.decode(wanted[:at])[-_LETTERS_SHOWN:]
     where = f"after {before!r}" if before else "at the start"
@@ -84,10 +87,11 @@ def _reworded(tokenizer: Any, wanted: list[int], got: list[int]) -> str:
     old, new = (tokenizer.decode([n for n in ids if n < len(tokenizer)]) for ids in (wanted, got))
     if old == new:
         return _split(tokenizer, wanted, got)
-    at = len(os.path.commonprefix([old, new]))
+    at = _first_unequal(old, new)
     before, rest = old[:at][-_LETTERS_SHOWN:], slice(at, at + _LETTERS_SHOWN)
     where = f"after {before!r}" if before else "at the start"
-    return f"{where} the reference's chat template writes {old[rest]!r}, and the candidate's {new[rest]!r}"
+    told = f"the reference's chat template writes {old[rest]!r}, and the candidate's {new[rest]!r}"
+    return f"{where} {told}"
 
 
 def _shown(tokenizer: Any, ids: list[int]) -> str:

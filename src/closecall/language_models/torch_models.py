@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -36,7 +37,9 @@ class TorchChecks(Checks):
         super().__init__(reference, texts, options)
         if reference.is_causal != candidate.is_causal:
             kinds = " and ".join(type(model.base).__name__ for model in (reference, candidate))
-            raise Error(f"Only one of {kinds} generates text. Check `architectures` in config.json.")
+            raise Error(
+                f"Only one of {kinds} generates text. Check `architectures` in config.json."
+            )
         self.candidate = candidate
         self.coverage |= Coverage(gaps=candidate.gaps) | drawn_at_random(candidate)
         if alone := [model.role for model in self.models if model.tokenizer is None]:
@@ -67,13 +70,12 @@ class TorchChecks(Checks):
 
     def _with_files(self, finding: Finding, *, template: bool) -> Finding:
         """A few texts cannot reach every entry of a vocabulary, or every branch of a template."""
+        own: list[Any] = [model.tokenizer for model in self.models]
         old, new = (
-            {"chat_template": model.tokenizer.chat_template}
-            if template
-            else tokenizer_settings(model.tokenizer)
-            for model in self.models
+            {"chat_template": one.chat_template} if template else tokenizer_settings(one)
+            for one in own
         )
-        found = (own for own in changes(old, new) if template or "chat_template" not in own.name)
+        found = (c for c in changes(old, new) if template or "chat_template" not in c.name)
         return combined([finding, judged_changes(found)])
 
     def weights(self) -> Finding | None:
@@ -89,9 +91,11 @@ class TorchChecks(Checks):
         ids = self.continued_prompts[0].ids[:_SHORT]
         windows = [own.length for model in self.models for own in prompts.thresholds(model)]
         if windows and not any(map(prompts.rescales_with_length, self.models)):
-            longest = max((own.ids for own in (*self.continued_prompts, *self.long_prompts)), key=len)
+            longest = max(
+                (own.ids for own in (*self.continued_prompts, *self.long_prompts)), key=len
+            )
             ids = longest if min(windows) < len(longest) else ids
-        what = f"{_STEPS} steps up to token {len(ids):,}, against the full pass"
+        what = f"{_STEPS} steps of generate, up to token {len(ids):,}"
         return self._against_itself([ids], what)
 
     def batch(self) -> Finding:
@@ -113,11 +117,10 @@ class TorchChecks(Checks):
             finding = self.judged(*(partial(way, model.module) for way in ways), ids, mask)
             if is_fault(finding):
                 batched = partial(ways[1], model.module)
-                cause = len(rows) > 1 and padding.cause(self.models, batched, ids, mask)
-                note = f"both runs are of the {model.role}: first alone and in one pass, then {what}"
-                finding = dataclasses.replace(
-                    finding, cause=cause or finding.cause, notes=(note, *finding.notes)
-                )
+                if len(rows) > 1:
+                    finding = padding.explained(finding, self.models, batched, ids, mask)
+                note = f"both runs are of the {model.role}; the second is {what}"
+                finding = dataclasses.replace(finding, notes=(note, *finding.notes))
             findings.append(finding)
         worst = max(reversed(findings), key=rank)
         coverage = Coverage(checked=(what,), gaps=worst.coverage.gaps)

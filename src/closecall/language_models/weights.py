@@ -32,11 +32,15 @@ def compare_weights(reference: Model, candidate: Model) -> Finding | None:
     finding = state_finding(old, new, names=None)
     name = finding.culprit and finding.culprit.tensor
     if not finding.passed and name and reference.is_adapter != candidate.is_adapter:
-        adapter, right, got = (reference, old, new) if reference.is_adapter else (candidate, new, old)
+        adapter, right, got = (
+            (reference, old, new) if reference.is_adapter else (candidate, new, old)
+        )
         if cause := _wrong_merge(adapter, name, right, got):
             finding = dataclasses.replace(finding, cause=cause)
     checked = (count(len(old), "tensor"),)
-    return dataclasses.replace(finding, coverage=dataclasses.replace(finding.coverage, checked=checked))
+    return dataclasses.replace(
+        finding, coverage=dataclasses.replace(finding.coverage, checked=checked)
+    )
 
 
 def is_quantised(model: Model) -> bool:

@@ -108,6 +108,8 @@ class RunRequest:
     output_names: tuple[str, ...] | None = None
     # Numbers among the `Attribute` labels that are to be returned as outputs, as they may round.
     attributes: frozenset[str] = frozenset()
+    # Parts of the result that are not to be looked into, by name.
+    left_out: frozenset[str] = frozenset()
     input_perturbation: InputPerturbation | None = None
     # Exact values for stored tensors, by name or `Node.bits`, in place of their own.
     exact_overrides: Mapping[str | int, Tensor] = field(default_factory=dict)
@@ -156,6 +158,8 @@ class Trace:
     inputs: Mapping[str, Tensor] = field(default_factory=dict)
     # Outputs that are not numbers, as text.
     labels: Mapping[str, str] = field(default_factory=dict)
+    # The class of each cache in the result, such as that of attention's keys and values.
+    caches: Mapping[str, str] = field(default_factory=dict)
     # Whether a backward pass could run, and whether it did.
     differentiable: bool = False
     backward: bool = False

@@ -40,7 +40,11 @@ class Outputs:
     """`drain` lists an iterator's items. That runs the side's own code, so the side supplies it."""
 
     def __init__(
-        self, value: Any, drain: Callable[[Iterator[Any]], list[Any]] | None, held: Container[int]
+        self,
+        value: Any,
+        drain: Callable[[Iterator[Any]], list[Any]] | None,
+        held: Container[int],
+        left_out: Container[str] = (),
     ) -> None:
         """`held` has the ids of the side's modules, whose tensors are compared as its state."""
         # Tensors, arrays and numbers.
@@ -49,13 +53,18 @@ class Outputs:
         # The numbers among an object's attributes. They are labels unless they are asked for.
         self.attributes: dict[str, Any] = {}
         self.unread: list[str] = []
-        self._drain, self._held = drain, held
+        self.caches: dict[str, str] = {}
+        self._drain, self._held, self._left_out = drain, held, left_out
         self._visit(value, "output", (), None)
 
     def _visit(self, value: Any, name: str, trail: tuple[int, ...], owner: str | None) -> None:
         """`owner` is None outside objects. Below a private attribute it names the class."""
         if id(value) in trail or id(value) in self._held:
             return
+        if any(kind.__name__.endswith("Cache") for kind in type(value).__mro__) and trail:
+            self.caches[name] = type(value).__name__
+            if name in self._left_out:
+                return
         pytrees.check_depth(name, len(trail))
         trail = (*trail, id(value))
         if isinstance(value, Tensor) or _is_numeric_array(value):

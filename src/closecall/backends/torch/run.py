@@ -66,7 +66,8 @@ class Run:
         if job.loss and inspect.isgenerator(selected):
             selected = self._drained(itertools.islice(selected, MOST_ITEMS + 1))
         # An iterator further inside is left for `loss` to use up.
-        found = Outputs(selected, None if job.loss else self._drained, held)
+        found = Outputs(selected, None if job.loss else self._drained, held, request.left_out)
+        trace.caches = found.caches
         asked = request.attributes if found.numbers else found.attributes.keys()
         extra = {name: number for name, number in found.attributes.items() if name in asked}
         trace.labels = {name: text for name, text in found.labels.items() if name not in extra}
