@@ -8,8 +8,8 @@ from closecall.backends.torch.side import TorchSide
 from closecall.judge.comparison import Options, judge_pair
 from closecall.judge.driver import drive
 from closecall.measure import sizes
+from closecall.training.as_trained import AsTrained
 from closecall.training.batches import StepInput
-from closecall.training.first_run import FirstRunFromTraining
 from closecall.training.models import Model, Pass
 from closecall.types.finding import Finding, Verdict
 from closecall.types.trace import Capability, Key, Kind, Result, RunRequest, Trace
@@ -57,7 +57,7 @@ def judge_pass(
     def judge(earlier: StepInput | None, scaled: bool = True) -> tuple[Finding, bool]:
         """The finding, and whether both sides repeated what they gave in training."""
         reference, candidate = (
-            FirstRunFromTraining(
+            AsTrained(
                 PassSide(model, done if scaled else done._replace(scale=1.0), step, earlier),
                 {key: result.real for key, result in done.trace.results.items() if scaled},
             )

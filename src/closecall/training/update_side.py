@@ -12,7 +12,7 @@ from closecall.backends.torch.snapshot import Snapshot
 from closecall.judge.comparison import Options, judge_pair
 from closecall.judge.driver import drive
 from closecall.judge.location.culprits import tensor_culprit
-from closecall.training.first_run import FirstRunFromTraining
+from closecall.training.as_trained import AsTrained
 from closecall.training.models import Model, TrainState
 from closecall.training.optimizers import Optimizer
 from closecall.training.shared_state import Tensors
@@ -119,7 +119,7 @@ def judge_update(
     """`weights` are what the real step gave."""
     options = Options(backward=False, min_effect=min_effect)
     reference, candidate = (
-        FirstRunFromTraining(side, {Key(Kind.OUTPUT, name): real for name, real in own.items()})
+        AsTrained(side, {Key(Kind.OUTPUT, name): real for name, real in own.items()})
         for side, own in zip(sides, weights, strict=True)
     )
     finding = drive(judge_pair((reference, candidate), options))
