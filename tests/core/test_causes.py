@@ -125,7 +125,7 @@ def test_padding_is_blamed_where_it_leaks(sampled, monkeypatch):
     model, x = Frames(), torch.randn(1, 4, 40)
     report = compare(model, lambda x: model(F.pad(x, (0, 10)))[..., :40], x)
     assert report.culprit.module == "norm", report
-    assert "only [:, :, :40] of the candidate's" in report.cause, report
+    assert "[:, :, :40] of the candidate's" in report.cause, report
 
 
 class Positions(nn.Module):
@@ -145,6 +145,46 @@ def test_left_padding_that_shifts_positions():
     assert report.culprit.function == "Positions.forward", report
     assert "lined up otherwise" in report.cause, report
     assert "[:, 5:, :]" in report.cause, report
+
+
+class Rotary(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.qkv = nn.Embedding(50, 8), nn.Linear(8, 24)
+
+    def forward(self, ids):
+        q, k, v = self.qkv(self.words(ids))[:, None].chunk(3, -1)
+        angles = (torch.arange(ids.shape[1])[:, None] / torch.arange(1, 5)).repeat(1, 2)
+        q, k = (
+            t * angles.cos() + torch.cat([-t[..., 4:], t[..., :4]], -1) * angles.sin()
+            for t in (q, k)
+        )
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)[:, 0].tanh()
+
+
+def test_a_missing_mask_is_not_blamed_on_shifted_rotary_positions():
+    torch.manual_seed(0)
+    model, ids = Rotary(), torch.randperm(49)[None, :7] + 1
+    report = compare(model, lambda ids: model(F.pad(ids, (5, 0)))[:, 5:], ids)
+    assert "scaled_dot_product" in report.culprit.op, report
+    assert "mixes in the positions that only the candidate has" in report.cause, report
+
+
+def test_a_value_that_is_right_elsewhere_is_no_missing_step():
+    def steps(first):
+        return lambda h: sum((h * torch.full((8,), n)).sin() for n in (first, 3.0)) + h.cos()
+
+    report = between_layers(steps(2.0), steps(3.0))
+    assert "fill_value is 2.0 in the reference and 3.0 in the candidate" in report.cause, report
+
+
+def test_a_cast_is_named_and_not_the_op_that_magnifies_its_error():
+    def embed(x, t):
+        return x + (t[:, None].float() / torch.arange(1, 9)).cos().to(x.dtype)
+
+    x, t = torch.randn(6, 8).bfloat16(), 900 + 100 * torch.rand(6)
+    report = compare(embed, lambda x, t: embed(x, t.to(x.dtype)), (x, t))
+    assert (report.verdict, report.culprit.op) == ("imprecise", "aten._to_copy"), report
 
 
 def test_a_second_fault_is_found_behind_the_first():

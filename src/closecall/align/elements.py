@@ -14,18 +14,19 @@ from torch import Tensor
 from closecall.align.values import ancestors
 from closecall.measure import sizes
 from closecall.types.graph import Node, Origin
-from closecall.types.precision import EQUAL_IN_FLOAT64
+from closecall.types.precision import EQUAL_IN_FLOAT64, FLOAT32
 
 # Elements this far below their value's RMS may be zero in theory, and name nothing.
 _NEGLIGIBLE = 1e-6
 # A few shared elements are chance: the first token's attention gives just its value vector.
 _LEAST_SHARE = 0.25
-# A block's first element can occur several times in the whole, as repeated tokens do.
-_POSITIONS_TRIED = 64
 # Which of these runs depends on the shapes, so they count as one op.
 _PRODUCTS = ("aten.mm", "aten.addmm", "aten.bmm", "aten.baddbmm", "aten.mv", "aten.addmv")
 
-Box = tuple[slice, ...]
+# A stored table of sines and cosines keeps a length to this share.
+_ROUNDED_TABLE = 4 * FLOAT32.roundoff
+
+Values = tuple[Mapping[int, Tensor], Mapping[int, Tensor]]
 
 
 class Containment(NamedTuple):
@@ -42,9 +43,45 @@ def can_be_contained(node: Node) -> bool:
 
 
 def find_containment(
-    nodes: tuple[list[Node], list[Node]], values: tuple[Mapping[int, Tensor], Mapping[int, Tensor]]
+    nodes: tuple[list[Node], list[Node]], values: Values
 ) -> tuple[Containment, Containment]:
     """`values` has exact values by node, whole or as samples that were chosen by value."""
+    found = _containment(nodes, values)
+    for side, rotated in enumerate(_only_rotated(nodes, values, found)):
+        found[side].right.update(rotated)
+    for graph, containment in zip(nodes, found, strict=True):
+        containment.incomplete.difference_update(containment.right)
+        for index, node in enumerate(graph):
+            shows = node.origin is Origin.VIEW or node.op in ("aten.clone", "aten._to_copy")
+            if shows and node.parents and node.parents[0] in containment.right:
+                # A slice may take the padding, or the wrong rows.
+                whole = node.fingerprint.numel >= graph[node.parents[0]].fingerprint.numel
+                containment.right.update([index] * whole)
+    return found
+
+
+def _only_rotated(
+    nodes: tuple[list[Node], list[Node]], values: Values, found: tuple[Containment, Containment]
+) -> tuple[set[int], set[int]]:
+    """Sums whose rows keep their lengths, in every run of their line, on a side that pads.
+
+    Left padding shifts all positions alike. A rotary embedding then turns every query and key
+    further, and their products stay the same.
+    """
+    lengths, totals = [], []
+    for graph, kept, containment in zip(nodes, values, found, strict=True):
+        right = {_line(graph[index]) for index in containment.right}
+        sums = (i for i in containment.incomplete if graph[i].op == "aten.add" and kept[i].ndim > 2)
+        lengths.append({i: kept[i].norm(dim=-1) for i in sums if _line(graph[i]) not in right})
+    rotated = _containment(nodes, (lengths[0], lengths[1]), _ROUNDED_TABLE)
+    for graph, containment in zip(nodes, rotated, strict=True):
+        totals.append(sum(graph[index].fingerprint.numel for index in containment.right))
+    return (rotated[0].right, rotated[1].right) if totals[0] != totals[1] else (set(), set())
+
+
+def _containment(
+    nodes: tuple[list[Node], list[Node]], values: Values, tolerance: float = EQUAL_IN_FLOAT64
+) -> tuple[Containment, Containment]:
     elements = [
         {index: _telling(value, own[index]) for index, value in kept.items()}
         for own, kept in zip(nodes, values, strict=True)
@@ -58,7 +95,10 @@ def find_containment(
                 continue
             node = nodes[side][index]
             pool = pools.get(_family(node))
-            if pool is not None and (owners := pool.owners(own, node.scale)) is not None:
+            if (
+                pool is not None
+                and (owners := pool.owners(own, tolerance * (node.scale + own.abs()))) is not None
+            ):
                 found[side].right.add(index)
                 holders[side][index] = owners
             else:
@@ -66,38 +106,7 @@ def find_containment(
     for side, other in ((0, 1), (1, 0)):
         padded = _padded(nodes[side], nodes[other], holders[side], found[side].incomplete)
         found[other].right.update(padded)
-    for graph, containment in zip(nodes, found, strict=True):
-        containment.incomplete.difference_update(containment.right)
-        for index, node in enumerate(graph):
-            shows = node.origin is Origin.VIEW or node.op in ("aten.clone", "aten._to_copy")
-            if shows and node.parents and node.parents[0] in containment.right:
-                containment.right.add(index)
     return found
-
-
-def missing_from(own: Tensor, other: Tensor) -> Tensor:
-    """A mask of the elements of `own` that `other` has nowhere."""
-    own, other = (sizes.finite(sizes.wide(values)).cpu() for values in (own, other))
-    pool = other.flatten().sort().values
-    return (pool[_nearest(pool, own.contiguous())] - own).abs() > _tolerance(own)
-
-
-def box_of(part: Tensor, whole: Tensor) -> Box | None:
-    """Where in `whole` the block `part` lies, if it does."""
-    if part.ndim != whole.ndim or not part.numel() or part.is_complex() or whole.is_complex():
-        return None
-    part, whole = (sizes.finite(sizes.wide(values)).cpu() for values in (part, whole))
-    tolerance = _tolerance(part)
-    largest = torch.unravel_index(part.abs().argmax(), part.shape)
-    for position in ((whole - part[largest]).abs() <= tolerance[largest]).nonzero()[
-        :_POSITIONS_TRIED
-    ]:
-        starts = [int(at - inside) for at, inside in zip(position, largest, strict=True)]
-        box = tuple(slice(s, s + length) for s, length in zip(starts, part.shape, strict=True))
-        fits = min(starts, default=0) >= 0 and whole[box].shape == part.shape
-        if fits and ((whole[box] - part).abs() <= tolerance).all():
-            return box
-    return None
 
 
 class _Pool(NamedTuple):
@@ -107,10 +116,10 @@ class _Pool(NamedTuple):
     nodes: Tensor
     lengths: Mapping[int, int]
 
-    def owners(self, wanted: Tensor, scale: float) -> list[int] | None:
+    def owners(self, wanted: Tensor, tolerance: Tensor) -> list[int] | None:
         """The nodes that hold the elements. None if some element is in none."""
-        at = _nearest(self.elements, wanted)
-        if ((self.elements[at] - wanted).abs() > EQUAL_IN_FLOAT64 * (scale + wanted.abs())).any():
+        at = nearest(self.elements, wanted)
+        if ((self.elements[at] - wanted).abs() > tolerance).any():
             return None
         nodes, hits = self.nodes[at].unique(return_counts=True)
         held = zip(nodes.tolist(), hits.tolist(), strict=True)
@@ -138,27 +147,29 @@ def _padded(
 
     One that holds the first of several chunks is right only if the later chunks are, too.
     """
-
-    def line(node: Node) -> object:
-        return node.place, node.op, node.output
-
-    first_wrong = {line(nodes[index]): index for index in sorted(incomplete, reverse=True)}
+    first_wrong = {_line(nodes[index]): index for index in sorted(incomplete, reverse=True)}
     runs: dict[object, int] = defaultdict(int)
     for node in others:
-        runs[line(node)] += 1
+        runs[_line(node)] += 1
     behind: dict[int, set[int]] = {}
     padded, refuted = set[int](), set[int]()
     for index, owners in holders.items():
-        wrong = first_wrong.get(line(nodes[index]))
+        wrong = first_wrong.get(_line(nodes[index]))
         for owner in owners:
             # A loop over layers runs a line on both sides, and its later turns prove nothing here.
-            if wrong is not None and runs[line(others[owner])] > 1 and wrong not in behind:
+            if wrong is not None and runs[_line(others[owner])] > 1 and wrong not in behind:
                 behind[wrong] = ancestors(nodes, [wrong])
-            if wrong is not None and (runs[line(others[owner])] == 1 or index not in behind[wrong]):
+            if wrong is not None and (
+                runs[_line(others[owner])] == 1 or index not in behind[wrong]
+            ):
                 refuted.add(owner)
             elif others[owner].fingerprint.numel != nodes[index].fingerprint.numel:
                 padded.add(owner)
     return padded - refuted
+
+
+def _line(node: Node) -> object:
+    return node.place, node.op, node.output
 
 
 def _family(node: Node) -> str:
@@ -172,12 +183,7 @@ def _telling(values: Tensor, node: Node) -> Tensor:
     return flat[(size > _NEGLIGIBLE * node.scale) & (size < sizes.SENTINEL * max(node.scale, 1))]
 
 
-def _tolerance(values: Tensor) -> Tensor:
-    ordinary = values.where(values.abs() < sizes.SENTINEL, 0)
-    return EQUAL_IN_FLOAT64 * (ordinary.abs().mean() + values.abs())
-
-
-def _nearest(pool: Tensor, wanted: Tensor) -> Tensor:
+def nearest(pool: Tensor, wanted: Tensor) -> Tensor:
     above = torch.searchsorted(pool, wanted).clamp_(max=len(pool) - 1)
     below = (above - 1).clamp_(min=0)
     return torch.where((pool[above] - wanted).abs() <= (pool[below] - wanted).abs(), above, below)

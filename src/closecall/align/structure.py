@@ -50,7 +50,12 @@ class Structure:
             pairs = tuple(zip(reference.parents, candidate.parents, strict=True))
             return Operands(pairs, same_op=True)
         views = [n.origin is Origin.VIEW and bool(n.parents) for n in (reference, candidate)]
-        return Operands((self._behind(pair, views),) if any(views) else ())
+        # A view of all of a value goes first, so that a slice still meets what it stands for.
+        whole = [
+            view and self.nodes[side][node.parents[0]].fingerprint.numel == node.fingerprint.numel
+            for side, (view, node) in enumerate(zip(views, (reference, candidate), strict=True))
+        ]
+        return Operands((self._behind(pair, whole if any(whole) else views),) if any(views) else ())
 
     def corresponding(self, pair: NodePair) -> tuple[NodePair, ...]:
         """Like `operands`, but it lets the values say how a sum or a product was ordered."""

@@ -68,12 +68,14 @@ def _statement(source: str) -> str | None:
     text = ""
     for line in lines[number - 1 :]:
         code = line.partition("  # ")[0].strip()
-        text += ("" if text.endswith(("(", "[")) or code.startswith((")", "]")) else " ") + code
+        closes = code.startswith((")", "]"))
+        text = text.removesuffix(",") if closes else text
+        text += ("" if closes or text.endswith(("(", "[")) else " ") + code
         if len(text) > _LONGEST_STATEMENT or sum(map(text.count, "([")) <= sum(
             map(text.count, ")]")
         ):
             break
-    text = text.strip().replace(",)", ")")
+    text = text.strip()
     return text if len(text) <= _LONGEST_STATEMENT else text[: _LONGEST_STATEMENT - 1] + "…"
 
 

@@ -171,13 +171,19 @@ def _ops(found: Divergence) -> str | None:
             )
         missing = op_list(reference if 0 < len(reference) <= _OPS_LISTED else [found.node])
         return f"the reference runs {missing} here, and the candidate has no such step"
-    if found.span is None:
+    # Behind a value of the same op, what one side lacks may merely match elsewhere.
+    if found.span is None or found.match is not None:
         return None
     for more, fewer, (role, other) in (
         (reference, candidate, ROLES),
         (candidate, reference, ROLES[::-1]),
     ):
         own, shared = Counter(map(with_scalar, more)), Counter(map(with_scalar, fewer))
-        if own > shared and (extra := own - shared).total() <= _OPS_LISTED and shared:
-            return f"the {role} also runs {', '.join(extra)} here, and the {other} has no such step"
+        if (
+            own > shared
+            and (extra := own - shared).total() <= _OPS_LISTED
+            and (shared or role == ROLES[1])
+        ):
+            runs = "also runs" if shared else "runs"
+            return f"the {role} {runs} {', '.join(extra)} here, and the {other} has no such step"
     return None

@@ -9,7 +9,7 @@ from closecall.align.results import Pair
 from closecall.align.structure import source_of
 from closecall.align.values import ancestors
 from closecall.judge.evidence import Evidence
-from closecall.judge.location import causes, orderings, relations
+from closecall.judge.location import causes, orderings, other_sizes, relations
 from closecall.judge.location.culprits import Blame, culprit_at, tensor_culprit
 from closecall.judge.location.divergence import Divergence, Fault
 from closecall.judge.location.expressions import Writer
@@ -45,7 +45,9 @@ def described(evidence: Evidence, pairs: list[Pair], found: Divergence | None) -
     around = _around_a_missing_step(alignment, found) if found.fault is Fault.OMITTED else []
     culprit = _culprit(alignment, found, around)
     computations = tuple(
-        _with_lines(own, around) if own.role == "candidate" else own
+        _with_lines(
+            own, around if own.role == "candidate" else _next_in_reference(alignment, found)
+        )
         for own in writer(alignment, found).computations(found.span and found.span.ends, found.node)
     )
     second_order = _second_derivative(alignment, found, around)
@@ -75,7 +77,7 @@ def at_result(evidence: Evidence, pair: Pair) -> Blame:
     if not all(pair.present(runs.side, runs.exact) for runs in evidence.sides):
         return Blame(culprit)
     reference, candidate = (pair.exact(runs.side, runs.exact) for runs in evidence.sides)
-    related = relations.relation if reference.shape == candidate.shape else relations.unshared
+    related = relations.relation if reference.shape == candidate.shape else other_sizes.unshared
     cause = (text := related(reference, candidate)) and f"the candidate's value {text}"
     own, made = (pair.nodes(runs.side, runs.exact) for runs in evidence.sides)
     nodes = alignment.nodes[CANDIDATE]
@@ -139,6 +141,12 @@ def _around_a_missing_step(alignment: Alignment, found: Divergence) -> list[Node
         around = [candidate[source_of(candidate, found.span.ends[CANDIDATE])]]
         around += (candidate[index] for _, index in readers_of_end[:1])
     return [node for node in around if node.place.source and not node.origin.stored]
+
+
+def _next_in_reference(alignment: Alignment, found: Divergence) -> list[Node]:
+    """Where the candidate takes a step of its own, the op that the reference goes on with."""
+    readers = Spans(alignment).readers(found.span.ends) if found.span else []
+    return [alignment.nodes[REFERENCE][index] for index, _ in readers[:1]]
 
 
 def _forward_op(nodes: list[Node], node: Node) -> int | None:

@@ -51,9 +51,9 @@ def find_divergence(
     reference: Suspects, candidate: Suspects, spans: SpanFinder | None
 ) -> Divergence | None:
     """Without `spans`, nothing but their values relates the two sides."""
-    if span := spans.first() if spans else None:
-        reference = reference.up_to(span.ends[REFERENCE])
-        candidate = candidate.up_to(span.ends[CANDIDATE])
+    span = spans.first() if spans else None
+    if spans and span:
+        reference, candidate = spans.suspects(span, REFERENCE), spans.suspects(span, CANDIDATE)
     if (blamed := _blamed(reference, candidate, span)) is None:
         return None
     index, fault, match = blamed
@@ -62,6 +62,8 @@ def find_divergence(
     if spans and match is None and (moved := orderings.misordered_input(candidate)):
         (match, index), fault = moved, Fault.REARRANGES
         span, steps = spans.at(moved), orderings.moves_to(candidate.matching, moved)
+    elif fault is Fault.REARRANGES and match is not None:
+        steps = orderings.moves_into(candidate.matching, match, candidate.first or index, index)
     elif spans and match is not None and any(map(_is_long, (reference, candidate))):
         span = spans.at((match, index)) if fault is Fault.COMPUTES else None
         steps = tuple(reference.upstream(match)), tuple(candidate.upstream(index))
@@ -137,8 +139,11 @@ def _first_that_acts(own: Suspects, other: Suspects) -> int | None:
     moves = [i for i in own.active if not is_copy(own.nodes, i) and own.nodes[i].parents]
     gathers = [index for index in moves if own.nodes[index].origin is Origin.MOVED]
     if other.first is not None and not only_moves(other.nodes[other.first]):
-        # A view cannot stand for a computation, so that step is left out.
-        return next(iter(gathers), None)
+        # A view cannot stand for a computation, so that step is left out. But a slice of the
+        # same op's result is the wrong slice.
+        op = other.nodes[other.first].op
+        slices = (i for i in moves if own.nodes[base_of(own.nodes, i)].op == op)
+        return next(iter(gathers), next(slices, None))
     shared = {(other.nodes[i].op, other.nodes[i].shape, other.nodes[i].settings) for i in other.all}
     unlike = [
         i

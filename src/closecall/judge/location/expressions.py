@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from closecall.align.alignment import Alignment
 from closecall.align.names import public_module, unwrapped
 from closecall.align.structure import NodePair, is_copy, source_of
-from closecall.judge.location.op_words import SIZES, op_name, setting_value, with_scalar
+from closecall.judge.location.op_words import SIZES, number, op_name, setting_value, with_scalar
 from closecall.types.explanation import Computation
 from closecall.types.graph import Node, Origin
 from closecall.types.roles import CANDIDATE, REFERENCE, ROLES
@@ -21,6 +21,8 @@ _DEEPEST = 24
 _LINES_SHOWN = 3
 # A longer list of operands is that of a loop's results.
 _OPERANDS_SHOWN = 5
+# An operand that only one side starts from is written out, for this many ops.
+_STEPS_BACK = 3
 
 _SUM, _PRODUCT, _POWER, _ATOM = range(1, 5)
 _INFIX = {
@@ -40,6 +42,8 @@ _INFIX = {
     "bitwise_and": ("&", 0),
     "bitwise_or": ("|", 0),
 }
+# Ports often get these wrong, and neither of their values is a plain default.
+_TELLING_IF_OFF = ("align_corners", "correction", "count_include_pad")
 _SCALARS = ("other", "exponent", "self")
 # Stands for an operand until it is known to be written, and gets its letter.
 _UNNAMED = re.compile("\0[0-9]+\0")
@@ -58,6 +62,8 @@ class Writer:
         casts: bool = False,
     ) -> None:
         """Views that keep every element, and casts, are written only if they are asked for."""
+        self._unmatched = [set(own) for own in steps]
+        steps = _back_to_shared_values(alignment, steps)
         self._alignment, self._nodes, self._steps = alignment, alignment.nodes, steps
         self._views, self._casts = views, casts
         self._members = [set(own) for own in steps]
@@ -108,6 +114,9 @@ class Writer:
             return "…", _ATOM
         if (index, depth) not in known:
             parents = nodes[index].parents
+            if nodes[index].partial and nodes[index].origin is Origin.COMPUTED:
+                # The last is the rest of the storage that it wrote into.
+                parents = parents[:-1]
             shown = parents if len(parents) <= _OPERANDS_SHOWN else parents[:1]
             operands = [self._text(side, parent, depth - 1, known) for parent in shown]
             if len(shown) < len(parents):
@@ -138,7 +147,7 @@ class Writer:
             if key not in _SCALARS and self._is_telling(side, node, key, value)
         ]
         for key in (key for key in _SCALARS if settings.get(key) is not None):
-            scalar = _number(settings[key]), _ATOM
+            scalar = number(settings[key]), _ATOM
             operands.insert(0 if key == "self" else len(operands), scalar)
         if name == "addmm" and len(operands) == 3 and not arguments:
             return _infix("+", _SUM, _infix("@", _PRODUCT, *operands[1:]), operands[0])
@@ -147,6 +156,12 @@ class Writer:
         if name == "to":
             arguments = [node.dtype]
         elif node.origin is Origin.VIEW:
+            nodes = self._nodes[side]
+            if node.fingerprint.numel < nodes[node.parents[0]].fingerprint.numel:
+                parts = [n for n in nodes if n.parents == node.parents and n.shape == node.shape]
+                turn = f" {[n is node for n in parts].index(True) + 1}" * (len(parts) > 1)
+                base, level = operands[0]
+                return f"{base if level == _ATOM else f'({base})'}[part{turn}]", _ATOM
             arguments = [f"to {list(node.shape)}"]
         return f"{name}({', '.join([*(text for text, _ in operands), *arguments])})", _ATOM
 
@@ -156,13 +171,15 @@ class Writer:
             return False
         if any(op == node.op for op, _, _ in self._settings[1 - side]):
             return name not in ("alpha", "beta") or value != 1
-        return bool(value) and not (name in ("alpha", "beta", "keepdim") and value == 1)
+        return (bool(value) or name in _TELLING_IF_OFF) and not (
+            name in ("alpha", "beta", "keepdim") and value == 1
+        )
 
     def _name(self, side: int, index: int) -> str:
         nodes = self._nodes[side]
         node, source = nodes[index], nodes[source_of(nodes, index)]
         if node.fingerprint.numel == 1 and node.sample and not (node.live or source.name):
-            return _number(array("d", node.sample)[-1])
+            return number(array("d", node.sample)[-1])
         key = _identity(node)
         if side == CANDIDATE and key not in self._names:
             # A padded value has other sums than the one that it stands for.
@@ -172,7 +189,8 @@ class Writer:
             resized = (n for n in others if n.fingerprint.numel != node.fingerprint.numel)
             key = next((k for k in map(_identity, resized) if k in self._names), key)
         if key not in self._names:
-            name = self._own_name(side, source)
+            is_part = node.fingerprint.numel < source.fingerprint.numel
+            name = None if is_part else self._own_name(side, source)
             free = name not in self._names.values()
             self._names[key] = name if name and free else f"\0{len(self._names)}\0"
         return self._names[key]
@@ -195,13 +213,54 @@ class Writer:
         shared = set(map(with_scalar, other))
         nodes = [node for node in own if node.place.source and not node.origin.stored]
 
+        unmatched = {self._nodes[side][index].place.source for index in self._unmatched[side]}
+
         def dullness(node: Node) -> tuple[bool, ...]:
             passes_on = node.origin is Origin.VIEW or op_name(node.op) in ("to", "clone")
-            return node is not blamed, passes_on, with_scalar(node) in shared
+            added = node.place.source not in unmatched
+            return node is not blamed, added, passes_on, with_scalar(node) in shared
 
         chosen = list(dict.fromkeys(n.place.source for n in sorted(nodes, key=dullness)))
         in_order = dict.fromkeys(node.place.source for node in nodes)
         return tuple(line for line in in_order if line and line in chosen[:_LINES_SHOWN])
+
+
+def _back_to_shared_values(
+    alignment: Alignment, steps: tuple[Sequence[int], Sequence[int]]
+) -> tuple[Sequence[int], Sequence[int]]:
+    """A letter that only one expression has would tell nothing, so its own ops are added."""
+    if not all(steps):
+        return steps
+    members = [set(own) for own in steps]
+    paired = [
+        {pair[side] for pair in alignment.by_structure if _is_resized(alignment, pair)}
+        for side in (0, 1)
+    ]
+    for _ in range(_STEPS_BACK):
+        starts = [
+            {parent for index in own for parent in nodes[index].parents} - own
+            for nodes, own in zip(alignment.nodes, members, strict=True)
+        ]
+        known = [
+            {_identity(nodes[index]) for index in own | more}
+            for nodes, own, more in zip(alignment.nodes, members, starts, strict=True)
+        ]
+        for side, nodes in enumerate(alignment.nodes):
+            here = {nodes[index].place[:2] for index in steps[side]}
+            members[side] |= {
+                index
+                for index in starts[side] - paired[side]
+                if _identity(nodes[index]) not in known[1 - side] and not nodes[index].origin.stored
+                if nodes[index].place[:2] in here or nodes[index].origin is Origin.VIEW
+            }
+    return sorted(members[REFERENCE]), sorted(members[CANDIDATE])
+
+
+def _is_resized(alignment: Alignment, pair: NodePair) -> bool:
+    reference, candidate = alignment.structure.at(pair)
+    return (
+        reference.op == candidate.op and reference.fingerprint.numel != candidate.fingerprint.numel
+    )
 
 
 def _identity(node: Node) -> object:
@@ -213,7 +272,3 @@ def _infix(symbol: str, level: int, left: _Text, right: _Text) -> _Text:
     first = left[0] if left[1] >= level + (level == _POWER) else f"({left[0]})"
     second = right[0] if right[1] > level else f"({right[0]})"
     return f"{first} {symbol} {second}", level
-
-
-def _number(value: object) -> str:
-    return f"{value:.7g}" if isinstance(value, float) else repr(value)

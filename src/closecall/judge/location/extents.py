@@ -21,6 +21,8 @@ def extent(marked: Tensor) -> str | None:
         return f"only at {box}"
     if rest_box and marked.numel() - number == rest_size:
         return f"everywhere but at {rest_box}"
+    if width := _border(marked):
+        return f"only in a border, {width} wide, of the last two axes"
     if marked.ndim > 1 and min(marked.shape[-2:]) > 2 and (side := _triangle(marked)):
         return f"only {side} of the last two axes"
     share = f"{number:,} of {marked.numel():,} elements"
@@ -48,7 +50,7 @@ def _box(marked: Tensor) -> tuple[str | None, int]:
 def _indices(hit: list[int], length: int) -> str | None:
     steps = {after - before for before, after in itertools.pairwise(hit)}
     if len(hit) > 2 and len(steps) == 1 and (step := min(steps)) > 1:
-        return f"{hit[0]}:{'' if hit[-1] + step >= length else hit[-1] + 1}:{step}"
+        return f"{hit[0] or ''}:{'' if hit[-1] + step >= length else hit[-1] + 1}:{step}"
     members = set(hit)
     starts = [index for index in hit if index - 1 not in members]
     stops = [index + 1 for index in hit if index + 1 not in members]
@@ -61,6 +63,16 @@ def _stretch(start: int, stop: int, length: int) -> str:
     if stop - start == 1 < length:
         return str(start)
     return f"{start or ''}:{'' if stop == length else stop}"
+
+
+def _border(marked: Tensor) -> int | None:
+    """The width of a frame that holds all the elements, if it leaves an inside worth naming."""
+    widths = range(1, min(marked.shape[-2:]) // 4 + 1) if marked.ndim > 2 else ()
+    frames = (w for w in widths if not marked[..., w:-w, w:-w].any())
+    width = next(frames, None)
+    # Along one axis alone, an index says it better.
+    both = width and marked[..., width:-width, :].any() and marked[..., width:-width].any()
+    return width if both else None
 
 
 def _triangle(marked: Tensor) -> str | None:

@@ -3,7 +3,7 @@
 from closecall.align.names import unwrapped
 from closecall.align.structure import base_of
 from closecall.align.values import Matching, vanishes
-from closecall.judge.accuracy import WITHIN_NOISE
+from closecall.judge.accuracy import IMPRECISE, WITHIN_NOISE
 from closecall.judge.location.culprits import Blame, culprit_at
 from closecall.judge.location.op_words import op_name
 from closecall.judge.location.suspects import only_moves
@@ -18,11 +18,17 @@ _ABSORBED = 2
 def origin_of_loss(matching: Matching, index: int) -> Blame | None:
     """None if the error at this node is not mostly one earlier node's."""
     nodes = matching.own.nodes
-    chain = error_chain(nodes, index)
+    chain = _error_chain(nodes, index)
+    # An op that magnifies an error from a coarser dtype is not where the digits were lost.
+    coarse = [
+        p for p in nodes[index].parents if nodes[p].relative_error > IMPRECISE * nodes[p].roundoff
+    ]
+    if len(chain) == 1 and coarse:
+        chain += _error_chain(nodes, max(coarse, key=lambda parent: nodes[parent].relative_error))
     return _narrowed(matching, chain) or _absorbed(nodes, chain)
 
 
-def error_chain(nodes: list[Node], index: int) -> list[int]:
+def _error_chain(nodes: list[Node], index: int) -> list[int]:
     """From a node backwards, through each operand that brings most of the error with it."""
     chain = [index]
     while True:

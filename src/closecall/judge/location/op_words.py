@@ -44,7 +44,8 @@ def differing_settings(reference: Node, candidate: Node) -> list[tuple[str, obje
 
     def harmless(name: str, value: object) -> bool:
         if type(value) is not int:
-            return name in SIZES
+            # One query that follows its keys needs no causal mask.
+            return name in SIZES or (name == "is_causal" and candidate.shape != reference.shape)
         # An axis can be counted from either end.
         same_axis = name == "dim" and other[name] in (
             value - len(candidate.shape),
@@ -68,6 +69,10 @@ def op_list(nodes: Iterable[Node]) -> str:
     return ", ".join(op if n == 1 else f"{op} ({n:,} times)" for op, n in counts.items())
 
 
+def number(value: object) -> str:
+    return f"{value:.7g}" if isinstance(value, float) else repr(value)
+
+
 def with_scalar(node: Node) -> str:
     scalar = dict(node.settings).get("other")
-    return op_name(node.op) + ("" if scalar is None else f"({scalar!r})")
+    return op_name(node.op) + ("" if scalar is None else f"({number(scalar)})")

@@ -7,6 +7,8 @@ from closecall.types.graph import Node, Origin
 
 # Another order changes the weighted sum by about the values' own size.
 _SAME_ORDER = 1e-6
+# Enough for a reshape, a transpose and the copy that they need.
+_MOVES_SHOWN = 4
 
 
 def misordered_operand(matching: Matching, match: int, index: int) -> int | None:
@@ -30,6 +32,9 @@ def misordered_operand(matching: Matching, match: int, index: int) -> int | None
             unknown = [
                 i for i in chain[:-1] if not any(_arranged_alike(nodes[i], n) for n in orders)
             ]
+            # A part of the operand has no order in common with the whole.
+            size = nodes[own].fingerprint.numel
+            unknown = [i for i in unknown if nodes[i].fingerprint.numel == size] or unknown
             if unknown:
                 return unknown[-1]
     return None
@@ -59,6 +64,21 @@ def moves_to(matching: Matching, pair: NodePair) -> tuple[tuple[int, ...], tuple
         return tuple(i for i in reversed(moves) if nodes[i].place[:3] == nodes[index].place[:3])
 
     return chain(matching.other.nodes, pair[0]), chain(matching.own.nodes, pair[1])
+
+
+def moves_into(
+    matching: Matching, match: int, index: int, mover: int
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """For each side, the op that both run, and the moves that made its misordered operand."""
+    nodes, others = matching.own.nodes, matching.other.nodes
+    for own, expected in zip(nodes[index].parents, others[match].parents, strict=False):
+        if mover in (chain := _moves_behind(nodes, own)):
+            expected_chain = _moves_behind(others, expected)[:-1][:_MOVES_SHOWN]
+            return (*reversed(expected_chain), match), (
+                *reversed(chain[: chain.index(mover) + 1]),
+                index,
+            )
+    return (match,), (index,)
 
 
 def _moves_behind(nodes: list[Node], index: int) -> list[int]:

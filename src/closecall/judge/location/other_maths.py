@@ -9,7 +9,7 @@ from closecall.judge.accuracy import WITHIN_NOISE
 from closecall.judge.asks import Inquiry
 from closecall.judge.evidence import Evidence, exact_gap, rounding_error
 from closecall.judge.exact import EXACT
-from closecall.judge.location import causes, relations
+from closecall.judge.location import causes, other_sizes, relations
 from closecall.judge.location.culprits import Blame
 from closecall.judge.location.descriptions import described, writer
 from closecall.judge.location.divergence import Divergence, Fault
@@ -18,7 +18,7 @@ from closecall.judge.location.patching import MOST_KEPT, Patched, inspected, pat
 from closecall.judge.location.spans import Spans
 from closecall.judge.location.suspects import only_moves
 from closecall.measure import sizes
-from closecall.types.graph import Node
+from closecall.types.graph import Node, Origin
 from closecall.types.roles import CANDIDATE, REFERENCE
 from closecall.types.trace import Capability, Inspection, Kind
 from closecall.types.wording import size
@@ -88,6 +88,16 @@ def _explained(
     proof, next_fault = _outcome(evidence, pairs, found, result)
     explanation = dataclasses.replace(blame.explanation, proof=proof, next_fault=next_fault)
     known = None if blame.cause == causes.side_by_side(explanation.computations) else blame.cause
+    runs = sorted(c for r, c in evidence.alignment.by_structure if r == found.span.ends[REFERENCE])
+    nodes = evidence.alignment.nodes[CANDIDATE]
+    runs = [
+        index
+        for index in runs
+        if nodes[index].place == found.node.place and nodes[index].op == found.node.op
+    ]
+    if measured and found.span.ends[CANDIDATE] in runs[1:]:
+        turn = runs.index(found.span.ends[CANDIDATE]) + 1
+        measured = f"in chunk {turn} of {len(runs)}, {measured}"
     cause = "; ".join(filter(None, (known, measured))) or blame.cause
     return dataclasses.replace(blame, cause=cause, explanation=explanation)
 
@@ -150,7 +160,14 @@ def _of_operands(
             text := relations.relation(reference, candidate)
         ):
             return f"the candidate's operand {name} {text}"
-    return relations.lining_up(names, values)
+    nodes = evidence.alignment.nodes[CANDIDATE]
+    computed = [i for i in found.steps[CANDIDATE][:-1] if nodes[i].origin is Origin.COMPUTED]
+    # An operand that is computed otherwise may be the fault, whatever the others' sizes.
+    return (
+        None
+        if any(nodes[i].precision.rounds for i in computed)
+        else other_sizes.lining_up(names, values)
+    )
 
 
 def _of_values(found: Divergence, ends: NodePair, result: Patched) -> str | None:
@@ -159,7 +176,7 @@ def _of_values(found: Divergence, ends: NodePair, result: Patched) -> str | None
         return None
     reference, candidate = (own[index] for own, index in zip(result.values, ends, strict=True))
     if (shape := found.span.shape) is None:
-        text = relations.unshared(reference, candidate)
+        text = other_sizes.unshared(reference, candidate)
     else:
         text = relations.relation(reference.reshape(shape), candidate.reshape(shape))
     return text and f"the candidate's value {text}"

@@ -85,8 +85,16 @@ def patch(
     patched = dataclasses.replace(
         evidence, sides=(reference, dataclasses.replace(candidate, exact=trace))
     )
+    steps = list(found.steps)
+    for side, own in enumerate(found.steps):
+        if not own:
+            # The patch lies on the value that the other side goes on from, so look behind that.
+            steps[side] = (base_of(nodes[side], found.span.ends[side]),)
+            other = nodes[1 - side]
+            starts = {base_of(other, p) for index in steps[1 - side] for p in other[index].parents}
+            steps[1 - side] += tuple(starts)
     first, second = (
-        _inputs(nodes[side], found.steps[side], [pair[side] for pair in repeats[1:]])
+        _inputs(nodes[side], steps[side], [pair[side] for pair in repeats[1:]])
         for side in (REFERENCE, CANDIDATE)
     )
     return Patched(kept, patched, tuple(patches), (first, second))
@@ -101,6 +109,7 @@ def _targets(
     own, index = nodes[CANDIDATE], span.comparable[CANDIDATE]
     is_wrong = any(own[step].origin is not Origin.VIEW for step in found.steps[CANDIDATE])
     writable = not own[base_of(own, index)].origin.stored and 0 not in own[index].strides
+    is_wrong = is_wrong or _read_only_by(nodes[REFERENCE], found.steps[REFERENCE])
     pairs = [span.comparable] if is_wrong and writable else spans.readers(span.ends)
     return [
         (r, c)
@@ -109,6 +118,20 @@ def _targets(
         if not own[base_of(own, c)].origin.stored
         if (r, c) == span.comparable or own[c].origin is not Origin.VIEW
     ]
+
+
+def _read_only_by(nodes: list[Node], steps: tuple[int, ...]) -> bool:
+    """Whether nothing else in their pass reads the data that these steps start from."""
+    own = set(steps)
+    starts = (parent for index in steps for parent in nodes[index].parents if parent not in own)
+    data = {base_of(nodes, index) for index in starts if nodes[index].from_input}
+    return bool(steps) and not any(
+        base_of(nodes, parent) in data
+        for index, node in enumerate(nodes)
+        if index not in own and node.origin is not Origin.VIEW
+        if node.place.phase == nodes[steps[-1]].place.phase
+        for parent in node.parents
+    )
 
 
 def _affordable(nodes: tuple[list[Node], list[Node]], pairs: list[NodePair]) -> list[NodePair]:

@@ -1,14 +1,12 @@
 """How the candidate's first wrong value relates to the reference's. Only what holds is said."""
 
 import re
-from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from closecall.align.elements import box_of, missing_from
-from closecall.judge.location.extents import box_text, extent
+from closecall.judge.location.extents import extent
 from closecall.judge.weights import layout, values
 from closecall.judge.weights.pair import Pair
 from closecall.measure import sizes
@@ -26,8 +24,6 @@ _CONTRAST = 1e-5
 _FEWEST = 8
 _SHIFTS = (1, -1, 2, -2)
 
-Values = tuple[Tensor, Tensor]
-
 
 def relation(reference: Tensor, candidate: Tensor) -> str | None:
     """It continues "the candidate's value ...". The shapes are equal. None if the values are."""
@@ -40,64 +36,18 @@ def relation(reference: Tensor, candidate: Tensor) -> str | None:
         expected, got = reference.item(), candidate.item()
         factor = f", {got / expected:.6g} times as much" if expected and np.isfinite(got) else ""
         return f"is {got:.7g} where the reference has {expected:.7g}{factor}"
+    if not candidate.any():
+        return "is all zeros"
     candidate = candidate.where(differs, reference)
     apart = sizes.relative(sizes.distance(reference, candidate), reference)
     where = extent(differs)
     where = where and f"{where} of {list(differs.shape)}"
     if pattern := _wrong_kind(reference[differs], candidate[differs]):
-        return " ".join(filter(None, (pattern, where)))
+        return ", ".join(filter(None, (pattern, where)))
     if apart > _VISIBLE_IN_FLOAT32 and (pattern := _pattern(reference, candidate, differs, where)):
         return f"is the reference's, {pattern}"
     amount = f" by {size(apart)}" if apart < np.inf else ""
     return f"differs{amount}" + (f", {where}" if where else "")
-
-
-def lining_up(names: Sequence[str], operands: Sequence[Values]) -> str | None:
-    """For one op on operands of other sizes: where the smaller side's lie within the larger's."""
-    found = []
-    for name, pair in zip(names, operands, strict=True):
-        larger = int(pair[CANDIDATE].numel() > pair[REFERENCE].numel())
-        whole, part = pair[larger], pair[1 - larger]
-        if whole.numel() > part.numel() and part.any() and (held := box_of(part, whole)):
-            cuts = tuple(
-                b.start for b, n in zip(held, whole.shape, strict=True) if b.stop - b.start < n
-            )
-            found.append(
-                (name, larger, box_text(held, tuple(whole.shape)), list(whole.shape), cuts)
-            )
-    if not found:
-        return None
-    name, larger, box, shape, cuts = found[0]
-    big, small = ROLES[larger], ROLES[1 - larger]
-    for other, other_larger, other_box, _, other_cuts in found[1:]:
-        if other_larger == larger and any(cuts) != any(other_cuts):
-            return (
-                f"the operands are lined up otherwise: the {small}'s {name} is {box} of the "
-                f"{big}'s, but its {other} is {other_box}"
-            )
-    return (
-        f"the {small}'s {name} is only {box} of the {big}'s, which is {shape}, "
-        "and the results differ even for that part"
-    )
-
-
-def unshared(reference: Tensor, candidate: Tensor) -> str | None:
-    """For values of other shapes: which elements of the smaller one the larger one lacks."""
-    shapes = (
-        f"has the shape {list(candidate.shape)} where the reference has {list(reference.shape)}"
-    )
-    if (
-        reference.is_complex()
-        or candidate.is_complex()
-        or 0 in (reference.numel(), candidate.numel())
-    ):
-        return shapes
-    if story := layout.other_shape(reference.float(), candidate.float()):
-        return f"is the reference's, {story}"
-    smaller = int(candidate.numel() < reference.numel())
-    part, whole = (reference, candidate)[smaller], (reference, candidate)[1 - smaller]
-    where = extent(missing_from(part, whole))
-    return where and f"{shapes}; the {ROLES[smaller]}'s elements lack an equal {where}"
 
 
 def _differs(reference: Tensor, candidate: Tensor) -> Tensor:
@@ -111,13 +61,13 @@ def _differs(reference: Tensor, candidate: Tensor) -> Tensor:
 def _wrong_kind(expected: Tensor, got: Tensor) -> str | None:
     """From the elements that differ."""
     if not got.any():
-        return "is zero where the reference's is not,"
+        return "is zero where the reference's is not"
     if got.isnan().all():
-        return "is NaN where the reference's is not,"
+        return "is NaN where the reference's is not"
     for masked, other, role in ((expected, got, REFERENCE), (got, expected, CANDIDATE)):
         if (masked <= -sizes.SENTINEL).all() and (other > -sizes.SENTINEL).all():
-            return f"differs where only the {ROLES[role]} masks,"
-    return "is not zero where the reference's is," if not expected.any() else None
+            return f"differs where only the {ROLES[role]} masks"
+    return "is not zero where the reference's is" if not expected.any() else None
 
 
 def _pattern(

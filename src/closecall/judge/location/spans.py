@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from closecall.align.alignment import Alignment
-from closecall.align.structure import NodePair, base_of
-from closecall.judge.location.op_words import differing_settings
+from closecall.align.structure import NodePair, base_of, source_of
+from closecall.judge.location.op_words import differing_settings, op_name
 from closecall.judge.location.suspects import Suspects, only_moves
 from closecall.types.graph import Node, Origin
 from closecall.types.roles import CANDIDATE, REFERENCE
@@ -48,7 +48,7 @@ class Spans:
         both = self._alignment.nodes
         wanted = tuple(map(_line, both, span.ends))
         if span.ends in self._behind:
-            pairs = [pair for pair in self._behind if tuple(map(_line, both, pair)) == wanted]
+            pairs = [p for p in self._behind if _is_repeat(tuple(map(_line, both, p)), wanted)]
         else:
             runs = [
                 [index for index in range(len(nodes)) if _line(nodes, index) == line]
@@ -123,6 +123,25 @@ class SpanFinder(Spans):
             pair = earlier
         return self.at(pair)
 
+    def suspects(self, span: Span, side: int) -> Suspects:
+        """Those of one side that lead to its end of the span.
+
+        An end may match some other value of the other side, and still be the wrong one. It is
+        free of blame if the other side goes on from it.
+        """
+        end = span.ends[side]
+        own, made = self._suspects[side].up_to(end), source_of(self._alignment.nodes[side], end)
+        # Where one side's sum has a term more, the terms that meet need not correspond.
+        is_term = any(op_name(self._at(p)[side].op) == "add" for p in self.readers(span.ends))
+        if own.all or is_term or own.nodes[made].origin.stored:
+            return own
+        if self._suspects[1 - side].builds_on(span.ends[1 - side], end):
+            return own
+        chain = [end]
+        while chain[-1] != made:
+            chain.append(own.nodes[chain[-1]].parents[0])
+        return own.only(chain[::-1])
+
     def _differs(self, pair: NodePair) -> bool:
         reference, candidate = self._at(pair)
         suspect = [index in own for own, index in zip(self._suspects, pair, strict=True)]
@@ -143,14 +162,19 @@ class SpanFinder(Spans):
         if self._incomplete is None:
             return all(suspect) and not only_moves(candidate) and candidate.live
         made = base_of(self._alignment.nodes[smaller], pair[smaller])
-        return suspect[smaller] and made in self._incomplete[smaller]
+        return all(suspect) and made in self._incomplete[smaller]
 
     def _source_of_difference(self, pair: NodePair) -> NodePair | None:
         """An operand that differs, if the op itself is the same on both sides."""
         reference, candidate = self._at(pair)
         if not self._passes_on(pair):
-            both = all(index in own for own, index in zip(self._suspects, pair, strict=True))
-            if not both or differing_settings(reference, candidate):
+            # One side's value may be right, and the other side go on from it with one more step.
+            further = any(
+                pair[1 - side] not in self._suspects[1 - side]
+                and own.builds_on(pair[side], pair[1 - side])
+                for side, own in enumerate(self._suspects)
+            )
+            if further or differing_settings(reference, candidate):
                 return None
         made = (
             operand
@@ -171,11 +195,22 @@ def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(length for length in shape if length != 1)
 
 
-def _line(nodes: list[Node], index: int) -> object:
+class _Line(NamedTuple):
+    ops: object
+    sources: object
+
+
+def _line(nodes: list[Node], index: int) -> _Line:
     """Of a view, also that of its base: every linear layer takes the same views."""
     view, base = nodes[index], nodes[base_of(nodes, index)]
-    lines = [(n.place.phase, n.place.source, n.place.autograd_node, n.op) for n in (view, base)]
-    return lines, base.settings
+    ops = [(n.place.phase, n.place.autograd_node, n.op) for n in (view, base)]
+    return _Line((ops, base.settings), (view.place.source, base.place.source))
+
+
+def _is_repeat(lines: tuple[_Line, ...], wanted: tuple[_Line, ...]) -> bool:
+    """A module of torch's has the line of its caller, so one side's lines may vary."""
+    both = list(zip(lines, wanted, strict=True))
+    return all(a.ops == b.ops for a, b in both) and any(a.sources == b.sources for a, b in both)
 
 
 def _is_reshaped(view: Node, base: Node) -> bool:

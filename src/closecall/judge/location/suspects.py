@@ -47,9 +47,13 @@ class Suspects:
         return index in self._flow if self._flow else node.live and node.from_input
 
     def up_to(self, end: int) -> "Suspects":
-        """Only those that `end` is computed from. An op that only moves values is passed over."""
+        """Only those that `end` is computed from."""
+        return self.only(self.upstream(end) if end in self else [])
+
+    def only(self, members: list[int]) -> "Suspects":
+        """With these nodes for suspects. An op that only moves values is passed over."""
         narrowed = copy.copy(self)
-        narrowed._take(self.upstream(end) if end in self else [])
+        narrowed._take(members)
         computing = (index for index in narrowed.active if self._computes(index))
         narrowed.first = max(computing, key=self._weight, default=narrowed.first)
         return narrowed
@@ -80,6 +84,13 @@ class Suspects:
                     found.add(parent)
                     pending.append(parent)
         return sorted(found)
+
+    def builds_on(self, end: int, other: int) -> bool:
+        """Whether `end` is computed from a value that equals a node of the other side."""
+        if self.nodes[end].fingerprint.numel != self.matching.other.nodes[other].fingerprint.numel:
+            return True
+        operands = {parent for index in self.upstream(end) for parent in self.nodes[index].parents}
+        return any(self.matching.same_value(operand, other) for operand in operands)
 
     def region(self) -> tuple[Node, ...]:
         """What leads to the first wrong value, and what follows it in the same module."""
