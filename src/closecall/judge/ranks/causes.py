@@ -14,12 +14,14 @@ from closecall.judge.location.culprits import Blame, culprit_at, tensor_culprit
 from closecall.judge.location.divergence import Divergence
 from closecall.judge.location.locator import Locator, forward_first
 from closecall.judge.ranks.outliers import find_outlier
+from closecall.judge.weights.common import common_module
 from closecall.measure import sizes
 from closecall.types.finding import Culprit, Verdict
 from closecall.types.graph import Node
 from closecall.types.precision import EQUAL_IN_FLOAT64
-from closecall.types.roles import CANDIDATE
+from closecall.types.roles import CANDIDATE, REFERENCE
 from closecall.types.trace import Kind
+from closecall.types.wording import count
 
 
 def blame_ranks(evidence: Evidence, blame: Blame) -> Blame:
@@ -73,7 +75,8 @@ class _Case:
         if rows and not self._found:
             cause = "the ranks' rows are right, but not in the order of the ranks"
             return Blame(Culprit(phase="forward", tensor=self._pair.name, rank=rows[0]), cause)
-        known = self._unjoined() or self._terms(culprit) or self._factor(culprit) or self._order()
+        known = self._unjoined() or self._never_reduced() or self._terms(culprit)
+        known = known or self._factor(culprit) or self._order()
         if known:
             return known
         if self._found and (outlier := find_outlier(self._wholes, self._found.node.place, index)):
@@ -106,6 +109,27 @@ class _Case:
         way = f"return a DTensor with Shard({axes[0]})" if axes[0] else 'pass combine="cat"'
         culprit = Culprit(phase="forward", tensor=self._pair.name)
         return Blame(culprit, cause, (f"look for a missing all-gather; if it is meant, {way}",))
+
+    def _never_reduced(self) -> Blame | None:
+        """The ranks compute their terms of a gradient, and the weight gets none of them."""
+        pair, (reference, candidate) = self._pair, self._evidence.sides
+        if pair.kind is not Kind.GRADIENT or pair.nodes(CANDIDATE, candidate.exact):
+            return None
+        due = {self._reference[i].fingerprint for i in pair.nodes(REFERENCE, reference.exact)}
+        wholes = self._wholes
+        terms = [i for i, term in wholes.terms.items() if term.whole.fingerprint in due]
+        if not terms or not wholes.reduced.isdisjoint(terms):
+            return None
+        names = [wrong.name for wrong in self._evidence.ruled(Verdict.DIFFERENT)]
+        module = common_module(names)
+        cause = (
+            "each rank computes its own term of this gradient, but no collective adds them up, "
+            "and the weight gets none"
+        ) + f"; {count(len(names), 'gradient')} in {module or 'the model'} differ" * (
+            len(names) > 1
+        )
+        culprit = dataclasses.replace(tensor_culprit(pair.name, "backward"), rank=0)
+        return Blame(culprit, cause, ("switch gradient sync on for the last backward pass",))
 
     def _terms(self, culprit: Culprit) -> Blame | None:
         if self._index is None or (term := self._wholes.terms.get(self._index)) is None:
@@ -155,10 +179,10 @@ class _Case:
         return Blame(culprit_at(self._nodes[joiner], self._nodes), cause)
 
     def _with_tensor(self, culprit: Culprit) -> Culprit:
-        """A reduction of gradients runs in a hook, which is in no module."""
-        if self._pair.kind is not Kind.GRADIENT or culprit.module:
-            return culprit
+        """Names the gradient, unless the fault lies in another module on the way to it."""
         named = tensor_culprit(self._pair.name)
+        if self._pair.kind is not Kind.GRADIENT or culprit.module not in (None, named.module):
+            return culprit
         return dataclasses.replace(culprit, tensor=named.tensor, module=named.module)
 
     def _ranks_with_wrong_rows(self) -> list[int]:

@@ -27,7 +27,7 @@ def in_common(
     for trait, holds in _traits(damaged[0], reference, candidate, shards):
         if all(map(holds, damaged)) and not any(map(holds, intact)):
             return f"They, and only they, {trait}."
-    if module := _common_module(damaged):
+    if module := common_module(damaged):
         return f"All are in {module}."
     if affected == set(list(reference)[-len(affected) :]):
         return "They are the last in order, as if a loop had stopped early."
@@ -84,7 +84,7 @@ def _is_square(tensor: Tensor) -> bool:
     return tensor.dim() == 2 and tensor.shape[0] == tensor.shape[1]
 
 
-def _common_module(names: list[str]) -> str:
+def common_module(names: list[str]) -> str:
     shared = []
     for parts in zip(*(name.split(".")[:-1] for name in names), strict=False):
         if len(set(parts)) > 1:
