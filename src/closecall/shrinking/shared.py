@@ -85,7 +85,8 @@ class AlignedReplays:
     def fits(self, ends: Ends) -> bool:
         """Whether the slice lies inside the whole."""
         axis, offset = ends.part or (0, 0)
-        whole, part = (side.values[end] for side, end in zip(self.sides, ends, strict=False))
+        reference, candidate = (side.values for side in self.sides)
+        whole, part = reference[ends.reference], candidate[ends.candidate]
         return offset + part.shape[axis] <= whole.shape[axis]
 
     def agree(self, ends: Ends) -> bool:
