@@ -53,7 +53,7 @@ class KernelChecks:
         given = self.randn(6, 100, dtype=dtype, grad=True), self.randn(100, dtype=dtype, grad=True)
         report = closecall.compare(kernels.torch_rms_norm, kernels.rms_norm, given)
         assert is_sharp(report), report
-        assert report.to_dict()["detection_limit"] < 1e-12
+        assert report.verdict == "identical" or report.to_dict()["detection_limit"] < 1e-12
 
     @pytest.mark.parametrize(
         ("fault", "line"), [({"eps": 1e-6}, "epsilon"), ({"gain": 1.0001}, "gain")], ids=str

@@ -40,7 +40,8 @@ _KERNEL_TYPES = JITFunction, InterpretedFunction
 def on_device(kernel: Any, operands: list[Tensor]) -> bool:
     while hasattr(kernel, "fn") and not isinstance(kernel, _KERNEL_TYPES):
         kernel = kernel.fn
-    return isinstance(kernel, JITFunction) and not all(tensor.is_cpu for tensor in operands)
+    on_cpu = operands and all(tensor.is_cpu for tensor in operands)
+    return isinstance(kernel, JITFunction) and not on_cpu
 
 
 class Launches:
@@ -78,6 +79,9 @@ class Launches:
     def _run(self, original: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         launch = functools.partial(original, kernel, *args, **kwargs)
         if self._tuning or kwargs.get("warmup") or str(kernel.fn.__module__).startswith("torch."):
+            return launch()
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            # A copy to the host would break the capture of a CUDA graph.
             return launch()
         if self._kernels.as_op and any(isinstance(m, Recorder) for m in private.active_modes()):
             with private.unwatched():
