@@ -29,8 +29,8 @@ from closecall.types.finding import Culprit, Phase
 from closecall.types.trace import Watch
 
 # Where a GPU could run the kernels, one call of a side interprets at most this many ops, with a
-# block of 2,048 elements counted as one more. That takes some 15 s; a verdict needs a few calls.
-MOST_WORK = 500_000
+# block of 2,048 elements counted as one more. That takes 7 to 30 s; a verdict needs a few calls.
+MOST_WORK = 250_000
 # What launches on a GPU took, by their outline. A plain run does not check those again.
 _WORK: dict[object, float] = {}
 _MOST_REMEMBERED = 10_000
