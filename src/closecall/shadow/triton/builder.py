@@ -8,9 +8,9 @@ import numpy as np
 import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder
 
-from closecall.shadow.triton import libdevice
+from closecall.shadow.triton import functions, libdevice
 from closecall.shadow.triton.accesses import Accesses
-from closecall.shadow.triton.arithmetic import Arithmetic, Function
+from closecall.shadow.triton.arithmetic import Arithmetic
 from closecall.shadow.triton.buffers import Memory
 from closecall.shadow.triton.sites import Line, current_line
 from closecall.shadow.triton.values import (
@@ -81,7 +81,9 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
         dtype, arithmetic = target.scalar, self.arithmetic
         if not dtype.is_floating():
             if source.dtype.is_floating():
-                return arithmetic.step("", lambda x: _to_integer(x, dtype), source, dtype=dtype)
+                return arithmetic.step(
+                    "", lambda x: functions.to_integer(x, dtype), source, dtype=dtype
+                )
             return arithmetic.integer(lambda x: x.astype(numpy_dtype(dtype)), source, dtype=dtype)
         op = "tl.cast"
         to_type = truncated if getattr(rounding, "name", None) == "RTZ" else rounded
@@ -201,84 +203,6 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
         return Value(counts, tl.int32).after([data], lanewise=False)
 
 
-def _to_integer(data: Array, dtype: Any) -> Array:
-    """A GPU saturates, and gives 0 for NaN."""
-    limits = np.iinfo(dtype.name)
-    within = np.nan_to_num(data).clip(limits.min, np.nextafter(limits.max + 1.0, 0))
-    return within.astype(dtype.name)
-
-
-def _quotient(a: Array, b: Array) -> Array:
-    """Integer division rounds towards zero."""
-    whole: Array = (a - np.fmod(a, b)) // b
-    return whole
-
-
-def _wrapping(function: Function) -> Function:
-    """NumPy's booleans do not add as one-bit integers do."""
-    return lambda a, b: a ^ b if a.dtype == bool else function(a, b)
-
-
-def _shift(kind: str) -> Function:
-    return lambda a, b: (a.view(f"{kind}{a.itemsize}") >> b.astype(f"{kind}{a.itemsize}")).view(
-        a.dtype
-    )
-
-
-def _high_half(a: Array, b: Array) -> Array:
-    unsigned, wide = f"u{a.itemsize}", np.uint64 if a.itemsize < 8 else object
-    product = a.view(unsigned).astype(wide) * b.view(unsigned).astype(wide)
-    high: Array = (product >> 8 * a.itemsize).astype(unsigned).view(a.dtype)
-    return high
-
-
-_INTEGER: dict[str, Function] = {
-    "add": _wrapping(np.add),
-    "sub": _wrapping(np.subtract),
-    "mul": np.multiply,
-    "sdiv udiv": _quotient,
-    "srem urem": np.fmod,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-    "shl": np.left_shift,
-    "ashr": _shift("i"),
-    "lshr": _shift("u"),
-    "minsi minui": np.minimum,
-    "maxsi maxui": np.maximum,
-    "iabs": np.abs,
-    "umulhi": _high_half,
-}
-_COMPARISONS: dict[str, Function] = {
-    "EQ": np.equal,
-    "NE": np.not_equal,
-    "LT": np.less,
-    "LE": np.less_equal,
-    "GT": np.greater,
-    "GE": np.greater_equal,
-}
-# The builder's names -> the name in a report, and the function.
-_ROUNDING: dict[str, tuple[str, Function]] = {
-    "fadd": ("add", np.add),
-    "fsub": ("sub", np.subtract),
-    "fmul": ("mul", np.multiply),
-    "fdiv precise_divf approx_divf": ("div", np.divide),
-    "sqrt precise_sqrt": ("sqrt", np.sqrt),
-    **{
-        name: (name, libdevice.SMOOTH[name])
-        for name in ("exp", "exp2", "log", "log2", "sin", "cos", "erf", "rsqrt", "fma")
-    },
-}
-_NOT_ROUNDING: dict[str, tuple[str, Function]] = {
-    "fneg": ("neg", np.negative),
-    "fabs": ("abs", np.abs),
-    "minimumf": ("minimum", np.minimum),
-    "minnumf": ("minimum", np.fmin),
-    "maximumf": ("maximum", np.maximum),
-    "maxnumf": ("maximum", np.fmax),
-}
-
-
 def _define(names: str, how: str, *given: Any, **options: Any) -> None:
     def method(self: Builder, *operands: Any) -> Any:
         return getattr(self.arithmetic, how)(*given, *operands, **options)
@@ -299,14 +223,14 @@ def _lifting(method: Method) -> Method:
 
 
 def _define_all() -> None:
-    for names, function in _INTEGER.items():
+    for names, function in functions.INTEGER.items():
         _define(names, "integer", function)
-    for name, function in _COMPARISONS.items():
+    for name, function in functions.COMPARISONS.items():
         _define(f"icmp{name} icmpS{name} icmpU{name}", "integer", function, dtype=tl.int1)
         _define(f"fcmpO{name} fcmpU{name}", "step", "", function, dtype=tl.int1)
-    for table in (_ROUNDING, _NOT_ROUNDING):
+    for table in (functions.ROUNDING, functions.NOT_ROUNDING):
         for names, (op, function) in table.items():
-            _define(names, "smooth", f"tl.{op}", function, rounds=table is _ROUNDING)
+            _define(names, "smooth", f"tl.{op}", function, rounds=table is functions.ROUNDING)
     for name in ("floor", "ceil"):
         _define(name, "step", f"tl.{name}", libdevice.STEPS[name])
     for name in TORCH_DTYPES:

@@ -105,7 +105,7 @@ class LaunchGraph:
         node.shape = (len(values),)
         if (footprint & ~_elements_of(argument.tensor, len(footprint))).any():
             # As when a stride is ignored. That is no harmless move.
-            node.op, node.origin = f"a load of elements outside {argument.name}", Origin.COMPUTED
+            node.op, node.origin = f"tl.load outside {argument.name}", Origin.COMPUTED
 
     def _write(self, buffer: Buffer) -> None:
         memory, written = self._memory, buffer.written
