@@ -174,6 +174,25 @@ def test_a_detached_branch(branch):
     assert (culprit.phase, culprit.module) == ("backward", f"second.{branch}")
 
 
+def test_a_missing_gradient_term_is_not_blamed_on_the_next_one():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.mix = nn.LayerNorm(16), nn.Linear(16, 16)
+
+        def forward(self, x):
+            return x + self.mix(self.norm(x))
+
+    class Detached(nn.LayerNorm):
+        def forward(self, x):
+            return super().forward(x.detach())
+
+    model = named(up=nn.Linear(16, 16), first=Block(), second=Block())
+    port = copy.deepcopy(model)
+    port.first.norm.__class__ = Detached
+    assert compare(model, port, batch()).culprit.module == "first.norm"
+
+
 def test_an_overwritten_saved_tensor():
     def in_place_scale(h):
         result = 2 * h

@@ -117,7 +117,8 @@ class Writer:
             if nodes[index].partial and nodes[index].origin is Origin.COMPUTED:
                 # The last is the rest of the storage that it wrote into.
                 parents = parents[:-1]
-            shown = parents if len(parents) <= _OPERANDS_SHOWN else parents[:1]
+            is_list = nodes[index].origin is Origin.MOVED and len(parents) > _OPERANDS_SHOWN
+            shown = parents[:1] if is_list else parents
             operands = [self._text(side, parent, depth - 1, known) for parent in shown]
             if len(shown) < len(parents):
                 operands.append((f"and {len(parents) - 1:,} more", _ATOM))

@@ -145,6 +145,15 @@ class SpanFinder(Spans):
     def _differs(self, pair: NodePair) -> bool:
         reference, candidate = self._at(pair)
         suspect = [index in own for own, index in zip(self._suspects, pair, strict=True)]
+        elsewhere = reference.place.module != candidate.place.module
+        if (
+            candidate.place.phase == "backward"
+            and elsewhere
+            and reference.op == candidate.op
+            and not all(suspect)
+        ):
+            # Where a gradient's term is missing, the next one takes its place in the sum.
+            return False
         sliced = self._suspects[CANDIDATE].matching.sliced
         if reference.shape == candidate.shape and any(
             c in sliced and self._at((r, c))[0].shape != self._at((r, c))[1].shape
