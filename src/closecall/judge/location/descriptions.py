@@ -17,7 +17,7 @@ from closecall.judge.location.spans import Spans
 from closecall.types.explanation import Computation, Explanation
 from closecall.types.finding import Culprit, Phase, Verdict
 from closecall.types.graph import IGNORES_GRADIENT, Node, Origin
-from closecall.types.roles import CANDIDATE, REFERENCE
+from closecall.types.roles import CANDIDATE, REFERENCE, ROLES
 from closecall.types.trace import Kind
 
 _PARTS_SHOWN = 8
@@ -158,9 +158,12 @@ def _forward_op(nodes: list[Node], node: Node) -> int | None:
 
 
 def _with_lines(computation: Computation, around: list[Node]) -> Computation:
-    lines = dict.fromkeys(node.place.source for node in around)
+    """A gradient goes missing in a line of the forward pass, so that is the one to show."""
+    lines = tuple(filter(None, dict.fromkeys(node.place.source for node in around)))
+    is_forward = all(node.place.phase == "forward" for node in around)
+    replaces = lines and is_forward and computation.role == ROLES[CANDIDATE]
     return dataclasses.replace(
-        computation, sources=computation.sources or tuple(filter(None, lines))
+        computation, sources=lines if replaces else computation.sources or lines
     )
 
 

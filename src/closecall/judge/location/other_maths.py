@@ -14,7 +14,13 @@ from closecall.judge.location.culprits import Blame
 from closecall.judge.location.descriptions import described, writer
 from closecall.judge.location.divergence import Divergence, Fault
 from closecall.judge.location.locator import Locator
-from closecall.judge.location.patching import MOST_KEPT, Patched, inspected, patch
+from closecall.judge.location.patching import (
+    MOST_KEPT,
+    Patched,
+    inspected,
+    patch,
+    with_fingerprints,
+)
 from closecall.judge.location.spans import Spans
 from closecall.judge.location.suspects import only_moves
 from closecall.measure import sizes
@@ -85,7 +91,7 @@ def _explained(
     if result is None:
         return blame
     measured = _of_operands(evidence, found, operands, result) or _of_values(found, ends, result)
-    proof, next_fault = _outcome(evidence, pairs, found, result)
+    proof, next_fault = yield from _outcome(evidence, pairs, found, result)
     explanation = dataclasses.replace(blame.explanation, proof=proof, next_fault=next_fault)
     known = None if blame.cause == causes.side_by_side(explanation.computations) else blame.cause
     runs = sorted(c for r, c in evidence.alignment.by_structure if r == found.span.ends[REFERENCE])
@@ -184,7 +190,7 @@ def _of_values(found: Divergence, ends: NodePair, result: Patched) -> str | None
 
 def _outcome(
     evidence: Evidence, pairs: list[Pair], found: Divergence, result: Patched
-) -> tuple[str | None, str | None]:
+) -> Inquiry[tuple[str | None, str | None]]:
     """The proof, and the next fault."""
     if (patched := result.evidence) is None:
         return None, None
@@ -192,15 +198,10 @@ def _outcome(
     done = f"with the reference's value put in here{times},"
     results = "gradients" if pairs[0].kind is Kind.GRADIENT else "results"
     left = [pair for pair in pairs if not _agrees(evidence, patched, pair)]
-    locator = Locator(patched, patches=result.patches)
-    later = locator.divergence(left, also=result.later_inputs)
-    lines = {node.place.source for node in (*found.candidate, *found.reference, found.node)}
-    if later and later.node.place.source not in lines and not locator.may_be_rounding(later):
-        blame = described(patched, left, later)
-        assert blame.culprit is not None
-        where = blame.culprit.module or blame.culprit.function or "the same pass"
-        line = f" ({causes.short_source(later.node)})" * bool(later.node.place.source)
-        return None, f"{done} the sides next differ in {where}{line}: {blame.cause}"
+    unexplained = left or not result.later_inputs_agree
+    measured = (yield from with_fingerprints(evidence, pairs, result)) if unexplained else None
+    if measured and (next_fault := _next_fault(measured, left, found, result)):
+        return None, f"{done} the sides next differ in {next_fault}"
     if not left:
         nodes = evidence.alignment.nodes[CANDIDATE]
         made = {source_of(nodes, i) for i in Locator(evidence).results(pairs)}
@@ -215,6 +216,22 @@ def _outcome(
             None,
         )
     return None, None
+
+
+def _next_fault(
+    patched: Evidence, left: list[Pair], found: Divergence, result: Patched
+) -> str | None:
+    """Its place and cause. None if it lies on the first fault's lines, or may be rounding."""
+    locator = Locator(patched, patches=result.patches)
+    later = locator.divergence(left, also=result.later_inputs)
+    lines = {node.place.source for node in (*found.candidate, *found.reference, found.node)}
+    if later is None or later.node.place.source in lines or locator.may_be_rounding(later):
+        return None
+    blame = described(patched, left, later)
+    assert blame.culprit is not None
+    where = blame.culprit.module or blame.culprit.function or "the same pass"
+    line = f" ({causes.short_source(later.node)})" * bool(later.node.place.source)
+    return f"{where}{line}: {blame.cause}"
 
 
 def _agrees(before: Evidence, after: Evidence, pair: Pair) -> bool:

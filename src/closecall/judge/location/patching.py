@@ -1,6 +1,7 @@
 """Activation patching: put the reference's value in at the culprit, and run on from there."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -13,13 +14,16 @@ from closecall.judge.evidence import Evidence
 from closecall.judge.location.divergence import Divergence
 from closecall.judge.location.spans import Span, Spans, squeezed
 from closecall.judge.observed import Observed
+from closecall.measure import sizes
 from closecall.types.errors import SideError
 from closecall.types.graph import Node, Origin
+from closecall.types.precision import EQUAL_IN_FLOAT64
 from closecall.types.roles import CANDIDATE, REFERENCE
 from closecall.types.trace import Inspection, Kind, Trace, Watch
 
 # What one side may hand back from a run: 256 MB in float64.
 MOST_KEPT = 2**25
+_PURPOSE = "with the reference's value"
 
 
 class Patched(NamedTuple):
@@ -30,10 +34,16 @@ class Patched(NamedTuple):
     patches: tuple[NodePair, ...] = ()
     # For each side, what the later runs of the culprit's line read. A patch hides a fault in those.
     later_inputs: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())
+    later_inputs_agree: bool = True
 
 
 def inspected(
-    runs: Observed, pairs: list[Pair], purpose: str, inspection: Inspection
+    runs: Observed,
+    pairs: list[Pair],
+    purpose: str,
+    inspection: Inspection,
+    *,
+    fingerprints: bool = False,
 ) -> Inquiry[Trace | None]:
     """One more run. None if it fails, or takes other ops than the run whose nodes are meant."""
     try:
@@ -41,7 +51,7 @@ def inspected(
             purpose,
             watch=Watch.EXACT,
             backward=any(pair.kind is Kind.GRADIENT for pair in pairs),
-            fingerprints=bool(inspection.patches),
+            fingerprints=fingerprints,
             inspection=inspection,
         )
     except SideError:
@@ -72,32 +82,64 @@ def patch(
     if source is None:
         return None
     values = {c: source.kept[r].reshape(nodes[CANDIDATE][c].shape) for r, c in patches}
-    inspection = Inspection(frozenset(pair[CANDIDATE] for pair in wanted), patches=values)
-    trace = yield from inspected(candidate, pairs, "with the reference's value", inspection)
+    later = _later_inputs(nodes, found, found.span, repeats[1:]) if patches else ((), ())
+    checked = [
+        index
+        for index, _ in _affordable((nodes[CANDIDATE],) * 2, [(i, i) for i in later[CANDIDATE]])
+    ]
+    keep = frozenset((*(pair[CANDIDATE] for pair in wanted), *checked))
+    trace = yield from inspected(candidate, pairs, _PURPOSE, Inspection(keep, patches=values))
     if trace is None:
         return None
-    kept = source.kept, trace.kept
-    known = candidate.exact.nodes
+    kept, known = (source.kept, trace.kept), candidate.exact.nodes
     if not (
         patches and all(c < len(trace.nodes) and trace.nodes[c].op == known[c].op for c in values)
     ):
         return Patched(kept)
-    patched = dataclasses.replace(
+    due = [nodes[REFERENCE][index].fingerprint.energy for index in later[REFERENCE]]
+    energies = (sizes.norm(sizes.wide(trace.kept[index])) ** 2 for index in checked)
+    agree = len(checked) == len(set(later[CANDIDATE])) and all(
+        any(math.isclose(energy, other, rel_tol=EQUAL_IN_FLOAT64) for other in due)
+        for energy in energies
+    )
+    return Patched(kept, _with_exact_run(evidence, trace), tuple(patches), later, agree)
+
+
+def with_fingerprints(
+    evidence: Evidence, pairs: list[Pair], result: Patched
+) -> Inquiry[Evidence | None]:
+    """The patched run again, measured so that the next fault can be located in it."""
+    nodes = evidence.alignment.nodes[CANDIDATE]
+    values = {c: result.values[REFERENCE][r].reshape(nodes[c].shape) for r, c in result.patches}
+    inspection = Inspection(frozenset(), patches=values)
+    runs = evidence.sides[CANDIDATE]
+    trace = yield from inspected(runs, pairs, _PURPOSE, inspection, fingerprints=True)
+    return None if trace is None else _with_exact_run(evidence, trace)
+
+
+def _with_exact_run(evidence: Evidence, trace: Trace) -> Evidence:
+    reference, candidate = evidence.sides
+    return dataclasses.replace(
         evidence, sides=(reference, dataclasses.replace(candidate, exact=trace))
     )
+
+
+def _later_inputs(
+    nodes: tuple[list[Node], list[Node]], found: Divergence, span: Span, repeats: list[NodePair]
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
     steps = list(found.steps)
     for side, own in enumerate(found.steps):
         if not own:
             # The patch lies on the value that the other side goes on from, so look behind that.
-            steps[side] = (base_of(nodes[side], found.span.ends[side]),)
+            steps[side] = (base_of(nodes[side], span.ends[side]),)
             other = nodes[1 - side]
             starts = {base_of(other, p) for index in steps[1 - side] for p in other[index].parents}
             steps[1 - side] += tuple(starts)
-    first, second = (
-        _inputs(nodes[side], steps[side], [pair[side] for pair in repeats[1:]])
+    reference, candidate = (
+        _inputs(nodes[side], steps[side], [pair[side] for pair in repeats])
         for side in (REFERENCE, CANDIDATE)
     )
-    return Patched(kept, patched, tuple(patches), (first, second))
+    return reference, candidate
 
 
 def _targets(
