@@ -1,6 +1,6 @@
 """Placing a fault in a step that the two sides split or pad in different ways."""
 
-from closecall.align.alignment import public_module
+from closecall.align.names import public_module
 from closecall.judge.accuracy import IMPRECISE
 from closecall.judge.evidence import Evidence
 from closecall.judge.location import causes
