@@ -109,15 +109,14 @@ def test_a_hidden_downcast_is_imprecise(tmp_path):
     assert (report.verdict, report.culprit.function) == ("imprecise", "node_h")
 
 
-def test_quantising_is_other_maths(tmp_path):
+def test_quantising_costs_what_its_grid_should(tmp_path):
     text = """g (float[64] x) => (float[64] y) {
         levels, scale, zero = DynamicQuantizeLinear(x)
         y = DequantizeLinear(levels, scale, zero)
     }"""
     report = closecall.compare(torch.clone, write(tmp_path, text), randn(64))
-    assert report.verdict == "different"
-    assert every_op_shadowed(report)
-    assert "quantising" in report.to_dict()["advice"][0]
+    assert report.verdict == "rounding"
+    assert "int8" in report.to_dict()["summary"]
 
 
 @pytest.mark.parametrize(("alpha", "verdict"), [("1.702", "rounding"), ("1.7", "different")])

@@ -9,11 +9,12 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
+from benchmarks.quantised.quantisers import gptq, rounded
 from closecall import Error, compare
 from closecall.quantisation.codes import NAMED
 from closecall.quantisation.grid import Grid, Quantised
 from closecall.quantisation.soundness import check_weight
-from tests.quantised.quantisers import LINEARS, WIDTH, gptq, network, rounded, tokens
+from tests.quantised.models import LINEARS, WIDTH, network, tokens
 
 
 def with_weights(model, change):

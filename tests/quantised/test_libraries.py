@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 import closecall
+from benchmarks.quantised.quantisers import QUANTISERS, quantised, torchao
 from closecall import compare, compare_stages
-from tests.quantised.quantisers import QUANTISERS, network, quantised, tokens, torchao
+from tests.quantised.models import network, tokens
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 

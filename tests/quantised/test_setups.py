@@ -7,8 +7,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from benchmarks.quantised.quantisers import quantised, rounded
 from closecall import compare
-from tests.quantised.quantisers import network, quantised, rounded, tokens
+from tests.quantised.models import network, tokens
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 

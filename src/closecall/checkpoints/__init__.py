@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from torch import nn
@@ -11,6 +12,7 @@ from closecall.align.names import Names
 from closecall.checkpoints.findings import combined
 from closecall.checkpoints.other_files import compare_other_files
 from closecall.checkpoints.parts import choose_parts
+from closecall.checkpoints.quantised import describes_quantisation, quantised_finding, unpack
 from closecall.checkpoints.readers import Contents, contents_of, read_path
 from closecall.checkpoints.readers.contents import reading
 from closecall.checkpoints.tensors import compare_parts
@@ -59,9 +61,16 @@ def state_finding(
         second_label, second = _open(candidate, "candidate", trust)
         if not any(side.tensors or side.unknown for side in (first, second)):
             raise Error("Neither side holds a tensor. Pass modules, dicts of tensors or files.")
+        weights = unpack(first, second)
         parts = choose_parts((first, second), (first_label, second_label), keys)
         progress.say("comparing")
-        return combined([compare_parts(*parts, names), *compare_other_files(*parts, trust)])
+        if not any(weights):
+            return combined([compare_parts(*parts, names), *compare_other_files(*parts, trust)])
+        quantised = quantised_finding(parts, weights, names)
+        rest, judged = compare_parts(*parts, names), {row.name for row in quantised.tensors}
+        rest = replace(rest, tensors=tuple(row for row in rest.tensors if row.name not in judged))
+        files = compare_other_files(*parts, trust, excused=describes_quantisation)
+        return combined([quantised, rest, *files])
 
 
 def _open(side: object, role: str, trust: bool) -> tuple[str, Contents]:

@@ -2,14 +2,14 @@
 
 import filecmp
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import PurePosixPath
 
 from closecall.checkpoints.findings import of_coverage
 from closecall.checkpoints.parts import WHOLE, Part, choose_parts
 from closecall.checkpoints.readers import read_path
-from closecall.checkpoints.readers.contents import OtherFile, reading
+from closecall.checkpoints.readers.contents import Keys, OtherFile, reading
 from closecall.checkpoints.settings_files import compare_settings
 from closecall.checkpoints.tensors import compare_parts
 from closecall.types.coverage import Coverage, Gap
@@ -24,7 +24,10 @@ _COMPARE_ALONE = "Compare those files by other means, or pass the weights' own f
 Files = dict[str, OtherFile]
 
 
-def compare_other_files(reference: Part, candidate: Part, trust: bool) -> Iterator[Finding]:
+def compare_other_files(
+    reference: Part, candidate: Part, trust: bool, excused: Callable[[Keys], bool] = lambda _: False
+) -> Iterator[Finding]:
+    """`excused` picks the settings that may differ."""
     old, new = _files(reference), _files(candidate)
     shared = [name for name in old if name in new]
     yield of_coverage(Coverage(checked=(count(len(shared), "other file"),) if shared else ()))
@@ -38,7 +41,7 @@ def compare_other_files(reference: Part, candidate: Part, trust: bool) -> Iterat
     ]
     if all(settings):
         dtypes = _dtypes(reference), _dtypes(candidate)
-        yield compare_settings(settings[0], settings[1], dtypes)
+        yield compare_settings(settings[0], settings[1], dtypes, excused)
     for part, own, held in zip((reference, candidate), (old, new), settings, strict=True):
         if held and not all(settings):
             scope = f"Weights only: just {part.label} has settings ({some(held)})."

@@ -1,11 +1,11 @@
 """Comparing the configs and tokenizers in two folders."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from closecall.checkpoints.library_defaults import LIBRARIES, Library, Settings, read_settings
-from closecall.checkpoints.readers.contents import reading
+from closecall.checkpoints.readers.contents import Keys, reading
 from closecall.checkpoints.settings import ABSENT, Change, changes, judge_settings
 from closecall.types.finding import Finding
 
@@ -13,7 +13,10 @@ Files = dict[str, Path]
 
 
 def compare_settings(
-    reference: Files, candidate: Files, dtypes: tuple[set[str], set[str]]
+    reference: Files,
+    candidate: Files,
+    dtypes: tuple[set[str], set[str]],
+    excused: Callable[[Keys], bool],
 ) -> Finding:
     """`dtypes` are those of each side's weights. Files go by their paths within the checkpoint."""
     found: list[Change] = []
@@ -23,7 +26,7 @@ def compare_settings(
             for side in (reference, candidate)
         )
         for change in _changes_in_folder(old, new):
-            if not _describes_a_cast(change, dtypes):
+            if not (_describes_a_cast(change, dtypes) or excused(change.path)):
                 found.append(change._replace(path=(str(folder / change.path[0]), *change.path[1:])))
     return judge_settings(found)
 

@@ -142,6 +142,13 @@ class Quantised:
     # How far a value may be from its grid point for other reasons, such as a quantised scale.
     blur: Tensor | float = 0.0
 
+    def blurred_by(self, other: "Quantised") -> "Quantised":
+        """Against another quantisation, which gives the true original only to within its step."""
+        if other.values.shape != self.values.shape:
+            return self
+        step = other.grid.step(as_matrix(other.values)).to(self.values.device)
+        return dataclasses.replace(self, blur=self.blur + step)
+
 
 def as_matrix(weight: Tensor) -> Tensor:
     """In float32, with a row for each output channel."""

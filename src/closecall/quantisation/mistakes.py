@@ -104,7 +104,8 @@ def _order(misfit: Misfit) -> str | None:
 
 
 def _wrapped(misfit: Misfit) -> str | None:
-    codes = misfit.grid.codes
+    if (codes := misfit.grid.codes).spacing:
+        return None
     far = misfit.steps.abs() > 0.45 * (codes.high - codes.low)
     # The rest is on its nearest codes, but for near-ties.
     if far.any() and far.float().mean() < 0.25 and misfit.steps[~far].abs().mean() < 0.05:

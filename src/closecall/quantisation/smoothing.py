@@ -5,6 +5,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from closecall.quantisation.grid import Quantised, as_matrix
+from closecall.quantisation.soundness import Soundness, check_weight
+from closecall.types.finding import Verdict
 
 _ROUNDS = 4
 # Factors that vary by less than this are one factor. Smoothing spreads them by 10% and more.
@@ -18,10 +20,18 @@ class Scales(NamedTuple):
     columns: Tensor
 
     def applied(self, original: Tensor) -> Tensor:
-        return (self.rows * as_matrix(original) * self.columns).view_as(original)
+        return (self.rows * as_matrix(original) * self.columns).reshape(original.shape)
 
 
-def fit_scales(original: Tensor, weight: Quantised) -> Scales | None:
+def check_smoothed(original: Tensor, weight: Quantised) -> tuple[Scales, Soundness] | None:
+    """None unless the weight is a sound quantisation of the original times some scales."""
+    if (scales := _fit_scales(original, weight)) is None:
+        return None
+    sound = check_weight(scales.applied(original.to(weight.values.device)), weight)
+    return None if sound.verdict is Verdict.DIFFERENT else (scales, sound)
+
+
+def _fit_scales(original: Tensor, weight: Quantised) -> Scales | None:
     """By alternating least squares. None if a single factor fits as well."""
     exact, values = as_matrix(original).to(weight.values.device), as_matrix(weight.values)
     grid = weight.grid if weight.grid.scale is not None else weight.grid.fitted(values)

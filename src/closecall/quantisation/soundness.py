@@ -70,6 +70,12 @@ def check_weight(original: Tensor, weight: Quantised) -> Soundness:
     return found(Verdict.ROUNDING, None, share >= _CALIBRATED)
 
 
+def summary_of(fault: Verdict) -> str:
+    if fault is Verdict.IMPRECISE:
+        return "The quantisation is sound, but a grid wastes most of its precision."
+    return "A layer is quantised wrongly."
+
+
 def _survey(exact: Tensor, values: Tensor, grid: Grid) -> _Survey:
     """All that most weights need, in blocks of rows that stay in the cache."""
     best, control = grid.fitted(exact), exact.new_empty(exact.shape)
@@ -108,10 +114,13 @@ def _strays(
     else:
         distance, allowed = (values - grid.clamped(exact)).abs_(), _GUESSED
     beyond = distance.sub_(slack).div_(step).sub_(allowed)
-    share = int((~(beyond <= 0) & (values != nearest)).count_nonzero()) / exact.numel()
+    strays = ~(beyond <= 0) & (values != nearest)
+    share = int(strays.count_nonzero()) / exact.numel()
     if not share:
         return share, None
     steps = (values - nearest).div_(step).nan_to_num_(0.0, 0.0, 0.0)
+    # Where the slack is several steps, a distance within it says nothing.
+    steps.masked_fill_(~strays & (slack > step), 0.0)
     if cause := find_mistake(Misfit(exact, values, nearest, step, steps, grid)):
         return share, cause
     if share < _CALIBRATED and (far := beyond > 1).any():

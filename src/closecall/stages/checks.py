@@ -14,6 +14,7 @@ from closecall.backends.trial import Trial
 from closecall.checkpoints import state_finding
 from closecall.checkpoints.readers import contents_of, read_path
 from closecall.judge.comparison import Options
+from closecall.quantisation.libraries.found import comes_from
 from closecall.shadow import pytrees
 from closecall.stages.conclusion import Check
 from closecall.stages.copies import faithful_copy, same_modules
@@ -99,24 +100,25 @@ class Checker:
         if not self.runs or product.side is None:
             return None
         try:
-            trace = self._run("result", product.side)
+            held = self._run("result", product.side).state.tensors
         except SideError as error:
             if product.state is None and isinstance(error.__cause__, TypeError):
                 # Not every callable is a model: it may be a loader, for the next stage to call.
                 return None
             culprit = Culprit(phase="forward")
             return Finding(verdict=Verdict.DIFFERENT, summary="", culprit=culprit, cause=str(error))
-        except Error as error:
-            return Finding(verdict=Verdict.INCONCLUSIVE, summary="", cause=str(error))
+        except Error:
+            # A quantised model opens only in a trial. For any other, the trial fails as well.
+            held = {} if product.state is None else _tensors(product.state)
         options = self._options
         if isinstance(options.names, Mapping):
             options = dataclasses.replace(
-                options, names=names_that_fit(options.names, trace.state.tensors) or None
+                options, names=names_that_fit(options.names, held) or None
             )
         trial = Trial((self._original.side, product.side), self._job, options)
         try:
             finding = trial.judge()
-        except SideError as error:
+        except Error as error:
             return Finding(verdict=Verdict.INCONCLUSIVE, summary="", cause=str(error))
         if finding.passed or self._diagnosed:
             return finding
@@ -150,5 +152,6 @@ def _tensors(state: object) -> dict[str, Tensor]:
 
 
 def _values(state: object) -> frozenset[bytes]:
-    floats = (tensor for tensor in _tensors(state).values() if tensor.is_floating_point())
+    tensors = (tensor for tensor in _tensors(state).values() if not comes_from(tensor, "torchao"))
+    floats = (tensor for tensor in tensors if tensor.is_floating_point())
     return frozenset(digest(pytrees.dense(tensor).cpu().double()) for tensor in floats)

@@ -29,12 +29,16 @@ def _by_content(given: object) -> Path | None:
     return None
 
 
-def try_open(role: str, given: object, job: Job, stack: contextlib.ExitStack) -> Side | None:
-    if (file := as_onnx_file(given)) is None:
-        return None
+def require_runtime(role: str) -> None:
     # ONNX Runtime reads this once, when it is imported.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     FILE_KIND.require(role)
+
+
+def try_open(role: str, given: object, job: Job, stack: contextlib.ExitStack) -> Side | None:
+    if (file := as_onnx_file(given)) is None:
+        return None
+    require_runtime(role)
     from closecall.backends.onnx.runtime import OnnxRuntime
 
     return RuntimeSide(role, OnnxRuntime(file), job)

@@ -82,7 +82,8 @@ class Model:
     named_outputs: bool
 
 
-def read_model(path: Path) -> Model:
+def load_graph(path: Path) -> onnx.ModelProto:
+    """Without the tensors that it keeps in other files."""
     try:
         proto = onnx.load_model(path, format="protobuf", load_external_data=False)
     except OSError as error:
@@ -96,6 +97,11 @@ def read_model(path: Path) -> Model:
             f"{path} is not an ONNX model, or is cut short. Export or download it again; "
             "for a checkpoint use compare_state, and load any other model before passing it."
         )
+    return proto
+
+
+def read_model(path: Path) -> Model:
+    proto = load_graph(path)
     named = any(
         _metadata(output).get("pkg.torch.onnx.original_node_name") != output.name
         for output in proto.graph.output
@@ -146,7 +152,7 @@ class _Reader:
         captured = dict.fromkeys(name for body in bodies for name in body.captured())
         op = f"{domain}.{node.op_type}" if domain else node.op_type
         opset = self._opsets.get(domain, 1)
-        return Step(node, op, attributes, (*node.input, *captured), _place(node), opset)
+        return Step(node, op, attributes, (*node.input, *captured), place_of(node), opset)
 
     def _attribute(self, attribute: onnx.AttributeProto) -> Any:
         value = onnx.helper.get_attribute_value(attribute)
@@ -167,7 +173,7 @@ def _metadata(proto: Any) -> dict[str, str]:
     return {entry.key: entry.value for entry in proto.metadata_props}
 
 
-def _place(node: onnx.NodeProto) -> Place:
+def place_of(node: onnx.NodeProto) -> Place:
     metadata, path = _metadata(node), hash(tuple(node.output))
     frames = user_frames(metadata.get("pkg.torch.onnx.stack_trace"), _IN_TORCH.search)
     module = _module(metadata.get("pkg.torch.onnx.name_scopes"), node.name)

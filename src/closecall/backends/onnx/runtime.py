@@ -56,7 +56,9 @@ class OnnxRuntime(Runtime):
         return bound
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], weights: list[Tensor]) -> Any:
-        results = self.apply(list(self.bind(args, kwargs).values()))
+        return self.named(self.apply(list(self.bind(args, kwargs).values())))
+
+    def named(self, results: list[Tensor]) -> Any:
         if len(results) == 1:
             return results[0]
         if not self.model.named_outputs:

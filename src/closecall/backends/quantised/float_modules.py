@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from closecall.backends.quantised.libraries.found import Forward, Found, comes_from
+from closecall.quantisation.libraries.found import Forward, Found, comes_from
 from closecall.shadow import pytrees
 
 

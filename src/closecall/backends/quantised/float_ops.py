@@ -9,8 +9,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from closecall.backends.quantised.float_modules import dequantised
-from closecall.backends.quantised.libraries.torch_ao import static_grid
 from closecall.backends.quantised.model import Call, Layer, Visit
+from closecall.quantisation.libraries.torch_ao import static_grid
 
 # By name, without the scale and the zero point that follow these arguments.
 _FLOAT_FORMS: dict[str, tuple[int, Callable[..., Tensor]]] = {

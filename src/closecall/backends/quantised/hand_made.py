@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from closecall.align.names import Names, pair_by_name
 from closecall.align.weights import Relation, relate
 from closecall.backends.job import Job
-from closecall.backends.quantised.libraries.found import Found, linear
 from closecall.backends.quantised.modules import Finds, QuantisedModules
 from closecall.backends.torch.discovery import Holdings, find_roots
 from closecall.quantisation.codes import NAMED, Codes
 from closecall.quantisation.declared import guess_grid
 from closecall.quantisation.grid import PER_TENSOR, Grid, Quantised
+from closecall.quantisation.libraries.found import Found, linear
 
 
 def open_hand_made(

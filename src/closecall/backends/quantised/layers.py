@@ -12,7 +12,7 @@ from closecall.backends.quantised.model import Call, Layer
 from closecall.backends.quantised.originals import Originals
 from closecall.backends.quantised.steps import BEYOND_THE_GRID, Step, check_step
 from closecall.quantisation.grid import Quantised, as_matrix
-from closecall.quantisation.smoothing import Scales, fit_scales
+from closecall.quantisation.smoothing import Scales, check_smoothed
 from closecall.quantisation.soundness import Soundness, check_weight
 from closecall.types.finding import Verdict
 from closecall.types.precision import precision_of
@@ -66,7 +66,7 @@ def check_layer(
     if relate(original, values) is not Relation.DIFFERS:
         return _with_steps(dataclasses.replace(checked, shared=True), calls, values, None, None)
     if name in blurs and (read := blurs[name].weight):
-        weight = _blurred(weight, read(), original)
+        weight = weight.blurred_by(read())
     if (roundoff := precision_of(dtype).roundoff) > precision_of(values.dtype).roundoff:
         # It may have been quantised from the original's cast to that dtype.
         weight = dataclasses.replace(weight, blur=weight.blur + as_matrix(values).abs() * roundoff)
@@ -93,20 +93,10 @@ def _rescaled(
     if (folded := originals.folded(original, weight.values)) is not None:
         checked = dataclasses.replace(checked, original=folded.to(checked.original))
         return checked, check_weight(folded, weight), folded
-    if scales := fit_scales(original, weight):
-        smoothed = scales.applied(original)
-        # The scales are estimates, so the weight need not sit on the nearest grid points.
-        if (again := check_weight(smoothed, weight)).verdict is not Verdict.DIFFERENT:
-            return dataclasses.replace(checked, scales=scales), again, smoothed
+    if smoothed := check_smoothed(original, weight):
+        scales, sound = smoothed
+        return dataclasses.replace(checked, scales=scales), sound, scales.applied(original)
     return checked, sound, original
-
-
-def _blurred(weight: Quantised, other: Quantised, original: Tensor) -> Quantised:
-    """Where the other side is quantised too, the true original is known only to within its step."""
-    if other.values.shape != original.shape:
-        return weight
-    step = other.grid.step(as_matrix(other.values)).to(weight.values.device)
-    return dataclasses.replace(weight, blur=weight.blur + step)
 
 
 def _with_steps(

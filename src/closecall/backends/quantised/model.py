@@ -54,6 +54,14 @@ class QuantisedModel(Protocol):
     def gaps(self) -> list[Gap]:
         """What its layers leave unchecked. It is complete after `run`."""
 
+    @property
+    def unread(self) -> Gap | None:
+        """Set if some of its quantisation cannot be taken out, so that it has no float form."""
+
+    @property
+    def stored_format(self) -> object:
+        """For a file, which can be judged as it is: equal for two files of one format."""
+
     def floats(self) -> Mapping[str, Tensor]:
         """The state that is not quantised, such as norms and biases."""
 

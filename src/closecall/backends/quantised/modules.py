@@ -12,13 +12,13 @@ from closecall.align.names import unwrapped, unwrapped_module
 from closecall.backends.job import Job
 from closecall.backends.quantised.float_modules import call_in_floats, dequantised, holding
 from closecall.backends.quantised.float_ops import QuantisedOps
-from closecall.backends.quantised.libraries import LIBRARIES
-from closecall.backends.quantised.libraries.found import Found, comes_from
 from closecall.backends.quantised.model import Call, Layer, Loss, Visit, outputs_of
 from closecall.backends.torch.discovery import Holdings, find_roots
 from closecall.backends.torch.side import TorchSide
 from closecall.judge.accuracy import IMPRECISE, WITHIN_NOISE
 from closecall.measure import sizes
+from closecall.quantisation.libraries import LIBRARIES
+from closecall.quantisation.libraries.found import Found, comes_from
 from closecall.shadow import pytrees
 from closecall.shadow.escapes import uncompiled
 from closecall.types.coverage import Gap
@@ -42,6 +42,8 @@ def try_open(role: str, given: object, job: Job) -> "QuantisedModules | None":
 
 
 class QuantisedModules:
+    unread = stored_format = None
+
     def __init__(
         self, role: str, given: Callable[..., Any], job: Job, holdings: Holdings, finds: Finds
     ) -> None:

@@ -67,7 +67,9 @@ def judge_quantised(trial: Trial, models: Models, declared: Codes | None) -> Fin
             ROLES[CANDIDATE], given, trial.job, declared, reference.tensors, names
         )
         if made is None:
-            return _undeclared(trial, declared)
+            what = f"no layer of the candidate holds a {declared.name} form of a reference weight"
+            advice = "quantise the weights in modules, under the reference's names or with names="
+            return judge_unread(trial, Gap(what, advice))
         models = models[REFERENCE], made
     runs = reference, _run(trial, CANDIDATE, models[CANDIDATE], tuple(reference.results))
     gaps = [gap for model in models if model for gap in model.gaps]
@@ -141,14 +143,12 @@ def _weights(checked: list[Checked]) -> dict[str, Tensor]:
     return {name: original for name, original in named if name and original is not None}
 
 
-def _undeclared(trial: Trial, declared: Codes) -> Finding:
-    """`precision=` names a format, but no layer was found that it could be about."""
-    finding = trial.diagnosed(trial.judge_as_given())
+def judge_unread(trial: Trial, gap: Gap) -> Finding:
+    """Quantisation that cannot be taken out may explain any difference."""
+    finding = trial.judge_as_given()
     if finding.passed:
         return finding
-    what = f"no layer of the candidate could be read as a {declared.name} form of the reference's"
-    advice = "keep the reference's module names, or pair them with names="
     unread = Finding(
         verdict=Verdict.ROUNDING, summary="", worst=finding.worst, tensors=finding.tensors
     )
-    return unread.covering(Coverage(gaps=(Gap(what, advice),)))
+    return unread.covering(Coverage(gaps=(gap,)))

@@ -11,6 +11,7 @@ from closecall.backends.quantised.damage import layer_errors, relative_error
 from closecall.backends.quantised.layers import Checked
 from closecall.judge.accuracy import WITHIN_NOISE
 from closecall.measure import sizes
+from closecall.quantisation.soundness import summary_of
 from closecall.types.bits import same_bits
 from closecall.types.coverage import Coverage, Gap
 from closecall.types.finding import Culprit, Damage, Finding, Table, TensorFinding, Verdict
@@ -64,15 +65,13 @@ def _of_fault(fault: Checked, faults: list[Checked]) -> Finding:
     culprit = Culprit(phase="forward", module=layer.name or None)
     if fault.in_weight:
         culprit = Culprit(phase="state", module=layer.name or None, tensor=layer.weight_name)
-    summary = "A layer is quantised wrongly."
     advice = "check how this layer's codes, scales and zero points are made, packed and read"
     if wasteful:
-        summary = "The quantisation is sound, but a grid wastes most of its precision."
         advice = "give this layer finer groups or a calibrated range, or keep it in floats"
     others = [item.layer.name for item in faults if item is not fault]
     return Finding(
         verdict=fault.verdict,
-        summary=summary,
+        summary=summary_of(fault.verdict),
         culprit=culprit,
         cause=fault.cause,
         notes=(f"other layers fail too: {some(others)}",) * bool(others),

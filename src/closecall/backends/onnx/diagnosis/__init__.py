@@ -28,9 +28,7 @@ def diagnose(finding: Finding, trial: Trial) -> Finding | None:
         return None
     nodes = next(filter(None, (suspect.nodes_at(finding.culprit) for suspect in suspects)), None)
     notes, advice = [f"in the graph this is {nodes}"] if nodes else [], finding.advice
-    if finding.culprit and "quantizelinear" in (finding.culprit.op or "").lower():
-        advice = ("quantising changes the maths; if that is meant, min_effect= accepts it",)
-    elif in_the_graph and finding.verdict is Verdict.DIFFERENT:
+    if in_the_graph and finding.verdict is Verdict.DIFFERENT:
         notes.append(
             "the graph in the file differs even in float64, so ONNX Runtime is not at fault"
             + ("" if all(files.values()) else ": the exporter is, or the model has changed since")

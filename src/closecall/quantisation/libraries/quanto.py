@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from closecall.backends.quantised.libraries.found import Found, comes_from, convolution, linear
 from closecall.quantisation.codes import Codes, integers, small_float
 from closecall.quantisation.grid import PER_ROW, PER_TENSOR, Grid, Quantised
+from closecall.quantisation.libraries.found import Found, comes_from, convolution, linear
 
 
 def find(module: nn.Module) -> Iterator[Found]:

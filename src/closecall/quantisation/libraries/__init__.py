@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 
 from torch import nn
 
-from closecall.backends.quantised.libraries import bitsandbytes, quanto, torch_ao, torchao
-from closecall.backends.quantised.libraries.found import Found
+from closecall.quantisation.libraries import bitsandbytes, quanto, torch_ao, torchao
+from closecall.quantisation.libraries.found import Found
 
 # Each yields what it finds quantised in one module, without looking into its children.
 LIBRARIES: tuple[Callable[[nn.Module], Iterator[Found]], ...] = (

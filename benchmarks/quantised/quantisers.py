@@ -1,34 +1,9 @@
-"""A small model, and the real libraries' ways to quantise it."""
+"""The real libraries' ways to quantise a model, and round-to-nearest and GPTQ by hand."""
 
 import copy
-from collections import OrderedDict
 
 import torch
 from torch import nn
-
-WIDTH = 128
-
-
-def network():
-    layers = OrderedDict(
-        norm=nn.LayerNorm(WIDTH),
-        up=nn.Linear(WIDTH, 2 * WIDTH),
-        act=nn.GELU(),
-        middle=nn.Linear(2 * WIDTH, WIDTH),
-        inner=nn.LayerNorm(WIDTH),
-        down=nn.Linear(WIDTH, 64),
-    )
-    model = nn.Sequential(layers).eval()
-    for name in LINEARS:
-        nn.init.normal_(model.get_submodule(name).weight, std=0.08)
-    return model
-
-
-LINEARS = ("up", "middle", "down")
-
-
-def tokens(dtype=torch.float32):
-    return torch.randn(48, WIDTH).to(dtype)
 
 
 def torchao(name, *arguments, **settings):
@@ -144,3 +119,37 @@ def gptq(weight, inputs, bits=4, group=32):
         error = (weight[:, column] - on_grid) / inverse[column, column]
         weight[:, column:] -= error[:, None] * inverse[column, column:]
     return weight
+
+
+class _Batches(list):
+    def get_next(self):
+        return self.pop() if self else None
+
+
+def quantised_file(source, feeds, form):
+    """An ONNX file beside `source`, from ONNX Runtime's own quantisers."""
+    from onnxruntime import quantization
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    path, (kind, _, variant) = source.with_stem("small"), form.partition(", ")
+    # Without VNNI, x86 kernels saturate on the full range.
+    settings = {"per_channel": variant == "per channel", "reduce_range": True}
+    if kind == "dynamic":
+        quantization.quantize_dynamic(source, path, **settings)
+    elif kind == "MatMulNBits":
+        stored = quantization.QuantFormat["QDQ" if variant == "QDQ" else "QOperator"]
+        quantiser = MatMulNBitsQuantizer(
+            str(source),
+            block_size=32,
+            is_symmetric=variant == "symmetric",
+            accuracy_level=4 if variant == "int8 inputs" else None,
+            quant_format=stored,
+        )
+        quantiser.process()
+        quantiser.model.save_model_to_file(str(path))
+    else:
+        batches = _Batches([{name: tensor.numpy() for name, tensor in feeds.items()}])
+        quantization.quantize_static(
+            source, path, batches, quantization.QuantFormat[kind], **settings
+        )
+    return path

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from closecall.backends.quantised.libraries.found import (
+from closecall.quantisation.codes import integers
+from closecall.quantisation.grid import PER_COLUMN, PER_ROW, PER_TENSOR, Grid, Quantised
+from closecall.quantisation.libraries.found import (
     Forward,
     Found,
     comes_from,
@@ -15,8 +17,6 @@ from closecall.backends.quantised.libraries.found import (
     embedding,
     linear,
 )
-from closecall.quantisation.codes import integers
-from closecall.quantisation.grid import PER_COLUMN, PER_ROW, PER_TENSOR, Grid, Quantised
 from closecall.types.errors import Error
 
 _BITS = {torch.qint8: 8, torch.quint8: 8, torch.quint4x2: 4}

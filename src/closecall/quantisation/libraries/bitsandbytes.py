@@ -6,15 +6,14 @@ import importlib
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from closecall.backends.quantised.libraries.found import Found, comes_from, embedding, linear
 from closecall.quantisation.codes import codebook, integers
 from closecall.quantisation.grid import PER_ROW, Grid, Quantised
+from closecall.quantisation.libraries.found import Found, comes_from, embedding, linear
 from closecall.types.precision import precision_of
-
-# Double quantisation keeps each scale to about this share of the largest one near it.
-_SCALE_OF_SCALES = 0.01
 
 
 def find(module: nn.Module) -> Iterator[Found]:
@@ -43,7 +42,11 @@ def _library() -> Any:
 
 
 def _four_bits(layer: Any) -> Quantised:
-    library, packed, state = _library(), layer.weight.data, layer.weight.quant_state
+    return read_four_bits(layer.weight.data, layer.weight.quant_state)
+
+
+def read_four_bits(packed: Tensor, state: Any) -> Quantised:
+    library = _library()
     if getattr(state, "packing_format_for_cpu", False):
         # The first call on a CPU with AVX-512 repacks the weight in place.
         unpack = library._convert_weight_packed_for_cpu_inverse
@@ -57,9 +60,12 @@ def _four_bits(layer: Any) -> Quantised:
     scales, blur = state.absmax, values.new_zeros(())
     if state.nested:
         scales = library.dequantize_blockwise(state.absmax, state.state2) + state.offset
-        blur = _SCALE_OF_SCALES * spread(
-            state.state2.absmax, state.state2.blocksize * state.blocksize
-        )
+        # The codes were chosen for the exact scales, which are then rounded to a codebook too.
+        inner = state.state2
+        gaps = functional.pad(inner.code.diff(), (1, 1))
+        widest = torch.maximum(gaps[1:], gaps[:-1])[state.absmax.long()]
+        peaks = inner.absmax.repeat_interleave(inner.blocksize)[: len(scales)]
+        blur = spread(widest * peaks, state.blocksize)
     codes = codebook(state.quant_type, state.code.tolist())
     grid = Grid(codes, (1, state.blocksize), scale=spread(scales, state.blocksize))
     return Quantised(values, grid, blur)
@@ -67,7 +73,11 @@ def _four_bits(layer: Any) -> Quantised:
 
 def _eight_bits(layer: Any) -> Quantised:
     peaks = layer.weight.SCB if layer.weight.SCB is not None else layer.state.SCB
-    values = _library().int8_vectorwise_dequant(layer.weight.data, peaks)
+    return read_eight_bits(layer.weight.data, peaks)
+
+
+def read_eight_bits(codes: Tensor, peaks: Tensor) -> Quantised:
+    values = _library().int8_vectorwise_dequant(codes, peaks)
     # The weight went through float16 on its way to int8.
     blur = values.abs() * 3 * precision_of("float16").roundoff
     return Quantised(values, Grid(integers(8), PER_ROW, scale=peaks / 127), blur)

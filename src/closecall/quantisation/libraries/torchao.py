@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from closecall.backends.quantised.libraries.found import Found, comes_from
 from closecall.quantisation.codes import NAMED, Codes, integers
 from closecall.quantisation.grid import (
     PER_ROW,
@@ -20,6 +19,7 @@ from closecall.quantisation.grid import (
     as_matrix,
     per_element,
 )
+from closecall.quantisation.libraries.found import Found, comes_from
 from closecall.types.errors import Error
 from closecall.types.wording import dtype_name
 

@@ -1,0 +1,1 @@
+"""Quantised pretrained models, as they are and with a planted fault."""
