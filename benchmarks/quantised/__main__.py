@@ -96,14 +96,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--only", default="", help="a pattern for 'model, format'")
-    parser.add_argument("--most", type=int, default=5, help="correct or faulty cases for each")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     results = []
     for setup in (s for s in SETUPS if re.search(options.only, f"{s.model}, {s.format}")):
         rng = random.Random(f"{options.seed} {setup.model} {setup.format}")
-        counts = {key: min(getattr(setup, key), options.most) for key in ("correct", "faulty")}
-        results += [measure(setup, case) for case in cases(setup._replace(**counts), rng)]
+        results += [measure(setup, case) for case in cases(setup, rng)]
     summarise(results)
 
 

@@ -42,18 +42,22 @@ BY_HAND = {
     "int4 AWQ": (models.with_awq, "int4"),
     "int8 SmoothQuant": (models.with_smoothquant, "int8"),
 }
-_ON_MINILM = [Setup("MiniLM", name, 3, 5) for name in (*QUANTISERS, *list(BY_HAND)[1:4])]
 _ON_RESNET = ("quanto int8", "quanto int4", "quanto float8", "int8 by hand")
+_ON_MINILM = [Setup("MiniLM", name, 4, 6) for name in QUANTISERS]
+# The formats whose verdicts are quickest get the most cases.
 SETUPS = [
-    *(s._replace(correct=1, faulty=2) if s.meets_outliers else s for s in _ON_MINILM),
+    Setup("SmolLM2", "torchao int4", 1, 1),
+    *(Setup("MiniLM", name, 2, 3) for name in ("int4 GPTQ", "int4 AWQ", "int4 by hand")),
+    *(s for s in _ON_MINILM if not s.meets_outliers and "bitsandbytes" not in s.format),
+    *(s._replace(correct=2, faulty=3) for s in _ON_MINILM if "bitsandbytes" in s.format),
+    *(s._replace(correct=1, faulty=1) for s in _ON_MINILM if s.meets_outliers),
+    *(Setup("ResNet-18", name, 4, 6) for name in _ON_RESNET),
+    Setup("ResNet-18", "ONNX QDQ, per channel", 1, 1),
+    Setup("SmolLM2", "int8 SmoothQuant", 1, 1),
+    Setup("SmolLM2", "bitsandbytes nf4", 1, 1),
+    Setup("SmolLM2", "torch.ao dynamic", 1, 0),
     Setup("MiniLM", "ONNX MatMulNBits", 1, 1),
     Setup("MiniLM", "ONNX dynamic, per channel", 1, 1),
-    *(Setup("ResNet-18", name, 3, 4) for name in _ON_RESNET),
-    Setup("ResNet-18", "ONNX QDQ, per channel", 1, 1),
-    Setup("SmolLM2", "torchao int4", 1, 2),
-    Setup("SmolLM2", "bitsandbytes nf4", 1, 1),
-    Setup("SmolLM2", "int8 SmoothQuant", 1, 1),
-    Setup("SmolLM2", "torch.ao dynamic", 1, 0),
 ]
 
 

@@ -10,7 +10,8 @@ from closecall.quantisation.grid import Block, Grid, Quantised, as_matrix, per_e
 def unpacked(words: Tensor, bits: int) -> Tensor:
     """The unsigned numbers in each integer of the last axis, the lowest bits first."""
     shifts = torch.arange(0, 8 * words.element_size(), bits, dtype=words.dtype, device=words.device)
-    return ((words[..., None] >> shifts) & (2**bits - 1)).flatten(-2).float()
+    numbers: Tensor = (words[..., None] >> shifts) & (2**bits - 1)
+    return numbers.flatten(-2).float()
 
 
 def from_codes(

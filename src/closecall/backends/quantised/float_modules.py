@@ -44,7 +44,7 @@ def holding(
         # Empty registries drop its packed weights, its children and the hooks that quantise.
         changed |= vars(nn.Module()) | {"training": module.training, "float_forward": found.forward}
         changed.pop("forward", None)
-        module.__class__ = _float_class(kind)
+        module.__class__ = _float_class(kind)  # type: ignore[arg-type]
     for name, tensor in tensors.items():
         if name in changed["_buffers"]:
             changed["_buffers"][name] = tensor
