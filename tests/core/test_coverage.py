@@ -1,8 +1,10 @@
 """A pass says that everything the user expects to be compared was compared."""
 
 import copy
+import itertools
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -222,3 +224,13 @@ def test_flips_that_change_the_size_of_a_result_are_bounded():
     points = (torch.arange(64) * 1.5).half()
     report = compare(lambda x: near(x, 0), lambda x: near(x, 30000), points)
     assert report.verdict == "imprecise"
+
+
+@pytest.mark.parametrize("wrong_call", [0, 2])
+def test_unshadowed_code_that_is_wrong_at_one_call_only(wrong_call):
+    calls = itertools.count()
+
+    def kernel(x):
+        return torch.from_numpy(np.tanh(x.numpy()) * (1.1 if next(calls) == wrong_call else 1))
+
+    assert not compare(torch.tanh, kernel, torch.randn(64)).passed

@@ -141,5 +141,5 @@ def _observe(
         overrides = finer_values(side, pairing.matches, traces)
         own = dataclasses.replace(request, exact_overrides=overrides)
         runs = yield from observe(side, source, own, traces[side])
-        observed.append((yield from plain_runs.on_poisoned_memory(runs)))
+        observed.append((yield from plain_runs.on_poisoned_memory(runs, pairing, traces[1 - side])))
     return side_by_side(*observed)

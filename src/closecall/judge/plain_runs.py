@@ -1,12 +1,14 @@
 """Runs without a shadow. They give the results that the user really gets."""
 
 import dataclasses
+import math
 
 from closecall.align.labels import unequal_floats, unlike_caches
-from closecall.align.results import Pairing
+from closecall.align.results import Pair, Pairing
 from closecall.align.weights import Relation
 from closecall.judge.asks import Ask, Inquiry, Traces
 from closecall.judge.observed import Observed
+from closecall.measure import sizes
 from closecall.types.bits import same_bits
 from closecall.types.errors import SideError
 from closecall.types.roles import CANDIDATE, REFERENCE, ROLES
@@ -88,15 +90,27 @@ def second_look(
     return (yield Ask(sides[CANDIDATE], poisoned, "the candidate (second call)")), same_program
 
 
-def on_poisoned_memory(runs: Observed) -> Inquiry[Observed]:
-    """Code that the shadow cannot see into may read memory that happened to be right."""
+def on_poisoned_memory(runs: Observed, pairing: Pairing, other: Trace) -> Inquiry[Observed]:
+    """Code that the shadow cannot see into may read memory that happened to be right.
+
+    It may also be wrong at its first call alone, so the call that is further from `other` counts.
+    """
     if not any(runs.unshadowed):
         return runs
     first, second = runs.plain, (yield runs.ask("second call", poison=True))
     if _keys(second) != _keys(first, second.backward) or repeats(first, second):
         return runs
-    plain = dataclasses.replace(first, results=first.results | second.results)
-    return dataclasses.replace(runs, plain=plain)
+    second = dataclasses.replace(first, results=first.results | second.results)
+
+    def gap(pair: Pair, trace: Trace) -> float:
+        own, others = pair.real(runs.side, trace), pair.real(1 - runs.side, other)
+        if own.shape != others.shape:
+            return math.inf
+        return sizes.relative(sizes.distance(others, own), others)
+
+    varying = [p for p in pairing.pairs if not p.same_bits((runs.side, first), (runs.side, second))]
+    worse = max((second, first), key=lambda t: max((gap(p, t) for p in varying), default=0.0))
+    return dataclasses.replace(runs, plain=worse)
 
 
 def repeats(first: Trace, second: Trace) -> bool:
