@@ -93,8 +93,8 @@ def _differences(both: Sequence[Tensor], width: int, turned: bool = False) -> It
 def rows_apart(first: Tensor, second: Tensor, rows: Tensor) -> Tensor:
     """The distance in some of the rows that a profile counts."""
     width = sizes.row_length(first)
-    theirs, ours = (t.reshape(-1, width)[rows.to(t.device)] for t in (first, second))
-    return sizes.distance(theirs, ours).to(rows.device)
+    chosen = (t.reshape(-1, width)[rows.to(t.device)] for t in (first, second))
+    return sizes.distance(*chosen).to(rows.device)
 
 
 def excess_bounds(

@@ -132,7 +132,7 @@ def _excess(difference: Tensor, noise: Tensor) -> float:
 
 
 class Spread:
-    """The size of a tensor's moves over several shaken runs, element by element."""
+    """The size of a tensor's moves over several perturbed runs, element by element."""
 
     def __init__(self) -> None:
         self._squares: Tensor | None = None

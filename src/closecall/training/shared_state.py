@@ -12,11 +12,10 @@ from closecall.align.weights.index import find_copies
 from closecall.measure.sizes import peak
 from closecall.training.screen import largest_gap, within_roundings
 from closecall.types.bits import same_bits
+from closecall.types.precision import EQUAL_IN_FLOAT64
 
 Tensors = dict[str, Tensor]
 
-# Between float64's noise, with room for cancellation, and anything that float32 can show.
-_SAME_EXACT = 1e-12
 # Marks a match that is one of the reference's weights, as a master copy's is.
 WEIGHT = "<weight>"
 
@@ -31,7 +30,7 @@ def match_state(
     """Candidate name -> reference name. Without exact values, nearly equal real ones must do."""
 
     def same_exact(reference: Tensor, candidate: Tensor) -> bool:
-        return largest_gap(reference, candidate) <= _SAME_EXACT * peak(candidate)
+        return largest_gap(reference, candidate) <= EQUAL_IN_FLOAT64 * peak(candidate)
 
     return find_copies(*(exacts or reals), same_exact if exacts else within_roundings)
 

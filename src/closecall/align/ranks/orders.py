@@ -1,8 +1,8 @@
 """Right shards in a wrong order. Sums cannot see that, so it shows only at a later op."""
 
-from closecall.align.ranks.terms import SAME_SUM
 from closecall.align.values import Matching
 from closecall.types.graph import Node, Origin
+from closecall.types.precision import EQUAL_IN_FLOAT64
 
 
 def wrong_join(matching: Matching, blamed: int) -> int | None:
@@ -27,7 +27,9 @@ def _rearranged(matching: Matching, index: int) -> list[Node]:
         for at, other in enumerate(matching.other.nodes)
         if other.fingerprint.numel == node.fingerprint.numel and matching.exactly_equal(index, at)
     ]
-    in_order = any(abs(other.ordering - node.ordering) <= SAME_SUM * node.scale for other in equal)
+    in_order = any(
+        abs(other.ordering - node.ordering) <= EQUAL_IN_FLOAT64 * node.scale for other in equal
+    )
     return [] if in_order else equal
 
 

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from closecall.types.graph import Node
+from closecall.types.precision import EQUAL_IN_FLOAT64
 
-# Well above what float64 costs a sum, relative to its terms, and far below any float32 fault.
-SAME_SUM = 1e-11
 # A total this many tolerances from zero is not one that is zero in theory, which proves nothing.
 _TELLING = 1e4
 _ADDS_A_BIAS = ("aten.addmm", "aten.add", "aten.add_", "aten.convolution")
@@ -45,7 +44,9 @@ class Terms:
         """`parts` are the ranks' values of one step. They may be shards as well as terms."""
         first, count = parts[0], len(parts)
         total = sum(part.fingerprint.total for part in parts)
-        slack = SAME_SUM * sum(abs(p.fingerprint.total) + p.fingerprint.energy**0.5 for p in parts)
+        slack = EQUAL_IN_FLOAT64 * sum(
+            abs(p.fingerprint.total) + p.fingerprint.energy**0.5 for p in parts
+        )
         telling = abs(total) > _TELLING * slack
         for terms in (n for n in range(count, 1, -1) if count % n == 0):
             shelf = self._shelves.get(sum(p.fingerprint.numel for p in parts) // terms, [])

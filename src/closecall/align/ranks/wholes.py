@@ -3,9 +3,10 @@
 import dataclasses
 from collections.abc import Iterator
 
-from closecall.align.ranks.terms import SAME_SUM, Term, Terms
+from closecall.align.ranks.terms import Term, Terms
 from closecall.align.values import Graph, Matching, vanishes
 from closecall.types.graph import Fingerprint, Node, Origin
+from closecall.types.precision import EQUAL_IN_FLOAT64
 from closecall.types.ranks import REDUCTION, steps_of
 
 SCALINGS = ("aten.mul", "aten.mul_", "aten.div", "aten.div_")
@@ -207,5 +208,6 @@ def _same_sums(first: Node, second: Node) -> bool:
     """Another memory order changes the last places of a sum."""
     pairs = zip(first.fingerprint, second.fingerprint, strict=True)
     return all(
-        abs(a - b) <= SAME_SUM * max(abs(a), first.fingerprint.energy**0.5) for a, b in pairs
+        abs(a - b) <= EQUAL_IN_FLOAT64 * max(abs(a), first.fingerprint.energy**0.5)
+        for a, b in pairs
     )

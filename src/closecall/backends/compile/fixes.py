@@ -8,7 +8,7 @@ import torch
 
 from closecall.backends.compile import private
 from closecall.backends.compile.bench import Bench
-from closecall.backends.compile.graphs import Plan, Recompiler, Step, traced_value
+from closecall.backends.compile.graphs import FxOp, Plan, Recompiler, traced_value
 from closecall.backends.symptom import Outcome
 
 # Each adds one stage of the compiler to the one before it.
@@ -44,12 +44,12 @@ class Fix(NamedTuple):
     options: Mapping[str, Any] = {}
     static: bool = False
 
-    def plan(self, steps: Sequence[Step]) -> Plan:
+    def plan(self, steps: Sequence[FxOp]) -> Plan:
         backend = functools.partial(private.with_options, options=self.options)
         return Plan(steps, backend, self.static)
 
 
-def plan_with(backend: str | None, steps: Sequence[Step]) -> Plan:
+def plan_with(backend: str | None, steps: Sequence[FxOp]) -> Plan:
     if backend is None:
         return Plan(steps)
     # Interpreting a graph is all that the eager backend does.
@@ -74,7 +74,7 @@ def try_backends(bench: Bench, recompiler: Recompiler) -> BackendsTried:
     return BackendsTried(right, None)
 
 
-def find_fix(bench: Bench, recompiler: Recompiler, steps: Sequence[Step]) -> tuple[Fix | None, int]:
+def find_fix(bench: Bench, recompiler: Recompiler, steps: Sequence[FxOp]) -> tuple[Fix | None, int]:
     """A fix for the whole side, and how many were tried. Each is first tried on `steps` alone."""
     passes: list[str] = []
     with private.noticing_passes(passes):
@@ -97,7 +97,7 @@ def with_inductor(options: Mapping[str, Any]) -> Fix:
     return Fix(f"options={dict(options)!r}".replace("'", '"'), options)
 
 
-def _fixes(steps: Sequence[Step], passes: Sequence[str]) -> Iterator[Fix]:
+def _fixes(steps: Sequence[FxOp], passes: Sequence[str]) -> Iterator[Fix]:
     if any(_is_symbolic(traced_value(node)) for step in steps for node in step.nodes):
         yield Fix("dynamic=False", static=True)
     chosen = private.inductor_options(steps[0].graph.backend)

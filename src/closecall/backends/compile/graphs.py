@@ -28,7 +28,7 @@ class Graph:
     owner: nn.Module | None
 
 
-class Step(NamedTuple):
+class FxOp(NamedTuple):
     """One op, with the nodes that unpack its results."""
 
     graph: Graph
@@ -39,7 +39,7 @@ class Step(NamedTuple):
 class Plan:
     """The steps to compile. The others run one by one, as under the eager backend."""
 
-    steps: Sequence[Step] = ()
+    steps: Sequence[FxOp] = ()
     # From the caller's backend to the one to use.
     backend: Callable[[Backend], Backend] = lambda own: own
     static: bool = False
@@ -61,14 +61,14 @@ class Recompiler:
         with self._diversion.active(), private.without_graph_caches():
             yield
 
-    def steps(self) -> list[Step]:
-        steps: list[Step] = []
+    def steps(self) -> list[FxOp]:
+        steps: list[FxOp] = []
         for graph in self.graphs:
             for node in filter(_computes, graph.module.graph.nodes):
                 if steps and _unpacks(node) and node.args[0] in steps[-1].nodes:
-                    steps[-1] = Step(graph, (*steps[-1].nodes, node))
+                    steps[-1] = FxOp(graph, (*steps[-1].nodes, node))
                 else:
-                    steps.append(Step(graph, (node,)))
+                    steps.append(FxOp(graph, (node,)))
         return steps
 
     def close(self) -> None:

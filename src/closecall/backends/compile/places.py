@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from closecall.align.names import unwrapped
 from closecall.backends.compile.bench import Bench
-from closecall.backends.compile.graphs import Graph, Plan, Recompiler, Step
+from closecall.backends.compile.graphs import FxOp, Graph, Plan, Recompiler
 from closecall.shadow.measure import hash_values
 from closecall.shadow.places import TORCH_FOLDER
 from closecall.types.bits import same_bits
@@ -19,7 +19,7 @@ from closecall.types.trace import Watch
 from closecall.types.wording import NAMES_SHOWN
 
 
-def narrow(steps: Sequence[Step], shows: Callable[[Sequence[Step]], bool]) -> Sequence[Step]:
+def narrow(steps: Sequence[FxOp], shows: Callable[[Sequence[FxOp]], bool]) -> Sequence[FxOp]:
     """A stretch that shows the fault when nothing else is compiled, and not with an end cut off.
 
     Cutting a graph can undo the fusion or the layout that a fault needs, so a cut is kept only
@@ -52,16 +52,16 @@ def _nearest(without: int, within: int, shows: Callable[[int], bool]) -> int:
     return within
 
 
-def first_unknown_value(bench: Bench, recompiler: Recompiler) -> Step | None:
+def first_unknown_value(bench: Bench, recompiler: Recompiler) -> FxOp | None:
     """For a fault in tracing: run op by op, the first value that the source never computes."""
     symptom = bench.symptom
     source = bench.side.run(dataclasses.replace(symptom.request, watch=Watch.PINNED))
     known = {node.bits for node in source.nodes}
-    unknown: list[Step] = []
+    unknown: list[FxOp] = []
 
     def on_value(graph: Graph, node: fx.Node, value: Any) -> None:
         if isinstance(value, Tensor) and value.numel() and hash_values(value) not in known:
-            unknown.append(Step(graph, (node,)))
+            unknown.append(FxOp(graph, (node,)))
 
     traced = bench.run("the traced graph op by op", recompiler.following(Plan(on_value=on_value)))
     # Where observing changes the source's bits, every value would look unknown.
@@ -72,7 +72,7 @@ def first_unknown_value(bench: Bench, recompiler: Recompiler) -> Step | None:
     return unknown[0] if traced and steady and unknown else None
 
 
-def modules_of(step: Step) -> list[int]:
+def modules_of(step: FxOp) -> list[int]:
     """The ids of the modules that the step ran in, from the outside in."""
     keys = [key.partition("@")[0] for key in step.nodes[0].meta.get("nn_module_stack") or ()]
     return [id(step.graph.owner), *(int(key) for key in keys if key.isdigit())]
@@ -82,13 +82,13 @@ def bare(module: str | None) -> str:
     return unwrapped(f"{module}.x").rpartition(".")[0] if module else ""
 
 
-def op_name(step: Step) -> str:
+def op_name(step: FxOp) -> str:
     target = step.nodes[0].target
     name = str(getattr(target, "__name__", target))
     return name.removesuffix(".default").strip("_")
 
 
-def culprit_of(steps: Sequence[Step], names: Mapping[int, str], phase: Phase) -> Culprit:
+def culprit_of(steps: Sequence[FxOp], names: Mapping[int, str], phase: Phase) -> Culprit:
     """What the steps have in common. Ops are named only where a few are enough for the fault."""
     paths = [[names[key] for key in modules_of(step) if key in names] for step in steps]
     shared = [name for name in paths[0] if all(name in path for path in paths)]
@@ -105,7 +105,7 @@ def culprit_of(steps: Sequence[Step], names: Mapping[int, str], phase: Phase) ->
     )
 
 
-def _user_lines(step: Step) -> list[tuple[str, str, str]]:
+def _user_lines(step: FxOp) -> list[tuple[str, str, str]]:
     return user_frames(
         step.nodes[0].meta.get("stack_trace"), lambda file: file.startswith(TORCH_FOLDER)
     )

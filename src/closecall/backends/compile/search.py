@@ -10,7 +10,7 @@ from torch import nn
 from closecall.align.names import unwrapped
 from closecall.backends.compile import fixes, places, private, stale
 from closecall.backends.compile.bench import Bench
-from closecall.backends.compile.graphs import Recompiler, Step
+from closecall.backends.compile.graphs import FxOp, Recompiler
 from closecall.backends.symptom import Outcome
 from closecall.backends.torch.discovery import Holdings, find_roots
 from closecall.backends.trial import Trial
@@ -81,7 +81,7 @@ class Search:
         own = dict.fromkeys(private.backend_name(graph.backend) for graph in recompiler.graphs)
         everything = recompiler.steps()
 
-        def shows(steps: Sequence[Step]) -> bool:
+        def shows(steps: Sequence[FxOp]) -> bool:
             what = f"compiling only {count(len(steps), 'op')} from {places.op_name(steps[0])} on"
             plan = fixes.plan_with(backends.wrong, steps)
             return bench.test(what, recompiler.following(plan)) is Outcome.SHOWS

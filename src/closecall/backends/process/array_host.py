@@ -6,7 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from closecall.backends.process.array_records import Abilities, Hole, Slot, Step, filled, map_tree
+from closecall.backends.process.array_records import (
+    Abilities,
+    ArrayStep,
+    Hole,
+    Slot,
+    filled,
+    map_tree,
+)
 from closecall.types.errors import Error
 from closecall.workers.packing import Array
 from closecall.workers.server import user_code
@@ -74,13 +81,13 @@ class Host:
                 )
         return gradients
 
-    def steps(self, exact: bool, arguments: dict[Slot, Any]) -> dict[str, Step]:
+    def steps(self, exact: bool, arguments: dict[Slot, Any]) -> dict[str, ArrayStep]:
         if not hasattr(self._exact_side if exact else self._side, "intermediates"):
             return {}
         returned = self._call("intermediates", exact, arguments)
         if not isinstance(returned, Mapping):
             raise Error(f"The {self._role}'s intermediates must return a dict of arrays by name.")
-        steps: dict[str, Step] = {}
+        steps: dict[str, ArrayStep] = {}
         for name, entry in returned.items():
             told = entry if isinstance(entry, Mapping) else {"value": entry}
             inputs = tuple(told["inputs"]) if "inputs" in told else None
@@ -91,7 +98,7 @@ class Host:
                 )
             value = self._array(told.get("value"), f"intermediate {name}", exact)
             settings = tuple(told.get("settings", {}).items())
-            steps[str(name)] = Step(value, told.get("op", str(name)), inputs, settings)
+            steps[str(name)] = ArrayStep(value, told.get("op", str(name)), inputs, settings)
         return steps
 
     def _call(self, method: str, exact: bool, arguments: dict[Slot, Any], *first: Any) -> Any:

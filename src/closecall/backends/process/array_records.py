@@ -21,7 +21,7 @@ class Abilities(NamedTuple):
     buffers: dict[str, Array]
 
 
-class Step(NamedTuple):
+class ArrayStep(NamedTuple):
     value: Array
     op: str
     # Earlier steps and arguments; None if the side does not say.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from closecall.backends.bridge import Runtime
-from closecall.backends.process.array_records import Abilities, Slot, Step, filled
+from closecall.backends.process.array_records import Abilities, ArrayStep, Slot, filled
 from closecall.backends.recorder import Recorder, Value
 from closecall.shadow import pytrees
 from closecall.types.arrays import to_tensor
@@ -105,8 +105,8 @@ class ArrayRuntime(Runtime):
         ]
 
     def _record_steps(self, inputs: list[Value], recorder: Recorder) -> list[tuple[Array, Value]]:
-        exacts: dict[str, Step] = self._call("steps", True, [value.exact for value in inputs])
-        reals: dict[str, Step] = self._call("steps", False, [value.real for value in inputs])
+        exacts: dict[str, ArrayStep] = self._call("steps", True, [value.exact for value in inputs])
+        reals: dict[str, ArrayStep] = self._call("steps", False, [value.real for value in inputs])
         if clashes := [
             name for name, step in exacts.items() if name in self._slots and step.inputs
         ]:

@@ -80,8 +80,8 @@ def unshared(reference: Tensor, candidate: Tensor) -> str | None:
     both = reference, candidate
     if any(values.is_complex() or not values.numel() for values in both):
         return shapes
-    if story := layout.other_shape(reference.float(), candidate.float()):
-        return f"is the reference's, {story}"
+    if change := layout.other_shape(reference.float(), candidate.float()):
+        return f"is the reference's, {change}"
     smaller = int(candidate.numel() < reference.numel())
     where = extent(_missing_from(both[smaller], both[1 - smaller]))
     return f"{shapes}; the smaller one's elements differ {where}" if where else shapes

@@ -84,9 +84,9 @@ def _pattern(
     pair = Pair(old, new)
     with np.errstate(all="ignore"):
         for test in _TESTS:
-            if story := test(pair):
+            if change := test(pair):
                 # The tests' own words for a place suit weights, which have rows and columns.
-                text = re.sub(r" in [\d,]+ of [\d,]+ elements.*", "", str(story))
+                text = re.sub(r" in [\d,]+ of [\d,]+ elements.*", "", str(change))
                 return f"{text}, {where}" if where else f"{text} (shape {list(old.shape)})"
     return _offset_by_slice(reference, candidate) if differs.sum() >= _FEWEST else None
 

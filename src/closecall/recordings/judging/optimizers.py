@@ -5,6 +5,7 @@ import re
 
 from closecall.align.names import unwrapped
 from closecall.recordings.records import Recordings, Step
+from closecall.types.precision import EQUAL_IN_FLOAT64
 
 # They choose a kernel or a device, or only serve a scheduler, and leave the maths alone.
 _HARMLESS = ("foreach", "fused", "capturable", "differentiable", "initial_lr")
@@ -57,6 +58,8 @@ def settings_of(step: Step, group: int) -> dict[str, str]:
 def alike(first: str, second: str) -> bool:
     """A schedule's cosine can differ in its last digits between platforms."""
     try:
-        return math.isclose(float(first), float(second), rel_tol=1e-11) or first == second
+        return (
+            math.isclose(float(first), float(second), rel_tol=EQUAL_IN_FLOAT64) or first == second
+        )
     except ValueError:
         return first.strip("()[]") == second.strip("()[]")
