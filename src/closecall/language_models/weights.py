@@ -6,10 +6,10 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from closecall.backends.quantised.libraries import LIBRARIES
 from closecall.checkpoints import state_finding
 from closecall.language_models.loading import Model
 from closecall.measure import sizes
+from closecall.quantisation.libraries import LIBRARIES
 from closecall.types.coverage import Coverage, Gap
 from closecall.types.finding import Culprit, Finding, Verdict
 from closecall.types.wording import count, some
