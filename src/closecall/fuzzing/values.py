@@ -86,8 +86,9 @@ KINDS: dict[str, Kind] = {
     ),
     "large": Kind(_DATA, f"is {_LARGE:,.0f} times as large", lambda x, *_: x * _LARGE),
     "negative": Kind(_DATA, "is negative throughout", lambda x, *_: -x.abs() - _spread(x) / 8),
-    "offset": Kind(_DATA, "has a large offset", _offset),
+    # Ties come first, because an offset makes them too in half precision.
     "ties": Kind(_DATA, "has ties", _ties),
+    "offset": Kind(_DATA, "has a large offset", _offset),
     "zeros": Kind(_DATA, "has exact zeros", lambda x, _, draws: x.where(draws > 0.3, 0)),
     "zero row": Kind(_DATA, "has a row of zeros", lambda x, *_: _in_first_row(x, 0)),
     "both signs": Kind(_DATA, "has both signs", lambda x, _, draws: x.where(draws > 0.5, -x)),
