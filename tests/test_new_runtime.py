@@ -11,30 +11,11 @@ from torch import nn
 import closecall
 from closecall.backends import registry
 from closecall.backends.bridge import Runtime
-from closecall.backends.files import FileKind
 from closecall.backends.job import Job
 from closecall.backends.runtime_side import RuntimeSide
 from closecall.types.errors import SideError
 from closecall.types.trace import Capability, InputPerturbation, RunRequest
-
-FILE_KIND = FileKind("toy", (".toy",))
-
-
-class Toy(Runtime):
-    """A file that holds the matrix of tanh(x @ matrix.T)."""
-
-    label = "Toy"
-
-    def __init__(self, path):
-        self.matrix = np.loadtxt(path, np.float32)
-
-    def forward(self, inputs):
-        return [torch.from_numpy(np.tanh(inputs[0].numpy() @ self.matrix.T))]
-
-
-def try_open(role, given, job, stack):
-    path = FILE_KIND.path_of(given)
-    return RuntimeSide(role, Toy(path), job) if path else None
+from tests.toy_runtime import FILE_KIND, Toy, try_open
 
 
 @pytest.fixture(autouse=True)
