@@ -119,7 +119,9 @@ def _with_steps(
 def with_odd_ones(checked: list[Checked]) -> list[Checked]:
     """With the faults that show only beside the other weights of the same format."""
     total = Counter(item.format for item in checked)
-    shared = Counter(item.format for item in checked if item.shared)
+    # Vectors of ones or zeros lie on any grid.
+    matrices = (item for item in checked if item.original is not None and item.original.ndim > 1)
+    shared = Counter(item.format for item in matrices if item.shared)
     calibrated = Counter(item.format for item in checked if item.calibrated or item.scales)
 
     def fault(item: Checked) -> str | None:

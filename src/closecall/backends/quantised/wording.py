@@ -86,7 +86,9 @@ def _of_pass(code: Finding, checked: list[Checked], results: Results) -> Finding
     )
     if equal and all(item.shared or not item.layer.weight for item in checked):
         return Finding(verdict=code.verdict, summary=code.summary, notes=code.notes)
-    (commonest, _), *_ = Counter(item.format for item in checked if item.format).most_common(1)
+    main = [item for item in checked if item.layer.weight and item.steps] or checked
+    formats = Counter(item.format for item in main if item.format)
+    commonest = max(formats, key=formats.__getitem__, default="single numbers")
     return Finding(
         verdict=Verdict.ROUNDING,
         summary=f"As accurate as its format leads one to expect: {commonest}.",

@@ -21,6 +21,8 @@ from closecall.types.errors import Error
 from closecall.types.finding import Culprit, Finding, TensorFinding, Verdict
 from closecall.types.wording import count, some
 
+# Estimated scales move a few values off their nearest codes, but add less than this to the error.
+_ESTIMATED = 1.25
 # What a missing library, or parts that do not fit each other, make a dequantiser raise.
 _DAMAGED = Error, ImportError, RuntimeError, ValueError, LookupError, ArithmeticError
 
@@ -89,7 +91,8 @@ def _check(name: str, original: Tensor, weight: Quantised, coarse: Quantised | N
     sound, scales = check_weight(original, weight), None
     calibrated = sound.calibrated
     if sound.verdict is Verdict.DIFFERENT and (smoothed := check_smoothed(original, weight)):
-        scales, calibrated = smoothed[0], False
+        scales, again = smoothed
+        calibrated = again.calibrated and again.error > _ESTIMATED * again.expected
     row = dataclasses.replace(
         row, verdict=sound.verdict, difference=sound.error, detail=sound.cause
     )

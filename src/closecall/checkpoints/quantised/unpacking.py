@@ -1,5 +1,6 @@
 """Finding the quantised weights among a checkpoint's entries, and giving each one entry."""
 
+import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +12,7 @@ from closecall.checkpoints.library_defaults import read_settings
 from closecall.checkpoints.readers.contents import Contents, Keys
 from closecall.quantisation.layouts import LAYOUTS
 from closecall.quantisation.layouts.stored import Settings, Stored
+from closecall.types.errors import Error
 
 # By the keys that the float weight would have.
 Weights = dict[Keys, Stored]
@@ -63,7 +65,10 @@ def _settings(contents: Contents) -> Settings:
     settings: dict[str, Any] = {}
     for name in ("quantize_config.json", "quant_config.json", "config.json"):
         file = contents.other_files.get(name)
-        read = read_settings(file.path) if file else None
+        read = None
+        # The comparison of the settings reports a damaged file.
+        with contextlib.suppress(Error):
+            read = read_settings(file.path) if file else None
         read = read.get(_CONFIG) if name == "config.json" and isinstance(read, dict) else read
         settings |= read if isinstance(read, dict) else {}
     return settings
