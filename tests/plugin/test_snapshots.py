@@ -193,3 +193,31 @@ def test_misuse_fails_and_stores_nothing(pytester, run_pytest):
         ]
     )
     assert not stored(pytester)
+
+
+LIMITED = """
+import copy, torch, closecall
+
+def test_export():
+    model = torch.nn.Linear(4, 4)
+    closecall.assert_same(model, copy.deepcopy(model).requires_grad_(False), torch.ones(4))
+
+def test_whole():
+    closecall.assert_same(torch.sin, torch.sin, torch.ones(4))
+
+def test_step(closecall_snapshot):
+    model = torch.nn.Linear(4, 4)
+    with closecall_snapshot():
+        model(torch.ones(4)).sum().backward()
+        torch.optim.SGD(model.parameters()).step()
+"""
+
+
+def test_a_passing_run_lists_what_was_left_out(pytester, run_pytest):
+    pytester.makepyfile(test_limited=LIMITED)
+    result = run_pytest("-q", "--closecall-update", "-n", "1")
+    result.assert_outcomes(passed=3)
+    result.stdout.fnmatch_lines(
+        ["*::test_step passed. Covers step 0.", "*::test_export passed. Forward only:*"]
+    )
+    result.stdout.no_fnmatch_line("*test_whole*")

@@ -44,13 +44,29 @@ def train(path, model, optimizer, steps=2, between=lambda: None):
             run.keep(loss=loss)
 
 
+def filled(like):
+    """Values that come from no generator, which might change."""
+    steps = torch.arange(like.numel()) * 37 % 101
+    return ((steps - 50) / 128).view(like.shape)
+
+
+def version_2(path, every=50):
+    """What version-2.closecall holds."""
+    model = nn.Sequential(nn.Linear(4, 6), nn.ReLU(), nn.Linear(6, 2))
+    model.load_state_dict({name: filled(t) for name, t in model.state_dict().items()})
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.125, momentum=0.5)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, every, 0.5)
+    batches = filled(torch.empty(2, 5, 4)).unbind()
+    with closecall.record(path):
+        for batch in batches:
+            optimizer.zero_grad()
+            model(batch).square().mean().backward()
+            optimizer.step()
+            scheduler.step()
+
+
 def version_1(path, eps=1e-5, lr=0.125):
-    """What version-1.closecall holds. Its values come from no generator, which might change."""
-
-    def filled(like):
-        steps = torch.arange(like.numel()) * 37 % 101
-        return ((steps - 50) / 128).view(like.shape)
-
+    """What version-1.closecall holds."""
     model = mlp(eps)
     model.load_state_dict({name: filled(t) for name, t in model.state_dict().items()})
     optimizer = torch.optim.SGD(model.parameters(), lr=lr)

@@ -51,6 +51,7 @@ def tagging(path, options):
             optimizer.zero_grad()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("common", "change"),
     [
@@ -67,6 +68,7 @@ def test_the_same_samples_in_other_batches_are_rounding(both, common, change):
     assert sum(tensor.kind == "output" for tensor in report.tensors) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("common", [{"length": 12}, {"dtype": torch.bfloat16}])
 def test_a_mean_of_means_is_placed_at_the_loss(both, common):
     report = both(tagging, common, common | {"parts": 4, "mean_of_means": True})
@@ -75,6 +77,7 @@ def test_a_mean_of_means_is_placed_at_the_loss(both, common):
     assert "mean of means" in " ".join(str(report).split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "place"),
     [({"eps": 1e-6}, "norm"), ({"repeated": True}, "rows[2]"), ({"unmasked": True}, "args[1]")],
@@ -114,3 +117,26 @@ def test_sums_tell_padding_from_other_tokens(tokens, filler, extra):
 
     assert gap_of_sums(sums(tokens), sums([filler] * extra + tokens[::-1])) == 0
     assert gap_of_sums(sums(tokens), sums([*tokens, filler, filler + 2])) > 0
+
+
+def test_a_batch_that_is_built_from_lists_a_step_early_is_an_input(both):
+    def program(path, length):
+        model, rows = nn.Embedding(50, 4), torch.randint(1, 50, (2, 3, 5)).tolist()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with closecall.record(path):
+            batches = iter([torch.tensor([r + [0] * length for r in step]) for step in rows])
+            for ids in batches:
+                (model(ids) * (ids > 0)[..., None]).square().sum().backward()
+                optimizer.step()
+
+    assert both(program, 0, 3).passed
+
+
+def test_a_wrong_loss_that_was_not_kept_is_placed_in_the_forward_pass(both):
+    def program(path, smoothing):
+        model, x, labels = mlp(), torch.randn(8, 16), torch.randint(4, (8,))
+        with closecall.record(path):
+            nn.functional.cross_entropy(model(x), labels, label_smoothing=smoothing).backward()
+
+    report = both(program, 0.0, 0.01)
+    assert (report.verdict, report.culprit.phase) == ("different", "forward"), report

@@ -212,7 +212,9 @@ for x in data:
 """
 
 
-@pytest.mark.parametrize("arguments", [("2",), ("70", "late")])
+@pytest.mark.parametrize(
+    "arguments", [("2",), pytest.param(("70", "late"), marks=pytest.mark.slow)]
+)
 def test_evaluation_does_not_use_up_the_steps(tmp_path, arguments):
     (tmp_path / "train.py").write_text(EVALUATING)
     for name, own in (("a", ("0.1", *arguments)), ("b", ("0.5", *arguments)), ("c", ("0.1", "0"))):
@@ -259,3 +261,13 @@ def test_one_flip_in_float32_is_no_loss_of_precision(both):
             run.keep(y=y)
 
     assert both(program, False, True).verdict == "rounding"
+
+
+def test_an_activation_that_is_made_to_require_a_gradient_is_no_weight(both):
+    def program(path, marked):
+        model, x = mlp(), torch.randn(8, 16)
+        model[0].requires_grad_(False)
+        model[0].register_forward_hook(lambda _, __, output: output.requires_grad_(marked))
+        one_pass(path, model, x)
+
+    assert both(program, False, True).verdict == "identical"

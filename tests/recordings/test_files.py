@@ -13,10 +13,11 @@ from hypothesis import strategies as st
 import closecall
 from closecall.recordings.capture.sketch import summarise
 from closecall.recordings.files.container import pack, unpack
-from tests.recordings.programs import mlp, one_pass, version_1
+from tests.recordings.programs import mlp, one_pass, version_1, version_2
 
-# Written once by `version_1`. Never write it again: it stands for the files that users have.
+# Written once, by `version_1` and `version_2`. Never write them again: users have such files.
 VERSION_1 = Path(__file__).with_name("version-1.closecall")
+VERSION_2 = VERSION_1.with_name("version-2.closecall")
 GOOD = VERSION_1.read_bytes()
 
 
@@ -35,6 +36,16 @@ def test_version_1_is_compared_with_a_run_of_today(scratch, change, place):
     assert len(report.tensors) == 13
     assert report.passed == (place is None), report
     assert place is None or (report.culprit.phase, report.culprit.module) == place, report
+
+
+@pytest.mark.parametrize(
+    ("change", "words"), [({}, "Covers steps 0 to 1"), ({"every": 60}, "step_size is 50")]
+)
+def test_version_2_is_compared_with_a_run_of_today(scratch, change, words):
+    version_2(scratch, **change)
+    report = closecall.compare_recordings(VERSION_2, scratch)
+    assert report.passed == (not change), report
+    assert words in " ".join(str(report).split())
 
 
 def test_it_is_safetensors_and_json_and_names_no_folder_of_the_user(scratch):
@@ -79,7 +90,8 @@ def test_newer_foreign_and_missing_files_are_named(tmp_path):
 @settings(max_examples=60)
 @given(st.data())
 def test_any_manifest_with_a_right_checksum_gives_an_error_or_a_report(scratch, data):
-    manifest, tensors = unpack(VERSION_1)
+    good = data.draw(st.sampled_from([VERSION_1, VERSION_2]))
+    manifest, tensors = unpack(good)
     holder, key = manifest, data.draw(st.sampled_from(sorted(manifest)))
     while holder[key] and isinstance(holder[key], dict | list) and data.draw(st.integers(0, 9)) < 9:
         holder = holder[key]
@@ -92,7 +104,7 @@ def test_any_manifest_with_a_right_checksum_gives_an_error_or_a_report(scratch, 
         )
     )
     pack(scratch, manifest, tensors)
-    for paths in ((VERSION_1, scratch), (scratch, VERSION_1)):
+    for paths in ((good, scratch), (scratch, good)):
         try:
             answer = str(closecall.compare_recordings(*paths))
         except closecall.Error as error:

@@ -7,6 +7,8 @@ from torch.optim import lr_scheduler
 import closecall
 from tests.recordings.programs import mlp, record, train
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import sys, torch
 from torch import nn
@@ -84,7 +86,6 @@ def test_a_resume_says_what_it_lost(run, lost, words):
     assert first_line(report).endswith(f"resumes the reference, but lost {words}."), report
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("steps", [2, 3])
 def test_a_resume_beyond_the_recording_names_the_window(run, steps):
     report = closecall.compare_recordings(run(f"--steps {steps}"), run("", "lose=nothing"))
@@ -92,19 +93,16 @@ def test_a_resume_beyond_the_recording_names_the_window(run, steps):
     assert "--skip 3" in str(report)
 
 
-@pytest.mark.slow
 def test_a_resume_that_lost_its_weights_is_different(run):
     report = closecall.compare_recordings(run("--skip 3 --steps 2"), run("", "lose=weights"))
     assert (report.verdict, report.culprit.phase) == ("different", "state"), report
 
 
-@pytest.mark.parametrize(
-    ("fault", "verdict"), [(4, "different"), pytest.param(1, "different", marks=pytest.mark.slow)]
-)
-def test_a_later_window_counts_steps_from_the_start(run, fault, verdict):
+@pytest.mark.parametrize("fault", [1, 4])
+def test_a_later_window_counts_steps_from_the_start(run, fault):
     window = "--skip 3 --steps 2"
     report = closecall.compare_recordings(run(window), run(window, f"fault={fault}"))
-    assert (report.verdict, report.culprit.module) == (verdict, "1"), report
+    assert (report.verdict, report.culprit.module) == ("different", "1"), report
     assert report.culprit.step == max(fault, 3)
 
 

@@ -82,7 +82,9 @@ class Session:
             other_threads=self._other_threads or self._sources.read_other_threads_work,
             rank=self._rank,
         )
-        return with_evaluation_marked(recording, self._calls)
+        recording = with_evaluation_marked(recording, self._calls)
+        sources = [s for i, s in enumerate(recording.sources) if i not in self._sources.replaced]
+        return dataclasses.replace(recording, sources=sources)
 
     def on_other_thread(self) -> None:
         self._other_threads = True

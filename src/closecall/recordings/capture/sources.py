@@ -31,6 +31,8 @@ class Sources:
         """`frame` has the user's variables. `on_leaf` gets each tensor that may get a gradient."""
         self.found: list[Source] = []
         self.training: dict[str, bool] = {}
+        # Indices of constants that turned out to be inputs, and were added again as such.
+        self.replaced: set[int] = set()
         self.step = 0
         self.computed_elsewhere = Storages()
         self.read_other_threads_work = False
@@ -83,6 +85,8 @@ class Sources:
     def take_arguments(self, arguments: Mapping[str, Tensor]) -> None:
         """What a top-level module is given is an input, unless the recorded code computed it."""
         memory, nodes = self._memory, self._memory.nodes
+        for name, tensor in arguments.items():
+            self._if_unnamed_make_input(name, tensor)
         plain = {name: t for name, t in arguments.items() if t not in self._met}
         new = {name: t for name, t in plain.items() if not memory.knows(t)}
         variables = {name: scope.variable_holding(t, self._frame) for name, t in new.items()}
@@ -104,6 +108,18 @@ class Sources:
                 self._add(label, Role.INPUT, tensor, index)
                 if variables.get(name):
                     self._variables.add(index)
+
+    def _if_unnamed_make_input(self, name: str, tensor: Tensor) -> None:
+        """A batch that a loader builds from lists is first seen as a constant, a step early."""
+        if (index := self._met.get(tensor)) is None or self.found[index].stem != UNNAMED:
+            return
+        if not (source := self.found[index]).trainable:
+            node = self._memory.node_of(tensor, _NOWHERE)
+            self._memory.nodes[node].from_input = True
+            self._memory.nodes[node].live |= is_float(tensor)
+            self._add(self._unique(name), Role.INPUT, tensor, node)
+            if node == source.node:
+                self.replaced.add(index)
 
     def current(self) -> dict[str, Tensor]:
         """What each weight and input is now. A module may have replaced a buffer."""

@@ -114,7 +114,8 @@ def _starts_to_blame(unlike: list[Start], recorded: Recorded, evidence: Evidence
         start
         for start in unlike
         if start.step <= min(failing, default=math.inf)
-        if (same_code and not start.rearranged) or (start.namesakes and failing)
+        if not start.rearranged or start.step in failing
+        if same_code or (start.namesakes and failing)
     ]
 
 

@@ -40,7 +40,12 @@ def of_gradients(
     recordings: Recordings, starts: list[Start], results: Results
 ) -> Iterator[tuple[int, Finding]]:
     """For each step with a gradient that no row compares: what the judge makes of that."""
-    unpaired = [[o for o in own if o.kind is Kind.GRADIENT] for own in results.unpaired]
+    unpaired = []
+    for recording, own in zip(recordings, results.unpaired, strict=True):
+        # To checkpoint a frozen model, an activation is made to require a gradient. Nobody uses it.
+        constants = (source for source in recording.sources if source.role is Role.CONSTANT)
+        computed = {s.name for s in constants if recording.nodes[s.node].parents}
+        unpaired.append([o for o in own if o.kind is Kind.GRADIENT and o.name not in computed])
     pairing = Pairing(list(dict.fromkeys(start.match for start in starts)), [])
     for step in sorted({gradient.step for own in unpaired for gradient in own}):
         reference, candidate = (
@@ -109,7 +114,10 @@ def _scope(recordings: Recordings, results: Results) -> Iterator[str]:
     stopped = any(recording.stopped for recording in recordings)
     trained = any(step.optimizer for recording in recordings for step in recording.steps)
     if results.rows and (stopped or trained or first_step(recordings)):
-        steps = [first_step(recordings) + row.stage[0] for row in results.rows.values()]
+        # What follows the last update, such as an evaluation, is no step of training.
+        updates = [i for r in recordings for i, step in enumerate(r.steps) if step.optimizer]
+        last = max(updates, default=len(recordings[REFERENCE].steps))
+        steps = [first_step(recordings) + min(row.stage[0], last) for row in results.rows.values()]
         first, last = min(steps), max(steps)
         yield f"Covers step {first}." if first == last else f"Covers steps {first} to {last}."
     backward = any(o.kind is Kind.GRADIENT for r in recordings for o in r.outcomes)

@@ -1,6 +1,7 @@
 """The place to name: in the first step and phase whose results show the verdict."""
 
 import dataclasses
+import math
 import re
 
 from closecall.align.results import Pair, Pairing
@@ -11,7 +12,7 @@ from closecall.judge.location.blame import assign_blame
 from closecall.judge.location.culprits import Blame, culprit_at, tensor_culprit
 from closecall.judge.location.divergence import Divergence, Fault
 from closecall.judge.ranks.causes import blame_ranks
-from closecall.recordings.judging import regrouped_blame
+from closecall.recordings.judging import losses
 from closecall.recordings.judging.noise_sources import Recorded
 from closecall.recordings.judging.optimizers import changed_settings
 from closecall.recordings.judging.results import BACKWARD, FORWARD, UPDATE, Results
@@ -41,7 +42,7 @@ def find_culprit(recorded: Recorded, evidence: Evidence) -> Inquiry[tuple[Blame,
         return found, next(unequal, None)
     pairs = first.pairing.pairs
     stage = results.rows[pairs[0]].stage
-    known = _by_ops(pairs, evidence, recorded) or _in_regrouped(recorded, first, stage)
+    known = _by_ops(pairs, evidence, recorded) or _by_the_loss(recorded, first, stage)
     found = known or (yield from assign_blame(first))
     counts = [recording.rank.world_size for recording in recordings]
     in_forward = stage[1] == BACKWARD and found.culprit and found.culprit.phase == "forward"
@@ -80,17 +81,19 @@ def changed_formula(recorded: Recorded, evidence: Evidence) -> Evidence | None:
     )
 
 
-def _in_regrouped(recorded: Recorded, evidence: Evidence, stage: tuple[int, int]) -> Blame | None:
-    """With micro-batches or ranks, the first result that shows a wrong loss may be a gradient."""
+def _by_the_loss(recorded: Recorded, evidence: Evidence, stage: tuple[int, int]) -> Blame | None:
+    """The loss is seldom among the results, so a wrong one may first show in the gradients."""
     (step, phase), recordings, results = stage, recorded.recordings, recorded.results
-    if step not in results.batches.regrouped or phase == UPDATE:
-        return None
-    if evidence.verdict is not Verdict.DIFFERENT:
+    if phase == UPDATE or evidence.verdict is not Verdict.DIFFERENT:
         return None
     pairs, padded = evidence.pairing.pairs, results.batches.is_padded(step)
-    ratio = regrouped_blame.loss_ratio(
-        recordings, step, exact=not any(map(recorded.doubts.behind, pairs))
-    )
+    exact = not any(map(recorded.doubts.behind, pairs))
+    ratio = losses.loss_ratio(recordings, step, exact=exact)
+    if step not in results.batches.regrouped:
+        # A power of two is a loss scale, which the gradients are divided by later.
+        if phase == BACKWARD and exact and ratio and math.frexp(ratio)[0] != 0.5:
+            return losses.behind_the_loss(recordings, evidence, step, scalars=True)
+        return None
     outputs = [
         p for p, row in results.rows.items() if row.stage == (step, FORWARD) and not row.is_few
     ]
@@ -98,16 +101,16 @@ def _in_regrouped(recorded: Recorded, evidence: Evidence, stage: tuple[int, int]
         earlier = None
         if not outputs:
             earlier = (
-                regrouped_blame.by_modules(recordings, step, "forward")
+                losses.by_modules(recordings, step, "forward")
                 if padded
-                else regrouped_blame.before_the_loss(recordings, evidence, step)
+                else losses.behind_the_loss(recordings, evidence, step, scalars=False)
             )
-        return earlier or regrouped_blame.at_the_loss(recordings, step, ratio)
+        return earlier or losses.at_the_loss(recordings, step, ratio)
     if not padded:
         return None
     name: Phase = "backward" if phase == BACKWARD else "forward"
     unplaced = Blame(tensor_culprit(pairs[0].name, name))
-    return regrouped_blame.by_modules(recordings, step, name) or unplaced
+    return losses.by_modules(recordings, step, name) or unplaced
 
 
 def _among_ranks(evidence: Evidence, count: int, found: Blame) -> Blame:

@@ -43,6 +43,7 @@ class Programs:
         self._structure = Structure(*self._nodes)
         self._known = {(s.sides[0].node, s.sides[1].node): Likeness() for s in starts}
         self._starts = {pair[0] for pair in self._known}, {pair[1] for pair in self._known}
+        self._versions = [recording.version for recording in recordings]
         self._reads = [
             (read.time, self._nodes[CANDIDATE][read.node].relative_error)
             for read in recordings[CANDIDATE].reads
@@ -72,7 +73,7 @@ class Programs:
             if (pair := pending[-1]) in self._known:
                 pending.pop()
                 continue
-            if _hold_the_same(*self._structure.at(pair)):
+            if _hold_the_same(*self._structure.at(pair)) or self._is_unlisted_slice(pair):
                 self._known[pair] = Likeness()
                 continue
             step = self._structure.operands(pair, self._starts)
@@ -84,6 +85,13 @@ class Programs:
             else:
                 self._known[pair] = _together([own, *map(self._known.__getitem__, step.pairs)])
         return self._known[reference, candidate]
+
+    def _is_unlisted_slice(self, pair: NodePair) -> bool:
+        """Version 1 has one node for all the batches that were cut from one tensor beforehand."""
+        old, nodes = self._versions.index(min(self._versions)), self._structure.at(pair)
+        if len(set(self._versions)) == 1 or pair[1 - old] in self._starts[1 - old]:
+            return False
+        return all(node.origin.stored for node in nodes) and nodes[0].shape == nodes[1].shape
 
     def _own(self, pair: NodePair) -> Likeness:
         reference, candidate = self._nodes[REFERENCE][pair[0]], self._nodes[CANDIDATE][pair[1]]

@@ -104,7 +104,12 @@ def _matched(
         return source.value.shape, (node.op, node.settings) if source.role is Role.DRAW else None
 
     def by_position(free: Free, _: Sequence[Match]) -> Iterator[tuple[str, str]]:
-        for left in (of_role(role, free) for role in Role):
+        groups = [of_role(role, free) for role in Role if role is not Role.DRAW]
+        # A loader draws a seed for each epoch, which must not keep dropout's masks from pairing.
+        draws = of_role(Role.DRAW, free)
+        for kind in dict.fromkeys(look(REFERENCE, name) for name in draws[REFERENCE]):
+            groups.append([[n for n in draws[side] if look(side, n) == kind] for side in (0, 1)])
+        for left in groups:
             if [look(REFERENCE, n) for n in left[0]] == [look(CANDIDATE, n) for n in left[1]]:
                 yield from zip(*left, strict=True)
 

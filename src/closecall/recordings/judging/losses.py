@@ -1,4 +1,4 @@
-"""Placing a fault in a step that the two sides split or pad in different ways."""
+"""Placing a fault in the loss, or in a step that the sides split or pad in different ways."""
 
 from closecall.align.names import public_module
 from closecall.judge.accuracy import IMPRECISE
@@ -37,14 +37,16 @@ def loss_ratio(recordings: Recordings, step: int, *, exact: bool) -> float | Non
     )
 
 
-def before_the_loss(recordings: Recordings, evidence: Evidence, step: int) -> Blame | None:
-    """Where the values behind the two losses part, if that is before they are reduced."""
+def behind_the_loss(
+    recordings: Recordings, evidence: Evidence, step: int, *, scalars: bool
+) -> Blame | None:
+    """Where the values behind the two losses part. Without `scalars`, only before the reduction."""
     candidate, reference = (
         Suspects(evidence.alignment.by_value(side), [_losses(recordings[side], step)], ())
         for side in (CANDIDATE, REFERENCE)
     )
     found = find_divergence(reference, candidate, None)
-    if found is None or found.node.fingerprint.numel <= 1:
+    if found is None or (found.node.fingerprint.numel <= 1 and not scalars):
         return None
     nodes = (reference if found.fault is Fault.OMITTED else candidate).nodes
     return Blame(culprit_at(found.node, nodes), causes.explain(found))
