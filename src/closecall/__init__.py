@@ -8,6 +8,7 @@ from closecall.types.finding import Culprit, Verdict
 
 if TYPE_CHECKING:
     from closecall.backends.distributed.spec import Distributed
+    from closecall.backends.dump import Dump
     from closecall.backends.mxnet.side import MXNetSide as MXNetSide
     from closecall.checkpoints import compare_state
     from closecall.comparison import assert_same, compare
@@ -33,6 +34,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Culprit",
     "Distributed",
+    "Dump",
     "Error",
     "Process",
     "Report",
@@ -60,6 +62,7 @@ __all__ = [
 # Loaded on first use, because importing torch takes seconds.
 _HOMES = {
     "Distributed": "backends.distributed.spec",
+    "Dump": "backends.dump",
     # Not in __all__: it imports MXNet, which only a worker has.
     "MXNetSide": "backends.mxnet.side",
     "Process": "workers.spec",

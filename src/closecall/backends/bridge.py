@@ -16,7 +16,8 @@ from closecall.shadow import private, pytrees
 from closecall.shadow.observer import Observer
 from closecall.shadow.op_list import OpList
 from closecall.types.errors import SideError
-from closecall.types.trace import Capability
+from closecall.types.steps import Intermediates
+from closecall.types.trace import Capability, State
 
 
 class Runtime(abc.ABC):
@@ -34,6 +35,9 @@ class Runtime(abc.ABC):
     takes_weights = False
     # Remarks for the report, such as that an input was cast.
     notes: Sequence[str] = ()
+    # `RuntimeSide` sets the first for a run whose intermediates it wants, and reads the second.
+    tapping: State | None = None
+    tapped: Intermediates | None = None
 
     @abc.abstractmethod
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
@@ -52,6 +56,12 @@ class Runtime(abc.ABC):
     ) -> list[Value | None] | None:
         return None
 
+    def tapped_forward(
+        self, inputs: list[Tensor], reference: State
+    ) -> tuple[list[Tensor], Intermediates]:
+        """`forward`, with the real values on its way. The step-by-step test is made on them."""
+        raise NotImplementedError
+
     def load_weights(self, changed: Mapping[str, Tensor]) -> None:
         """Unless `takes_weights`: use these in place of the stored ones. Empty puts all back."""
         raise SideError(f"{self.label} cannot run with other weights.")
@@ -68,6 +78,11 @@ class Runtime(abc.ABC):
 
     def apply(self, inputs: list[Tensor]) -> list[Tensor]:
         """`forward`, with results that carry their gradients and shadows."""
+        if self.tapping is not None:
+            with private.unwatched(), torch.no_grad():
+                detached = [tensor.detach() for tensor in inputs]
+                outputs, self.tapped = self.tapped_forward(detached, self.tapping)
+            return outputs
         if Capability.GRADIENTS in self.capabilities:
             return list(_Bridge.apply(self, *inputs))  # type: ignore[no-untyped-call]
         return _forward(self, inputs)
@@ -80,6 +95,8 @@ class Runtime(abc.ABC):
             found |= Capability.GRADIENTS
         if type(self).exact_forward is not Runtime.exact_forward:
             found |= Capability.EXACT_VALUES
+        if type(self).tapped_forward is not Runtime.tapped_forward:
+            found |= Capability.INTERMEDIATES
         return found
 
 

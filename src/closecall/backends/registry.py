@@ -23,6 +23,7 @@ BACKENDS = (
     "quantised",
     "distributed.side",
     "process.opening",
+    "dump",
     "jax",
     "onnx",
     "onnx.diagnosis",

@@ -32,7 +32,9 @@ class RuntimeSide:
 
     def run(self, request: RunRequest) -> Trace:
         self._may_perturb = bool(request.input_perturbation and request.input_perturbation.weights)
+        self._runtime.tapping = request.intermediates
         trace = self._side.run(request)
+        trace.intermediates, self._runtime.tapped = self._runtime.tapped, None
         # The holder's training mode says nothing about the runtime.
         trace.state = dataclasses.replace(trace.state, training={})
         trace.notes += self._runtime.notes

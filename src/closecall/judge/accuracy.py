@@ -24,7 +24,7 @@ WITHIN_NOISE = 4
 # The noise model rounds every op and every summed term; real kernels fuse, and sum in wider types.
 _MODEL_OVERSTATES = 2.5
 # The RMS error of one rounding, as a share of its bound.
-_RMS_OF_ROUNDING = 0.4
+RMS_OF_ROUNDING = 0.4
 
 
 def _rule(evidence: Evidence, pair: Pair, moves: Moves | None) -> Ruling:
@@ -61,7 +61,7 @@ def one_rounding(pair: Pair, sides: Sides, exact: Tensor) -> Tensor:
     if dtype.is_floating_point and precision_of(dtype).roundoff <= unit:
         # Below the normal range the spacing stops shrinking.
         floor = floor.clamp(min=torch.finfo(dtype).tiny).where(floor > 0, 0)
-    return floor.mul_(unit * _RMS_OF_ROUNDING)
+    return floor.mul_(unit * RMS_OF_ROUNDING)
 
 
 def _unit(pair: Pair, sides: Sides) -> float:
@@ -81,7 +81,7 @@ def _from_profiles(evidence: Evidence, pair: Pair) -> float | None:
         return None
     if not candidate.rows.shape == reference.rows.shape == values.rows.shape:
         return None
-    noise = reference.at_least(values.times(_unit(pair, evidence.sides) * _RMS_OF_ROUNDING))
+    noise = reference.at_least(values.times(_unit(pair, evidence.sides) * RMS_OF_ROUNDING))
 
     def errors_in(rows: Tensor) -> tuple[Tensor, Tensor]:
         errors = [

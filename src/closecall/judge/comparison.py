@@ -1,12 +1,13 @@
 """The order of a comparison: plain runs, shadows, rulings, the place, and what was covered."""
 
+import contextlib
 import dataclasses
 from dataclasses import dataclass
 
 from closecall.align.names import Names
 from closecall.align.results import Pairing, pair_results
 from closecall.align.weights import match_weights
-from closecall.judge import coverage, gradients, plain_runs, summary
+from closecall.judge import coverage, gradients, plain_runs, steps, summary
 from closecall.judge.asks import Inquiry, Traces
 from closecall.judge.evidence import Evidence
 from closecall.judge.generation import find_fork
@@ -18,10 +19,12 @@ from closecall.judge.ranks.views import across_ranks
 from closecall.judge.repeats import judge_repeats
 from closecall.judge.rulings import rule
 from closecall.judge.state import find_damage, finer_values
+from closecall.judge.steps.wording import undeclared
 from closecall.types.coverage import Coverage
-from closecall.types.errors import SideError
+from closecall.types.errors import Error, SideError
 from closecall.types.faults import MemoryFault
 from closecall.types.finding import Finding, Verdict
+from closecall.types.graph import Origin
 from closecall.types.precision import Precision, coarsest
 from closecall.types.roles import CANDIDATE, REFERENCE
 from closecall.types.trace import Capability, RunRequest, Side, Trace
@@ -83,17 +86,41 @@ def _judge_call(
     """The finding, and whether a side's next call would give other results."""
     request, traces = yield from plain_runs.first_runs(sides, options.backward, warm=warm)
     gradients.require_some(options.backward, *traces)
+    if steps.can_step(sides):
+        finding = yield from steps.judge_steps(sides, request, traces, options.precision)
+        # The steps are those of the forward pass. Gradients are left to the other tests.
+        if not (finding.passed and traces[CANDIDATE].backward):
+            return gradients.forward_only(finding, traces, options.backward), False
+    elif Capability.RERUNS not in sides[CANDIDATE].capabilities:
+        raise Error("A dump is judged against torch code. Pass the torch model as the reference.")
     if mismatch := summary.unlike_results(traces):
         return mismatch, False
     request = dataclasses.replace(request, backward=all(trace.backward for trace in traces))
     pairing = pair_results(*traces, match_weights(*traces, options.names))
     remembers = not warm and (yield from plain_runs.next_call_differs(sides, request, traces))
     finding, evidence = yield from _judge_results(sides, request, pairing, traces, options)
+    if evidence and not options.precision and _may_hide_half_precision(finding, evidence, sides):
+        with contextlib.suppress(SideError):
+            if fit := (yield from steps.fit_of_outputs(sides[REFERENCE], request, evidence)):
+                finding = undeclared(finding, fit)
     finding = finding.covering(coverage.of_results(pairing, traces))
     for runs in evidence.sides if evidence else ():
         finding = finding.covering(Coverage(scope=tuple(runs.pinned.scope)))
     asked = gradients.Asked(sides, options.backward)
     return gradients.accounted(finding, pairing, traces, evidence, asked), remembers
+
+
+def _may_hide_half_precision(
+    finding: Finding, evidence: Evidence, sides: tuple[Side, Side]
+) -> bool:
+    """The candidate has failed, and nothing of its arithmetic could be seen."""
+    nodes = evidence.sides[CANDIDATE].pinned.nodes
+    return (
+        not (finding.passed or evidence.damaged)
+        and Capability.FORCING in sides[REFERENCE].capabilities
+        and any(node.origin is Origin.UNSHADOWED for node in nodes)
+        and not any(node.origin is Origin.COMPUTED and node.live for node in nodes)
+    )
 
 
 def _judge_results(

@@ -68,6 +68,16 @@ def accounted(
     )
 
 
+def forward_only(finding: Finding, traces: Traces, backward: bool | None) -> Finding:
+    """For a finding that rests on the forward pass of a candidate with no gradients."""
+    if backward or (backward is None and any(trace.gradient_wanted for trace in traces)):
+        what = "a gradient was asked for, but only the forward pass could be compared"
+        return finding.covering(Coverage(gaps=(Gap(what, "pass backward=False"),)))
+    unasked = backward is None and traces[REFERENCE].differentiable
+    scope = "Forward only: the candidate is built for inference."
+    return finding.covering(Coverage(scope=(scope,) * unasked))
+
+
 @dataclasses.dataclass(frozen=True)
 class _Account:
     pairing: Pairing

@@ -19,7 +19,7 @@ from closecall.types.trace import Capability, Kind
 Sources = Sequence[NoiseSource]
 
 # A test that would miss a difference of this share of an output has shown nothing.
-_TOO_BLUNT = 0.5
+TOO_BLUNT = 0.5
 # A near-tie in a quantiser moves one element by one level. Once such flips add up to a level's
 # worth of a whole output they have spread through the model, and would hide a wrong scale.
 _ONE_LEVEL = 2.0**-8
@@ -112,7 +112,7 @@ def _untested(evidence: Evidence, pair: Pair) -> Ruling:
 
 
 def _unless_too_blunt(evidence: Evidence, pairs: list[Pair], detail: str) -> Evidence:
-    line = _TOO_BLUNT
+    line = TOO_BLUNT
     if any(runs.other_runtime and runs.quantises for runs in evidence.sides):
         pairs = [pair for pair in pairs if not evidence.unchanged(pair)]
         line, detail = _ONE_LEVEL, "flipped quantisation levels could hide a bug of this size"

@@ -19,7 +19,7 @@ from closecall.types.roles import CANDIDATE, REFERENCE, ROLES
 from closecall.types.trace import Kind
 from closecall.types.wording import count, some
 
-_SUMMARIES = {
+SUMMARIES = {
     Verdict.IDENTICAL: "Every compared bit is equal.",
     Verdict.ROUNDING: "Same maths; the sides differ only by rounding.",
     Verdict.IMPRECISE: "Same maths, but the candidate loses far more digits.",
@@ -27,7 +27,7 @@ _SUMMARIES = {
     Verdict.INCONCLUSIVE: "The evidence cannot tell rounding from a bug.",
 }
 # Float32 noise stays below this, and half-precision noise never does.
-_WORTH_WIDENING = 1e-3
+WORTH_WIDENING = 1e-3
 
 
 def unlike_results(traces: Traces) -> Finding | None:
@@ -56,7 +56,7 @@ def unlike_results(traces: Traces) -> Finding | None:
 def identical(pairing: Pairing, traces: Traces, *checked: str) -> Finding:
     return Finding(
         verdict=Verdict.IDENTICAL,
-        summary=_SUMMARIES[Verdict.IDENTICAL],
+        summary=SUMMARIES[Verdict.IDENTICAL],
         coverage=Coverage(checked=(coverage.counts(pairing, traces), *checked)),
         notes=tuple(remarks.on_plain_runs(pairing, traces)),
         tensors=tuple(described(pair, traces, Verdict.IDENTICAL) for pair in pairing.pairs),
@@ -117,7 +117,7 @@ def _summary(
         return "The two sides differ in their state."
     if phase == "backward" and outputs_agree:
         return "The outputs agree, but the gradients are different functions."
-    return _SUMMARIES[verdict]
+    return SUMMARIES[verdict]
 
 
 def _worst(evidence: Evidence, tensors: dict[Pair, TensorFinding]) -> Pair | None:
@@ -180,5 +180,5 @@ def _advice(evidence: Evidence, verdict: Verdict, tensors: list[TensorFinding]) 
             next(told, None)
             or "compare in a wider dtype, with constants derived in it, or on milder inputs"
         )
-    elif verdict is Verdict.ROUNDING and real_only and _detection_limit(evidence) > _WORTH_WIDENING:
+    elif verdict is Verdict.ROUNDING and real_only and _detection_limit(evidence) > WORTH_WIDENING:
         yield "a smaller bug would hide in this noise; compare float32 copies too, to rule one out"

@@ -63,6 +63,7 @@ def coarsest(precisions: Iterable[Precision]) -> Precision:
 
 FLOAT64 = precision_of("float64")
 FLOAT32 = precision_of("float32")
+FLOAT16 = precision_of("float16")
 BFLOAT16 = precision_of("bfloat16")
 
 # Two float64 results of the same maths agree to about 1e-15, and to 1e-12 after a long or badly

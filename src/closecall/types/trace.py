@@ -11,6 +11,7 @@ from closecall.types.coverage import Gap
 from closecall.types.graph import Node
 from closecall.types.pieces import Piece
 from closecall.types.precision import FLOAT32, Precision
+from closecall.types.steps import Forcing, Intermediates, Site, StepNode
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -122,6 +123,10 @@ class RunRequest:
     check_kernels: frozenset[int] = frozenset()
     # Fingerprint every value. Location needs that; measuring noise does not.
     fingerprints: bool = True
+    # With `PLAIN`: fill in `Trace.intermediates`. This is the other side's state, against which a
+    # runtime holds its quantised weights.
+    intermediates: State | None = None
+    forcing: Forcing | None = None
     inspection: Inspection | None = None
 
 
@@ -181,6 +186,10 @@ class Trace:
     pieces: Mapping[str | Key, Piece] = field(default_factory=dict)
     # For a distributed side: each rank's own results and state.
     ranks: tuple[Trace, ...] = ()
+    intermediates: Intermediates | None = None
+    # Under a `Forcing`: its ops, and what it made of each value before that was replaced.
+    step_nodes: list[StepNode] = field(default_factory=list)
+    unforced: Mapping[Site, Tensor] = field(default_factory=dict)
     # The rest is known only to an observed run.
     nodes: list[Node] = field(default_factory=list)
     # Exact values by node, as `RunRequest.inspection` asks.
@@ -215,6 +224,10 @@ class Capability(Flag):
     WIDER_DTYPE = auto()
     # `Trace.ranks`, which the judge must put together.
     RANKS = auto()
+    # Real intermediate values, for the step-by-step test.
+    INTERMEDIATES = auto()
+    # A run under a `Forcing`, which that test needs of the reference.
+    FORCING = auto()
 
     # What torch code gives.
     TORCH = GRADIENTS | EXACT_VALUES | RERUNS | WIDER_DTYPE

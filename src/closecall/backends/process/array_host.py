@@ -42,7 +42,7 @@ class Host:
             self._label,
             vjp=hasattr(self._side, "vjp"),
             exact=self._exact_side is not None,
-            intermediates=hasattr(self._exact_side, "intermediates"),
+            intermediates=hasattr(self._exact_side or self._side, "intermediates"),
             parameters=self._weights("parameters"),
             buffers=self._weights("buffers"),
         )

@@ -16,6 +16,7 @@ class Abilities(NamedTuple):
     label: str
     vjp: bool
     exact: bool
+    # Of the side that `exact` returns, or else of the side itself.
     intermediates: bool
     parameters: dict[str, Array]
     buffers: dict[str, Array]

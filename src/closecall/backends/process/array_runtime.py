@@ -14,7 +14,8 @@ from closecall.types.arrays import to_tensor
 from closecall.types.errors import Error
 from closecall.types.graph import Place
 from closecall.types.precision import is_float
-from closecall.types.trace import Capability
+from closecall.types.steps import Intermediates, Tap
+from closecall.types.trace import Capability, State
 from closecall.workers.packing import Array
 from closecall.workers.worker import Worker
 
@@ -36,7 +37,9 @@ class ArrayRuntime(Runtime):
 
     @property
     def capabilities(self) -> Capability:
-        return Capability.TORCH if self._abilities.vjp else Capability.TORCH & ~Capability.GRADIENTS
+        able = self._abilities
+        found = Capability.TORCH if able.vjp else Capability.TORCH & ~Capability.GRADIENTS
+        return found | Capability.INTERMEDIATES if able.intermediates and not able.exact else found
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], weights: list[Tensor]) -> Any:
         named = zip((*self.parameters, *self.buffers), weights, strict=True)
@@ -58,6 +61,13 @@ class ArrayRuntime(Runtime):
         self._outline, arrays = self._call("forward", False, inputs)
         self._outputs = list(map(self._tensor, arrays))
         return [output.clone() for output in self._outputs]
+
+    def tapped_forward(
+        self, inputs: list[Tensor], reference: State
+    ) -> tuple[list[Tensor], Intermediates]:
+        steps: dict[str, Step] = self._call("steps", False, inputs)
+        taps = [Tap(name, to_tensor(step.value)) for name, step in steps.items()]
+        return self.forward(inputs), Intermediates(taps=taps)
 
     def backward(self, inputs: list[Tensor], cotangents: list[Tensor]) -> list[Tensor | None]:
         found = self._call("backward", False, inputs, self._outline, cotangents)

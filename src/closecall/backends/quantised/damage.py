@@ -1,6 +1,5 @@
 """What quantisation costs the output, what the format should cost, and which layers cause it."""
 
-import dataclasses
 import math
 from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
@@ -11,8 +10,9 @@ from torch import Tensor
 from closecall.backends.quantised.layers import Checked
 from closecall.backends.quantised.model import Call, QuantisedModel
 from closecall.backends.torch.run import LOSS
+from closecall.judge.damage import are_scores
 from closecall.measure import sizes
-from closecall.types.finding import Damage, Table
+from closecall.types.finding import Table
 
 T = TypeVar("T")
 # By layer, in the order of its calls.
@@ -31,16 +31,6 @@ class FloatRun(NamedTuple):
 def main_output(results: Mapping[str, Tensor]) -> str | None:
     floats = [name for name, result in results.items() if result.is_floating_point()]
     return max(floats, key=lambda name: ("logits" in name, results[name].numel() > 1), default=None)
-
-
-def _are_scores(name: str, result: Tensor) -> bool:
-    return ("logits" in name or name == "output") and result.ndim in (2, 3) and result.shape[-1] > 1
-
-
-def relative_error(values: Tensor, exact: Tensor) -> float:
-    if values.shape != exact.shape:
-        return math.inf
-    return sizes.relative(sizes.distance(exact, values), exact)
 
 
 def run_in_floats(
@@ -68,7 +58,7 @@ def _random_projection(results: Mapping[str, Tensor]) -> Tensor:
     result = results[name].float()
     generator = torch.Generator().manual_seed(0)
     direction = torch.randn(result.shape, generator=generator, device="cpu").to(result.device)
-    if _are_scores(name, result):
+    if are_scores(name, result):
         chances = result.detach().softmax(-1)
         direction *= chances.sqrt()
         direction -= chances * direction.sum(-1, keepdim=True)
@@ -100,32 +90,6 @@ def _unscaled(error: Tensor, item: Checked) -> Tensor:
         return error
     rows = item.scales.rows.flatten()
     return error / (rows if error.ndim < 4 else rows[:, None, None])
-
-
-def measure_damage(name: str, exact: Tensor, real: Tensor, control: Tensor) -> Damage:
-    damage = Damage(
-        output=name,
-        error=relative_error(real, exact),
-        expected_error=relative_error(control, exact),
-    )
-    if not (_are_scores(name, exact) and exact.shape == real.shape == control.shape):
-        return damage
-    wanted = sizes.wide(exact).log_softmax(-1)
-
-    def divergence(scores: Tensor) -> float:
-        terms = wanted.exp() * (wanted - sizes.wide(scores, wanted).log_softmax(-1))
-        return float(terms.nan_to_num(0.0, math.inf).sum(-1).mean())
-
-    def agreement(scores: Tensor) -> float:
-        return float((scores.argmax(-1).to(exact.device) == exact.argmax(-1)).float().mean())
-
-    return dataclasses.replace(
-        damage,
-        kl=divergence(real),
-        expected_kl=divergence(control),
-        top1=agreement(real),
-        expected_top1=agreement(control),
-    )
 
 
 def ranked_layers(checked: list[Checked], run: FloatRun) -> Table:

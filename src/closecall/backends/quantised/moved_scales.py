@@ -7,9 +7,10 @@ from torch import Tensor
 
 from closecall.align.names import Names, names_that_fit, pair_by_name
 from closecall.align.weights import Relation, relate
-from closecall.backends.quantised.damage import Calls, main_output, relative_error
+from closecall.backends.quantised.damage import Calls, main_output
 from closecall.backends.quantised.layers import Checked
 from closecall.backends.quantised.model import Call, QuantisedModel
+from closecall.judge.damage import relative_error
 from closecall.measure import sizes
 from closecall.quantisation.smoothing import UNIFORM
 from closecall.types.finding import Verdict

@@ -15,6 +15,7 @@ from closecall.backends.quantised.originals import Originals
 from closecall.backends.quantised.wording import concluded
 from closecall.backends.registry import open_side
 from closecall.backends.trial import Trial
+from closecall.judge.damage import measure_damage
 from closecall.quantisation.codes import Codes
 from closecall.types.coverage import Coverage, Gap
 from closecall.types.finding import Finding, Verdict
@@ -132,7 +133,7 @@ def _judge(trial: Trial, models: Models, runs: tuple[_Run, _Run]) -> Finding:
     measured, name = None, damage.main_output(other.results)
     if name and name in run.results:
         control = damage.run_control(model, tensors, outputs, checked)[name]
-        measured = damage.measure_damage(name, other.results[name], run.results[name], control)
+        measured = measure_damage(name, other.results[name], run.results[name], control)
     table = damage.ranked_layers(checked, float_run)
     results = runs[REFERENCE].results, runs[CANDIDATE].results
     return concluded(code, with_odd_ones(checked), baseline, measured, table, results, side)

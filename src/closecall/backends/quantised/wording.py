@@ -7,9 +7,10 @@ from collections.abc import Iterator, Mapping
 
 from torch import Tensor
 
-from closecall.backends.quantised.damage import layer_errors, relative_error
+from closecall.backends.quantised.damage import layer_errors
 from closecall.backends.quantised.layers import Checked
 from closecall.judge.accuracy import WITHIN_NOISE
+from closecall.judge.damage import relative_error
 from closecall.measure import sizes
 from closecall.quantisation.soundness import summary_of
 from closecall.types.bits import same_bits

@@ -16,6 +16,7 @@ from closecall.backends.torch.outputs import MOST_ITEMS, Outputs, lined_up
 from closecall.shadow import pytrees
 from closecall.shadow.call import widen
 from closecall.shadow.escapes import dispatched
+from closecall.shadow.forcing import Forcer
 from closecall.shadow.observer import Observer
 from closecall.shadow.op_list import OpList
 from closecall.shadow.provenance import Prior, Provenance
@@ -40,11 +41,13 @@ class Run:
     dispatched: bool = False
     ops: OpList | None = None
     provenance: Provenance = field(default_factory=lambda: Provenance(Prior()))
+    forcer: Forcer | None = None
 
     @contextlib.contextmanager
     def user_code(self, failure: str) -> Iterator[None]:
         unobserved = dispatched if self.dispatched else contextlib.nullcontext
         unobserved = self.ops.listing if self.ops else unobserved
+        unobserved = self.forcer.running if self.forcer else unobserved
         watching = self.observer.watching if self.observer else unobserved
         interpreting = self.kernels.interpreting if self.kernels else contextlib.nullcontext
         try:
@@ -122,6 +125,8 @@ class Run:
         if self.kernels:
             self.kernels.describe(trace)
         trace.program = self.ops.digest if self.ops else None
+        if self.forcer:
+            trace.step_nodes, trace.unforced = self.forcer.nodes, self.forcer.unforced
         if not self.observer:
             return
         nodes, decisions = self.observer.memory.measured_nodes(), self.observer.decisions
@@ -161,7 +166,8 @@ class Run:
         if self.ops:
             self.ops.returned(tensor)
         if not self.observer:
-            return Result(pytrees.dense(tensor.detach()))
+            node = self.forcer.node_of(tensor) if self.forcer else None
+            return Result(pytrees.dense(tensor.detach()), node=node)
         with torch.no_grad():
             found = self.observer.result(tensor)
         real = pytrees.dense(found.real)

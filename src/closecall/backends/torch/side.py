@@ -22,6 +22,7 @@ from closecall.host.global_state import seeded_and_restored
 from closecall.host.poison import poisoned_memory
 from closecall.shadow import private, pytrees
 from closecall.shadow.escapes import uncompiled
+from closecall.shadow.forcing import Forcer
 from closecall.shadow.memory import Named
 from closecall.shadow.observer import Observer
 from closecall.shadow.op_list import OpList
@@ -39,7 +40,7 @@ _MOST_ATTEMPTS = 6
 
 
 class TorchSide:
-    capabilities = Capability.TORCH
+    capabilities = Capability.TORCH | Capability.FORCING
     observer_class: type[Observer] = Observer
     # Whether a call that cannot be trusted may be made again.
     may_repeat = True
@@ -148,6 +149,8 @@ class TorchSide:
             OpList(inputs, self._state.tensors, self._provenance) if request.list_ops else None,
             self._provenance,
         )
+        if request.forcing:
+            run.forcer = Forcer(request.forcing, inputs, self._state, self._module_names)
         trace = Trace(results={}, state=self._state_before(), inputs=self._arguments.before)
         trace.gradient_wanted = job.gradient_wanted
         trace.autograd_off = not job.needs_grad or torch.is_inference_mode_enabled()
@@ -157,7 +160,7 @@ class TorchSide:
             self._checks.note_seeded()
             noticing = (
                 contextlib.nullcontext(Compilation())
-                if run.observer or run.dispatched
+                if run.observer or run.dispatched or run.forcer
                 else noticing_fallbacks(self._role)
             )
             with noticing as compilation:
