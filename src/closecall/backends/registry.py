@@ -24,6 +24,7 @@ BACKENDS = (
     "distributed.side",
     "process.opening",
     "dump",
+    "llama_cpp",
     "jax",
     "onnx",
     "onnx.diagnosis",

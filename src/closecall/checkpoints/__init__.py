@@ -15,6 +15,7 @@ from closecall.checkpoints.parts import choose_parts
 from closecall.checkpoints.quantised import describes_quantisation, quantised_finding, unpack
 from closecall.checkpoints.readers import Contents, contents_of, read_path
 from closecall.checkpoints.readers.contents import reading
+from closecall.checkpoints.readers.gguf_files import GGUF
 from closecall.checkpoints.tensors import compare_parts
 from closecall.host.progress import Progress
 from closecall.report.report import Report
@@ -61,16 +62,24 @@ def state_finding(
         second_label, second = _open(candidate, "candidate", trust)
         if not any(side.tensors or side.unknown for side in (first, second)):
             raise Error("Neither side holds a tensor. Pass modules, dicts of tensors or files.")
-        weights = unpack(first, second)
-        parts = choose_parts((first, second), (first_label, second_label), keys)
         progress.say("comparing")
-        if not any(weights):
-            return combined([compare_parts(*parts, names), *compare_other_files(*parts, trust)])
-        quantised = quantised_finding(parts, weights, names)
-        rest, judged = compare_parts(*parts, names), {row.name for row in quantised.tensors}
-        rest = replace(rest, tensors=tuple(row for row in rest.tensors if row.name not in judged))
-        files = compare_other_files(*parts, trust, excused=describes_quantisation)
-        return combined([quantised, rest, *files])
+
+        def compared(sides: tuple[Contents, Contents]) -> list[Finding]:
+            weights = unpack(*sides)
+            parts = choose_parts(sides, (first_label, second_label), keys)
+            if not any(weights):
+                return [compare_parts(*parts, names), *compare_other_files(*parts, trust)]
+            quantised = quantised_finding(parts, weights, names)
+            rest, judged = compare_parts(*parts, names), {row.name for row in quantised.tensors}
+            rest = replace(rest, tensors=tuple(t for t in rest.tensors if t.name not in judged))
+            files = compare_other_files(*parts, trust, excused=describes_quantisation)
+            return [quantised, rest, *files]
+
+        if GGUF.name not in (first.format, second.format):
+            return combined(compared((first, second)))
+        from closecall.checkpoints.gguf import compare_gguf
+
+        return compare_gguf(first, second, compared)
 
 
 def _open(side: object, role: str, trust: bool) -> tuple[str, Contents]:

@@ -36,6 +36,8 @@ class Contents:
     unknown: dict[Keys, str] = field(default_factory=dict)
     # The class of each object whose parts could not be read at all.
     unread: dict[Keys, str] = field(default_factory=dict)
+    # The GGUF type of each tensor that is held as its quantised bytes.
+    quantised: dict[Keys, str] = field(default_factory=dict)
     # The file that holds each tensor, where there are several.
     shards: dict[Keys, str] = field(default_factory=dict)
     # The files that were read, and by their relative paths, the others in the same folder.
@@ -68,6 +70,7 @@ class Contents:
         self.unknown.update((under + keys, name) for keys, name in other.unknown.items())
         self.unread.update((under + keys, name) for keys, name in other.unread.items())
         self.shards.update((under + keys, shard) for keys, shard in other.shards.items())
+        self.quantised.update((under + keys, kind) for keys, kind in other.quantised.items())
         self.sources |= other.sources
         self.graph += other.graph
         self.notes += other.notes

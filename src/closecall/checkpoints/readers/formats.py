@@ -9,6 +9,7 @@ from pathlib import Path
 from closecall.checkpoints.readers import (
     distributed,
     flax_files,
+    gguf_files,
     keras_files,
     numpy_files,
     onnx_files,
@@ -43,6 +44,7 @@ FORMATS = (
     numpy_files.NPZ,
     numpy_files.NPY,
     keras_files.HDF5,
+    gguf_files.GGUF,
     safetensors_files.SAFETENSORS,
     torch_files.STREAM,
     distributed.DISTRIBUTED,
@@ -63,7 +65,6 @@ _MISTAKES = {
     b"\x28\xb5\x2f\xfd": ("compressed with zstd", _UNPACK),
     b"\xfd7zxz": ("compressed with xz", _UNPACK),
     b"pk\x03\x04": ("a zip archive of other files", _UNPACK),
-    b"gguf": ("a GGUF file", "Convert it to safetensors first."),
 }
 
 

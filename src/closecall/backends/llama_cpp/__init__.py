@@ -1,0 +1,18 @@
+"""A GGUF file on llama.cpp. It runs in a worker, because ggml aborts on what it cannot do."""
+
+import contextlib
+
+from closecall.backends.files import FileKind
+from closecall.backends.job import Job
+from closecall.backends.llama_cpp.runtime import LlamaCpp
+from closecall.backends.runtime_side import RuntimeSide
+from closecall.types.trace import Side
+
+FILE_KIND = FileKind("GGUF", (".gguf",), needs=("gguf", "llama_cpp"), extra="gguf")
+
+
+def try_open(role: str, given: object, job: Job, stack: contextlib.ExitStack) -> Side | None:
+    if (path := FILE_KIND.path_of(given)) is None:
+        return None
+    FILE_KIND.require(role)
+    return RuntimeSide(role, LlamaCpp(role, path, stack), job)
