@@ -78,6 +78,8 @@ def match_taps(taps: Sequence[Tap], nodes: Sequence[StepNode], among: set[int]) 
     for fits in claims.values():
         best = min(fits, key=lambda fit: (fit.score, fit.tap))
         rivals = any(_is_close(fit.score, best.score) for fit in fits)
+        while later := _with_its_weight(best, fits, taps):
+            best, rivals = later, False
         values = _laid_out(taps[best.tap].values, nodes[best.node].shape, best)
         matches.append(TapMatch(best.tap, best.node, values, best.score, best.close or rivals))
     return sorted(matches, key=lambda match: match.node)
@@ -116,6 +118,15 @@ def _best_fits(
         place, turn = min((r, o) for score, r, o in options if score <= best * (1 + _TIE))
         node, node_order = rows[place]
         yield _Fit(best, index, node, turn, node_order, any(_is_close(s, best) for s in scores))
+
+
+def _with_its_weight(fit: _Fit, fits: list[_Fit], taps: Sequence[Tap]) -> _Fit | None:
+    """The same value after a gain or a bias, which is the one that the runtime goes on with.
+
+    Where the right gain is 1, the value before a wrong one is the nearer, and would hide it.
+    """
+    later = (own for own in fits if taps[own.tap].reads and taps[own.tap].inputs == (fit.tap,))
+    return next(later, None)
 
 
 def _is_close(score: float, best: float) -> bool:

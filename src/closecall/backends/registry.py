@@ -25,6 +25,8 @@ BACKENDS = (
     "process.opening",
     "dump",
     "llama_cpp",
+    "openvino",
+    "executorch",
     "jax",
     "onnx",
     "onnx.diagnosis",

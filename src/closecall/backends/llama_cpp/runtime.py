@@ -9,7 +9,7 @@ from torch import Tensor
 
 from closecall.backends.bridge import Runtime
 from closecall.backends.job import Job
-from closecall.backends.process.array_records import Step
+from closecall.backends.process.array_records import ArrayStep
 from closecall.backends.process.opening import load_target, payloads
 from closecall.shadow import private, pytrees
 from closecall.types.arrays import from_numpy
@@ -67,7 +67,7 @@ class LlamaCpp(Runtime):
     def tapped_forward(
         self, inputs: list[Tensor], reference: State
     ) -> tuple[list[Tensor], Intermediates]:
-        steps: dict[str, Step] = self._worker.call("steps", False, {0: inputs[0].cpu()})
+        steps: dict[str, ArrayStep] = self._worker.call("steps", False, {0: inputs[0].cpu()})
         logits = from_numpy(steps.popitem()[1].value)
         positions: dict[int | str, int] = {name: index for index, name in enumerate(steps)}
         settings: list[dict[str, Any]] = [dict(step.settings) for step in steps.values()]

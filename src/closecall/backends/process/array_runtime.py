@@ -65,7 +65,7 @@ class ArrayRuntime(Runtime):
     def tapped_forward(
         self, inputs: list[Tensor], reference: State
     ) -> tuple[list[Tensor], Intermediates]:
-        steps: dict[str, Step] = self._call("steps", False, inputs)
+        steps: dict[str, ArrayStep] = self._call("steps", False, inputs)
         taps = [Tap(name, to_tensor(step.value)) for name, step in steps.items()]
         return self.forward(inputs), Intermediates(taps=taps)
 

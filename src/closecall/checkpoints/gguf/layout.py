@@ -16,7 +16,7 @@ from closecall.checkpoints.readers.contents import Contents
 from closecall.types.bits import same_bits
 
 _ROTARY_PAIRS = frozenset({"llama"})
-_NORMS_FROM_ONE = frozenset({"gemma", "gemma2", "gemma3"})
+_NORMS_FROM_ONE = frozenset({"gemma"})
 _TRANSPOSED = frozenset({"gpt2"})
 # Those whose conversion is known: the above, and those that only rename and stack.
 ARCHITECTURES = (

@@ -65,7 +65,7 @@ class Layout:
                 found += [held[source.tap] for source in inputs]
                 stated = self.declared is not None
                 if match is None and not all(self.nodes[index].moves for index in nodes):
-                    found += self._stated(len(self.taps) - 1, matched) if self.taps else ()
+                    found += self._stated(len(self.taps) - 1, matched)
             precision = coarsest(filter(None, (FLOAT32, self.declared, *found)))
             return Step(name, values, match, nodes, inputs, precision, stated)
 
@@ -87,7 +87,7 @@ class Layout:
 
     def between(self, tap: int, matched: set[int]) -> list[int]:
         """The runtime's ops that lead from the matched taps to this one."""
-        seen, pending = {tap}, [tap]
+        seen, pending = ({tap}, [tap]) if self.taps else (set[int](), [])
         while pending:
             fresh = set(self.taps[pending.pop()].inputs) - seen - matched
             seen |= fresh

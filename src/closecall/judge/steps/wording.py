@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from torch import Tensor
@@ -23,6 +24,8 @@ from closecall.types.wording import count, dtype_name, size, some
 
 # A near-tie falls the other way in few rows. A fault in more than this share is no near-tie.
 _FLIPPED_ROWS = 0.1
+# A module path, up to its first index.
+_BLOCK = re.compile(r".*?\b[0-9]+\b")
 
 
 def conclude(
@@ -115,17 +118,34 @@ def _blamed(
         )
         cause += ", and less in the worst rows" if first.error <= first.limit else ""
     notes = [f"{len(faults):,} of {count(len(measured), 'step')} fail"] * (len(faults) > 1)
-    if step.match and (reads := _reads(layout, measured, step.match.tap)):
+    matched = {item.step.match.tap for item in measured if item.step.match}
+    own = layout.between(step.match.tap if step.match else len(layout.taps) - 1, matched)
+    if reads := dict.fromkeys(name for index in own for name in layout.taps[index].reads):
         notes.append(f"in this step the candidate reads {some(reads)}")
+    if first.error > sizes.FAR_OFF and len(matched) < len(layout.taps):
+        step = _start_of(layout, step, every_op=len(own) > 1)
     advice = "compare this step's weights and settings with the reference's"
     return dataclasses.replace(
         finding, culprit=_place(layout, step), cause=cause, notes=tuple(notes), advice=(advice,)
     )
 
 
-def _reads(layout: Layout, measured: Sequence[Measured], tap: int) -> list[str]:
-    taps = layout.between(tap, {item.step.match.tap for item in measured if item.step.match})
-    return list(dict.fromkeys(name for index in taps for name in layout.taps[index].reads))
+def _start_of(layout: Layout, step: Step, *, every_op: bool) -> Step:
+    """After a gross fault nothing matches, so its step runs on. The fault is where matches end.
+
+    That is the first product if the runtime shows every op, and otherwise the first block.
+    """
+    nodes = [layout.nodes[index] for index in step.nodes]
+    working = [n for n, node in enumerate(nodes) if node.weights or node.multiplies]
+    if not working:
+        return step
+    end = working[0] + 1
+    if not every_op:
+        blocks = [_BLOCK.match(nodes[n].place.module or "") for n in working]
+        names = [block and block[0] for block in blocks]
+        later = (n for n, name in zip(working, names, strict=True) if name != names[0])
+        end = next(later, len(nodes))
+    return dataclasses.replace(step, nodes=step.nodes[:end])
 
 
 def _blamed_weight(finding: Finding, weight: StoredWeight, number: int) -> Finding:
