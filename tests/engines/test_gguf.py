@@ -80,7 +80,8 @@ def test_a_wrong_gain_where_the_right_one_is_1(made, tmp_path, architecture):
             weight.data.fill_(name.endswith("weight"))
     path = small_models.write(model, architecture, tmp_path / "model.gguf")
     path = small_models.quantise(path, "Q8_0", tmp_path / "q.gguf")
-    assert closecall.compare(model, path, IDS).verdict == "rounding"
+    sound = closecall.compare(model, path, IDS)
+    assert sound.verdict == "rounding", sound
     place = faults.plant(faults.norm_weight, path, tmp_path / "faulty.gguf", 1)
     report = closecall.compare(model, tmp_path / "faulty.gguf", IDS)
     assert report.verdict == "different", report

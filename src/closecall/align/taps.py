@@ -115,7 +115,11 @@ def _best_fits(
             continue
         options = zip(scores, row.tolist(), order.tolist(), strict=True)
         # Of several copies of one value, the first is where it is made.
-        place, turn = min((r, o) for score, r, o in options if score <= best * (1 + _TIE))
+        ties = sorted((r, o) for score, r, o in options if score <= best * (1 + _TIE))
+        # But a gain of 1 or a bias of 0 belongs to this step, unless the runtime says otherwise.
+        if taps[index].reads or taps[index].precision is None:
+            ties = [tie for tie in ties if nodes[rows[tie[0]][0]].weights] or ties
+        place, turn = ties[0]
         node, node_order = rows[place]
         yield _Fit(best, index, node, turn, node_order, any(_is_close(s, best) for s in scores))
 

@@ -128,11 +128,14 @@ class _Reader:
             return readable and (op not in _MOVES or is_part)
         types = [_Tensor.from_address(source).type for source in (address, *sources)]
         halves = [_HALF[kind] for kind in types if kind in _HALF]
+        quantised = any(map(_is_quantised, types))
+        # The activations that meet a quantised weight become int8, with float16 scales.
+        half_inside = op in _HALF_INSIDE or (quantised and op.startswith("MUL_MAT"))
         names = (_name_of(source).decode(errors="replace") for source in sources)
         settings = {
             "name": _name_of(address).decode(errors="replace"),
-            "precision": min(halves, default="float16" if op in _HALF_INSIDE else "float32"),
-            "quantised": any(map(_is_quantised, types)),
+            "precision": min(halves, default="float16" if half_inside else "float32"),
+            "quantised": quantised,
             "reads": tuple(name for name in names if name.endswith((".weight", ".bias"))),
         }
         key = str(len(self.taps))

@@ -121,14 +121,12 @@ def fitting_half_precision(
 def _against_controls(
     reference: Reference, layout: Layout, steps: Sequence[Step], exacts: Sequence[Tensor]
 ) -> Inquiry[list[Measured]]:
-    rounding = {name for name, weight in reference.substitutes.items() if weight.round_input}
     found: list[Measured | None] = [None] * len(steps)
     for seed in range(1 + _MORE_CONTROLS):
         controls = yield from reference.results(layout, steps, seed)
         for index, (step, exact, control) in enumerate(zip(steps, exacts, controls, strict=True)):
             if (earlier := found[index]) is None or _may_be_unlucky(earlier):
-                on_grid = any(rounding.intersection(layout.nodes[i].weights) for i in step.nodes)
-                found[index] = _measured(step, exact, control, earlier, on_grid)
+                found[index] = _measured(step, exact, control, earlier)
         if not any(item and _may_be_unlucky(item) for item in found):
             break
     return [item for item in found if item]
@@ -139,7 +137,7 @@ def _may_be_unlucky(item: Measured) -> bool:
 
 
 def _measured(
-    step: Step, exact: Tensor, control: Tensor | None, earlier: Measured | None, on_grid: bool
+    step: Step, exact: Tensor, control: Tensor | None, earlier: Measured | None
 ) -> Measured:
     if exact.shape != step.values.shape:
         return Measured(step, exact, exact, math.inf, 0.0, math.inf)
@@ -151,7 +149,7 @@ def _measured(
         if control is not None and control.shape == exact.shape:
             noise = torch.maximum(noise, sizes.finite(_gap(exact, control.cpu())))
     # Sound float32 kernels differ widely in how they add up, and in their exp and tanh.
-    line = WITHIN_NOISE if step.precision.is_half or on_grid else IMPRECISE
+    line = WITHIN_NOISE if step.precision.is_half else IMPRECISE
     excess = sizes.excess(gap, noise, exact) / line
     limit = line * sizes.relative(noise, exact)
     return Measured(step, exact, noise, sizes.relative(gap, exact), limit, excess)
