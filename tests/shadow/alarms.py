@@ -23,9 +23,13 @@ def _verdict(program: Program) -> str:
         return map_tensors(_there_and_back, program.function(*args, **kwargs))
 
     try:
-        return closecall.compare(program.function, rewritten, program.args, program.kwargs).verdict
+        report = closecall.compare(program.function, rewritten, program.args, program.kwargs)
     except closecall.Error:
         return "error"
+    gaps = report.to_dict()["unchecked"] if report.verdict == "inconclusive" else []
+    if gaps and all("is empty" in gap or "is NaN or infinite" in gap for gap in gaps):
+        return "nothing to compare"
+    return report.verdict
 
 
 def verdicts() -> dict[str, list[str]]:
