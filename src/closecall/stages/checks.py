@@ -99,6 +99,7 @@ class Checker:
     def _behaviour(self, product: Product) -> Finding | None:
         if not self.runs or product.side is None:
             return None
+        unjudged: type[Error] = SideError
         try:
             held = self._run("result", product.side).state.tensors
         except SideError as error:
@@ -110,6 +111,7 @@ class Checker:
         except Error:
             # A quantised model opens only in a trial. For any other, the trial fails as well.
             held = {} if product.state is None else _tensors(product.state)
+            unjudged = Error
         options = self._options
         if isinstance(options.names, Mapping):
             options = dataclasses.replace(
@@ -118,7 +120,7 @@ class Checker:
         trial = Trial((self._original.side, product.side), self._job, options)
         try:
             finding = trial.judge()
-        except Error as error:
+        except unjudged as error:
             return Finding(verdict=Verdict.INCONCLUSIVE, summary="", cause=str(error))
         if finding.passed or self._diagnosed:
             return finding
