@@ -125,6 +125,15 @@ def test_smoothing_is_cleared_if_the_scales_cancel():
     assert (report.verdict, report.culprit.module) == ("different", "down"), report
 
 
+def test_a_wrong_scale_before_a_smoothed_layer_is_not_put_down_to_it():
+    model = network()
+    candidate = smoothed(model, divide)
+    candidate.middle.weight.data[WIDTH // 2 :] *= 1.2
+    candidate.middle.bias.data[WIDTH // 2 :] *= 1.2
+    report = compare(model, candidate, tokens(), precision="int4")
+    assert (report.verdict, report.culprit.module) == ("different", "middle"), report
+
+
 class OnePlusNorm(nn.LayerNorm):
     def forward(self, x):
         return F.layer_norm(x, self.normalized_shape) * (1 + self.weight)

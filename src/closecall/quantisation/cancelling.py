@@ -32,7 +32,7 @@ def cancelled(
             # Only the product of a weight's row and column factors could be estimated.
             level = columns.nanmedian()
             if columns.ne(columns[0]).any():
-                matches = ((m, factors) for m, factors in makers if _opposed(columns, factors))
+                matches = ((m, factors) for m, factors in makers if opposed(columns, factors))
                 if (match := next(matches, None)) is None:
                     continue
                 undone.add(match[0])
@@ -49,13 +49,13 @@ def cancelled(
     biases = {
         name
         for name, own in makers
-        if name in vectors and any(_opposed(own, -factors, level=True) for factors in used)
+        if name in vectors and any(opposed(own, -factors, level=True) for factors in used)
     }
     return settled | undone | biases if settled else set()
 
 
-def _opposed(first: Tensor, second: Tensor, *, level: bool = False) -> bool:
-    """Whether their sum is the same everywhere; with `level`, zero."""
+def opposed(first: Tensor, second: Tensor, *, level: bool = False) -> bool:
+    """Whether the sum of these logarithms is the same everywhere; with `level`, zero."""
     if first.shape != second.shape:
         return False
     total, spread = first + second, _spread(first - first.nanmedian())

@@ -12,6 +12,7 @@ from closecall.backends.quantised.layers import Checked
 from closecall.backends.quantised.model import Call, QuantisedModel
 from closecall.judge.damage import relative_error
 from closecall.measure import sizes
+from closecall.quantisation.cancelling import opposed
 from closecall.quantisation.smoothing import UNIFORM
 from closecall.types.finding import Verdict
 
@@ -29,6 +30,13 @@ def unsmoothed_floats(
         if floats[own].ndim == 1 and floats[own].shape == originals[name].shape
         if relate(originals[name], floats[own]) is Relation.DIFFERS
     }
+
+
+def _is_undone(item: Checked, checked: list[Checked]) -> bool:
+    """Whether the columns of some weight undo the scales of its rows."""
+    assert item.scales is not None
+    rows = item.scales.rows.flatten().log()
+    return any(opposed(o.scales.columns.flatten().log(), rows) for o in checked if o.scales)
 
 
 def uncancelled(
@@ -61,7 +69,12 @@ def uncancelled(
         gain = float((output * due).sum() / due.square().sum()) if (rows != 1).any() else 1.0
         tolerances.append(max(sizes.norm(step.expected) / step.size / 2, UNIFORM))
         if not sizes.norm(output - gain * due) <= tolerances[-1] * sizes.norm(output):
-            faults.append(item if item.scales or not scaled else scaled[-1])
+            strays = [earlier for earlier in scaled if not _is_undone(earlier, checked)]
+            faults.append(
+                strays[0] if strays else item if item.scales or not scaled else scaled[-1]
+            )
+        elif item.scales and (item.scales.columns != 1).any():
+            scaled.clear()
         if (rows != 1).any():
             scaled.append(item)
         return (gain * due).to(call.output.dtype)
