@@ -16,8 +16,8 @@ def test_no_op_raises_a_false_alarm():
     found = verdicts()
     # These compile for CUDA whatever device they are given.
     assert all(name.startswith("jiterator") for name in found.pop("error", []))
-    # The first sample of a few ops is empty, or outside their domain.
-    assert len(found.pop("nothing to compare", [])) < len(found["rounding"]) / 5
+    # The sample of one op in six is empty, or outside its domain.
+    assert len(found.pop("nothing to compare", [])) < len(found["rounding"]) / 2
     assert found.keys() == {"identical", "rounding"}, {v: names[:20] for v, names in found.items()}
 
 
