@@ -60,7 +60,7 @@ def test_a_failure_names_its_rank(pids, how, message):
 def test_a_slow_rank_is_waited_for_until_the_timeout(pids, monkeypatch):
     # Twice what a deadlock is given, and only once the ranks are up, as that can take any time.
     def hurried(self, request):
-        for worker in self._crew._workers:
+        for worker in self._group._workers:
             worker.timeout = 8
         return run(self, request)
 
