@@ -134,4 +134,4 @@ def _fill_holes(found: dict[Source, Tensor], open_rows: Tensor) -> None:
 def _cosines(own: Tensor, other: Tensor) -> Tensor:
     other = other.float()
     lengths = own.norm(dim=1)[:, None] * other.norm(dim=1)
-    return (own @ other.T / lengths).nan_to_num_(0.0, 0.0, 0.0)
+    return torch.nan_to_num(own @ other.T / lengths, 0.0, 0.0, 0.0)
