@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from closecall.backends.quantised.damage import measure_damage
+from closecall.judge.damage import measure_damage
 from closecall.judge.generation import fork_of
 from closecall.language_models.prompts import Prompt
 from closecall.types.finding import Damage, Finding, Fork

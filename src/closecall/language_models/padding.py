@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from closecall.backends.quantised.damage import relative_error
+from closecall.judge.damage import relative_error
 from closecall.language_models import running
 from closecall.language_models.loading import Model
 from closecall.types.finding import Finding

@@ -66,7 +66,7 @@ def with_quantised_weights(given: Intermediates, path: Path, reference: State) -
 def _by_name(
     filled: dict[tuple[Source, bool], _Filled], part: str, has_head: bool
 ) -> dict[str, Substitute]:
-    substitutes = {}
+    substitutes: dict[str, Substitute] = {}
     for source in dict.fromkeys(source for source, _ in filled):
         product, table = filled.get((source, False)), filled.get((source, True))
         product = product or (None if has_head else table)
@@ -74,7 +74,7 @@ def _by_name(
             source.from_rows(getattr(own, part)) if own else source.tensor
             for own in (product, table)
         )
-        rounding = product and functools.partial(_on_grid, product.inputs)
+        rounding = functools.partial(_on_grid, product.inputs) if product else None
         substitutes |= dict.fromkeys(source.names, Substitute(values, rounding, looked_up))
     return substitutes
 

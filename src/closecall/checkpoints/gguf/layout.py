@@ -99,7 +99,7 @@ def _laid_out(
             heads = config.get("num_key_value_heads") or settings.get(f"{prefix}_kv", heads)
         if len(tensor) % (2 * heads) == 0:
             # From the two halves of each head to pairs that lie side by side.
-            return tensor.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
+            return torch.unflatten(tensor, 0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
     if architecture in _NORMS_FROM_ONE and name.endswith("norm.weight"):
         return tensor.float() + 1
     if architecture in _TRANSPOSED and name.startswith("blk.") and tensor.ndim == 2:
