@@ -1,6 +1,7 @@
 """The checks for a server, which shows only its likeliest tokens and their log-probabilities."""
 
 import dataclasses
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -22,10 +23,13 @@ from closecall.language_models.weights import drawn_at_random
 from closecall.types.coverage import Coverage, Gap
 from closecall.types.errors import Error, SideError
 from closecall.types.finding import Finding, rank
+from closecall.types.precision import Precision, precision_of
 from closecall.types.wording import count
 
 # A server scores only what it generates, so each prompt is also sent cut off at these shares.
 _CUTS = (1.0, 0.4)
+# GGUF's formats spend about this much per weight on their scales.
+_BITS_FOR_SCALES = 0.5
 
 
 class ServerChecks(Checks):
@@ -33,7 +37,7 @@ class ServerChecks(Checks):
         super().__init__(reference, texts, options)
         if not reference.is_causal:
             raise Error("A server is judged by the text that it generates. Give a causal model.")
-        self._server, self._precision = server, options.precision or DEFAULT_PRECISION
+        self._server, self._precision = server, options.precision or _precision_of(server)
         self.coverage |= drawn_at_random(reference)
         # The largest number of log-probabilities that the server has given for one step.
         self._most = 0
@@ -147,6 +151,14 @@ class ServerChecks(Checks):
         texts = tokenizer.batch_decode([[number] for number in range(len(tokenizer))])
         counts = Counter(texts)
         return {text: number for number, text in enumerate(texts) if counts[text] == 1}
+
+
+def _precision_of(server: Server) -> Precision:
+    bits = (server.bits_per_weight or math.inf) - _BITS_FOR_SCALES
+    # A file that is mostly in eight bits keeps some tensors in floats.
+    if not 1 < bits < 12:
+        return DEFAULT_PRECISION
+    return precision_of(f"int{min(max(int(bits), 2), 8)}")
 
 
 def _picked(scores: Scores, rows: slice) -> Picked:

@@ -31,9 +31,15 @@ class Step(NamedTuple):
     top: dict[int | str, float]
 
 
+class _Meta(msgspec.Struct):
+    n_params: int = 0
+    size: int = 0
+
+
 class _Card(msgspec.Struct):
     id: str
     owned_by: str | None = None
+    meta: _Meta | None = None
 
 
 class _Cards(msgspec.Struct):
@@ -110,6 +116,9 @@ class Server:
             served = self._scrubbed(some(card.id for card in cards)) or "no model"
             raise Error(f"{self.name} serves {served}. Name one, as in {self.name}#MODEL.")
         self._model, self._owner = chosen[0].id, chosen[0].owned_by
+        meta = chosen[0].meta or _Meta()
+        # Only llama-server tells how large its model is.
+        self.bits_per_weight = 8 * meta.size / meta.n_params if meta.n_params > 0 else None
         self._top_counts = list(_TOP_COUNTS)
 
     def tokenize(self, text: str) -> list[int]:
