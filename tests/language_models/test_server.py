@@ -11,7 +11,7 @@ import torch
 
 from closecall import Error, compare_models
 from closecall.language_models.server import KEY_VARIABLE, Server
-from tests.language_models.tiny import PROMPT, model, tokenizer, verdicts
+from tests.language_models.tiny import PROMPT, model, tokenizer, verdicts, writing_letters
 
 KEY = "sk-test-not-a-real-key"
 
@@ -80,10 +80,7 @@ def engine(module, words, owner="vllm", most=20, steps=8, in_batch=lambda ids: i
 
 @pytest.fixture(scope="module")
 def reference():
-    module = model()
-    # Tokens for parts of a character share their text, so keep the model to whole ones.
-    module.lm_head.weight.data[97:] = 0
-    return module, tokenizer()
+    return writing_letters(), tokenizer()
 
 
 def compared(reference, answer, **options):

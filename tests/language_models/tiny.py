@@ -57,3 +57,56 @@ def edit(path, **changes):
 
 def verdicts(report):
     return {row[0]: row[1] for row in report.to_dict()["tables"][0]["rows"]}
+
+
+def as_gguf(path, module, words, **changes):
+    """A Llama in float32. `changes` replace what the writer is told."""
+    import gguf
+
+    config, writer = module.config, gguf.GGUFWriter(path, "llama")
+    names = sorted(words.get_vocab(), key=words.get_vocab().get)
+    told = {
+        "block_count": config.num_hidden_layers,
+        "context_length": config.max_position_embeddings,
+        "embedding_length": config.hidden_size,
+        "feed_forward_length": config.intermediate_size,
+        "head_count": config.num_attention_heads,
+        "layer_norm_rms_eps": config.rms_norm_eps,
+        "rope_freq_base": config.rope_parameters["rope_theta"],
+        "tokenizer_model": "gpt2",
+        "tokenizer_pre": "gpt-2",
+        "token_list": names,
+        "token_types": [3] * 3 + [1] * (len(names) - 3),
+        "token_merges": ["t h"],
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+        "add_bos_token": True,
+        "chat_template": words.chat_template,
+    }
+    for name, value in (told | changes).items():
+        getattr(writer, f"add_{name}")(value)
+    table = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for name, tensor in module.state_dict().items():
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            heads = tensor.unflatten(0, (config.num_attention_heads, 2, -1))
+            tensor = heads.transpose(1, 2).flatten(0, 2)
+        writer.add_tensor(table.get_name(name, (".weight",)), tensor.contiguous().numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def with_start_in_template():
+    """As Llama's has it, so that a careless second start token shows."""
+    words = tokenizer()
+    words.chat_template = "{{ bos_token }}" + TEMPLATE
+    return words
+
+
+def writing_letters(**settings):
+    """Servers cannot name a token for a part of a character, so this model picks none."""
+    module = model(**settings)
+    module.lm_head.weight.data[97:] = module.lm_head.weight.data[:3] = 0
+    return module

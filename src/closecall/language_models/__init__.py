@@ -1,18 +1,21 @@
 """`compare_models`: two language models, checked in the order in which things break."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from closecall.backends.dump import Dump
 from closecall.backends.files import as_path
 from closecall.comparison.arguments import make_options
 from closecall.host.progress import Progress
 from closecall.language_models.checks import Checks
 from closecall.language_models.conclusion import run_checks
-from closecall.language_models.files import OnnxChecks
+from closecall.language_models.gguf_files import GgufChecks
 from closecall.language_models.loading import Loading, load_model, quiet_transformers
 from closecall.language_models.logprobs import ServerChecks
+from closecall.language_models.onnx_files import OnnxChecks
 from closecall.language_models.prompts import checked_prompts
+from closecall.language_models.samplers import SamplerChecks
 from closecall.language_models.server import Server, is_url
 from closecall.language_models.torch_models import TorchChecks
 from closecall.report.report import Report
@@ -22,7 +25,7 @@ from closecall.types.roles import CANDIDATE, REFERENCE, ROLES
 # One value for both sides, or a pair with one for each.
 PerSide = Any
 
-_FILES = {".onnx": OnnxChecks}
+_FILES: dict[str, Callable[..., Checks]] = {".gguf": GgufChecks, ".onnx": OnnxChecks}
 
 
 def compare_models(
@@ -60,6 +63,8 @@ def compare_models(
             "The reference must be a model that transformers runs, as its steps are the measure. "
             "Give the file or the server second, after the folder that it was made from."
         )
+    if isinstance(candidate, Dump) and prompts is not None:
+        raise Error("A dump brings its own tokens. Leave prompts out.")
     with quiet_transformers(), Progress() as progress:
         server = Server(str(candidate)) if is_url(candidate) else None
         progress.say("loading the reference")
@@ -69,6 +74,8 @@ def compare_models(
         checks: Checks
         if server:
             checks = ServerChecks(model, server, texts, options)
+        elif isinstance(candidate, Dump):
+            checks = SamplerChecks(model, candidate, options)
         elif (path := as_path(candidate)) and _is_engine(candidate):
             checks = _FILES[path.suffix.lower()](model, path, texts, options)
         else:
@@ -80,7 +87,7 @@ def compare_models(
 
 def _is_engine(given: object) -> bool:
     """Whether something other than transformers runs it."""
-    if is_url(given):
+    if is_url(given) or isinstance(given, Dump):
         return True
     path = as_path(given)
     if path is None or path.suffix.lower() not in _FILES or os.path.isdir(path):

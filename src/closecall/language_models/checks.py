@@ -1,6 +1,7 @@
 """What is checked of every candidate. Each kind of candidate says how, or why it cannot be."""
 
 import dataclasses
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, reduce
@@ -13,7 +14,7 @@ from closecall.comparison.arguments import make_job
 from closecall.judge.comparison import Options
 from closecall.language_models import prompts
 from closecall.language_models.loading import Model
-from closecall.language_models.measures import Scores, mean_damage
+from closecall.language_models.measures import Measures, Scores, mean_damage, measured
 from closecall.language_models.prompts import Prompt
 from closecall.types.coverage import Coverage
 from closecall.types.errors import Error
@@ -26,6 +27,8 @@ class Checks(ABC):
 
     def __init__(self, reference: Model, texts: Sequence[str], options: Options) -> None:
         self.reference, self.texts, self.options = reference, texts, options
+        # For the long prompt, where this kind of candidate has a limit of its own.
+        self.most_tokens = math.inf
         # What narrows the verdict, whichever check decides it.
         self.coverage = Coverage(gaps=reference.gaps)
 
@@ -53,6 +56,9 @@ class Checks(ABC):
     @abstractmethod
     def scores(self) -> Iterable[Scores]:
         """Both sides' plain results on each prompt, for the measures."""
+
+    def measures(self) -> Measures | None:
+        return measured(self.scores(), self.shared_tokenizer)
 
     @property
     def models(self) -> tuple[Model, ...]:
@@ -83,7 +89,9 @@ class Checks(ABC):
         longest = max(len(prompt.ids) for prompt in self.given_prompts)
         found = {t for model in self.models for t in prompts.thresholds(model)}
         wanted = {threshold for threshold in found if threshold.length >= longest}
-        prompt, missed = prompts.long_prompt(self.reference, self.shared_tokenizer, wanted)
+        prompt, missed = prompts.long_prompt(
+            self.reference, self.shared_tokenizer, wanted, self.most_tokens
+        )
         scope = (f"Not reached: {name} past {length:,} tokens." for length, name in missed)
         self.coverage |= Coverage(scope=tuple(scope))
         return [prompt] if prompt else []

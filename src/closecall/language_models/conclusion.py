@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from closecall.host.progress import Progress
 from closecall.language_models.checks import Checks, is_fault
-from closecall.language_models.measures import measured
 from closecall.types.coverage import Coverage
 from closecall.types.errors import SideError
 from closecall.types.finding import Culprit, Finding, Table, Verdict
@@ -63,7 +62,7 @@ def run_checks(checks: Checks, progress: Progress) -> Finding:
             if finding and is_fault(finding) and check.is_final:
                 break
         progress.say("measuring")
-        measures = measured(checks.scores(), checks.shared_tokenizer)
+        measures = checks.measures()
     except SideError:
         # A fault that has been found may well keep a side from running.
         if not any(finding and is_fault(finding) for finding in found.values()):

@@ -18,9 +18,11 @@ from closecall.types.pictures import Passage, Token
 # The noise of a margin is measured among so many of the likeliest tokens.
 _RIVALS = 8
 # More passages than this make a page that nobody scrolls through.
-_PASSAGES_SHOWN = 8
+PASSAGES_SHOWN = 8
 # Enough tokens before a token to spell it right: a character has at most four bytes.
 _CONTEXT = 6
+# Of the tokens before the first that was scored.
+_UNSCORED_SHOWN = 128
 
 
 class Scores(NamedTuple):
@@ -78,7 +80,7 @@ def measured(every: Iterable[Scores], tokenizer: Any) -> Measures | None:
         ids = torch.tensor(scores.prompt.ids[scores.first :])[:, None]
         old, new = (own[: len(ids)].double().log_softmax(-1).gather(1, ids) for own in scores[1:3])
         passages.append(passage(scores.prompt, scores.first, (new - old)[:, 0], tokenizer))
-    shown = tuple(passages[:_PASSAGES_SHOWN])
+    shown = tuple(passages[:PASSAGES_SHOWN])
     return Measures(mean_damage(damages), fork, generated, shown) if shown else None
 
 
@@ -129,7 +131,7 @@ def _fork(scores: Scores, tokenizer: Any) -> Fork | None:
 
 def passage(prompt: Prompt, first: int, gaps: Tensor, tokenizer: Any) -> Passage:
     """`gaps` are those of the log-probabilities of the tokens from position `first` on."""
-    ids, tokens, done = prompt.ids, [], max(first - len(gaps) - _CONTEXT * 8, 0)
+    ids, tokens, done = prompt.ids, [], max(first - _UNSCORED_SHOWN, 0)
     by_position = dict(enumerate(gaps.tolist(), first))
     for position in range(done, len(ids)):
         start = max(done - _CONTEXT, 0)

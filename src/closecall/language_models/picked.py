@@ -16,6 +16,7 @@ from closecall.types.wording import size
 DEFAULT_PRECISION = BFLOAT16
 # In nats. A test that lets every probability be off by a factor of 20 has shown nothing.
 _TOO_BLUNT = 3.0
+_SHARPER = "a smaller bug would hide in this noise; compare the model's own files too"
 
 
 class Picked(NamedTuple):
@@ -31,7 +32,7 @@ def judge_picked(picked: Picked, precision: Precision) -> Finding:
     gap, noise = (sizes.distance(reference, own) for own in (picked.candidate, picked.control))
     # Engines hand out float32, and sum a whole vocabulary in it.
     noise = noise.clamp(min=reference.abs().clamp(min=1) * 16 * FLOAT32.roundoff)
-    error, expected = _rms(gap), _rms(noise)
+    error, expected = rms(gap), rms(noise)
     told = (
         f"log-probabilities are off by {size(error)}, where {precision} explains {size(expected)}"
     )
@@ -43,14 +44,15 @@ def judge_picked(picked: Picked, precision: Precision) -> Finding:
             verdict=Verdict.DIFFERENT, summary="", cause=told, advice=advice * precision.rounds
         )
     limit = WITHIN_NOISE * expected
-    blunt = Gap(f"{told}, in which a bug could not be seen", "compare the model's file instead")
+    blunt = Gap(f"{told}, in which a bug could not be seen", _SHARPER)
     return Finding(
         verdict=Verdict.ROUNDING,
         summary=f"As close as {precision} leads one to expect.",
         detection_limit=limit,
+        advice=(_SHARPER,) * (precision.is_half or not precision.rounds),
         coverage=Coverage(gaps=(blunt,) * (limit > _TOO_BLUNT)),
     )
 
 
-def _rms(values: Tensor) -> float:
+def rms(values: Tensor) -> float:
     return float(sizes.norm(values) / values.numel() ** 0.5)

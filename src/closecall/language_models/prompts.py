@@ -118,12 +118,12 @@ def _rotary(model: Model) -> list[dict[str, Any]]:
 
 
 def long_prompt(
-    model: Model, tokenizer: Any, wanted: set[Threshold]
+    model: Model, tokenizer: Any, wanted: set[Threshold], most: float
 ) -> tuple[Prompt | None, list[Threshold]]:
     """A prompt that passes every threshold that is affordable, and the ones that it does not."""
     weights = sum(weight.numel() for weight in model.module.parameters())
     heads = getattr(model.config, "num_attention_heads", 1)
-    affordable = min(_MOST_PRODUCTS / weights, (_MOST_SCORES / heads) ** 0.5)
+    affordable = min(most, _MOST_PRODUCTS / weights, (_MOST_SCORES / heads) ** 0.5)
     missed = sorted(threshold for threshold in wanted if threshold.length > affordable)
     if not (reached := wanted.difference(missed)):
         return None, missed

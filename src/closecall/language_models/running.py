@@ -12,6 +12,8 @@ from closecall.types.errors import Error, SideError
 
 # Rows of logits that are kept of one prompt: its last ones, which depend on all before them.
 KEPT = 256
+# Tokens that are enough to check padding, and a cache that has no window to slide.
+SHORT = 16
 # Whatever the model's own generation settings say, take exactly the steps that are asked for.
 _STEP_BY_STEP = {
     "do_sample": False,

@@ -16,27 +16,39 @@ _TOKENS_SHOWN, _LETTERS_SHOWN = 4, 40
 _SPECIAL_TOKENS = 32
 
 
+def test_texts(tokenizer: Any, prompts: Sequence[str]) -> list[str]:
+    added = [str(token) for token in tokenizer.added_tokens_decoder.values() if token.special]
+    special = "".join(f"a{token}b {token} c\n" for token in added[:_SPECIAL_TOKENS])
+    return [*TOKENIZER_TEXTS, *filter(None, [special]), *prompts]
+
+
 def compare_encoding(
     tokenizer: Any, encode: Callable[[str], list[int]], prompts: Sequence[str]
 ) -> Finding:
     """`tokenizer` is the reference's, and `encode` is the candidate's way to make tokens."""
-    added = [str(token) for token in tokenizer.added_tokens_decoder.values() if token.special]
-    special = "".join(f"a{token}b {token} c\n" for token in added[:_SPECIAL_TOKENS])
-    texts = [*TOKENIZER_TEXTS, *filter(None, [special]), *prompts]
+    texts = test_texts(tokenizer, prompts)
     for text in texts:
         if (wanted := tokenizer.encode(text)) != (got := encode(text)):
             return _different(_framing(tokenizer, wanted, got) or _split(tokenizer, wanted, got))
     return agreed(f"{count(len(texts), 'text')}, with digits, spaces, scripts and special tokens")
 
 
-def chat_tokens(tokenizer: Any, messages: Messages) -> list[int] | None:
+def chat_text(tokenizer: Any, messages: Messages, template: str | None = None) -> str | None:
     """None if there is no template, or if it refuses this conversation."""
     try:
-        text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        return str(
+            tokenizer.apply_chat_template(
+                messages, chat_template=template, tokenize=False, add_generation_prompt=True
+            )
+        )
     except Exception:
         # A template is a program, and raises what it likes for a role that it does not know.
         return None
-    return list(tokenizer.encode(text, add_special_tokens=False))
+
+
+def chat_tokens(tokenizer: Any, messages: Messages) -> list[int] | None:
+    text = chat_text(tokenizer, messages)
+    return None if text is None else list(tokenizer.encode(text, add_special_tokens=False))
 
 
 def compare_chats(tokenizer: Any, render: Callable[[Messages], list[int] | None]) -> Finding | None:

@@ -26,8 +26,6 @@ from closecall.types.wording import count
 
 # The prompt's own pass, a step that reads what it cached, and one that reads what a step cached.
 _STEPS = 3
-# A cache needs no long prompt, unless it has a window to slide.
-_SHORT = 16
 
 
 class TorchChecks(Checks):
@@ -88,7 +86,7 @@ class TorchChecks(Checks):
     def cache(self) -> Finding | None:
         if not self.reference.is_causal:
             return None
-        ids = self.continued_prompts[0].ids[:_SHORT]
+        ids = self.continued_prompts[0].ids[: running.SHORT]
         windows = [own.length for model in self.models for own in prompts.thresholds(model)]
         if windows and not any(map(prompts.rescales_with_length, self.models)):
             longest = max(
@@ -99,7 +97,7 @@ class TorchChecks(Checks):
         return self._against_itself([ids], what)
 
     def batch(self) -> Finding:
-        rows = padding.unequal_rows(self.continued_prompts[0].ids[:_SHORT], _STEPS)
+        rows = padding.unequal_rows(self.continued_prompts[0].ids[: running.SHORT], _STEPS)
         side = "left" if self.reference.is_causal else "right"
         return self._against_itself(rows, f"{count(len(rows), 'prompt')}, padded on the {side}")
 

@@ -26,7 +26,7 @@ def compare_weights(reference: Model, candidate: Model) -> Finding | None:
         return fault
     if is_quantised(reference) or is_quantised(candidate):
         return None
-    old, new = _merged(reference), _merged(candidate)
+    old, new = merged_weights(reference), merged_weights(candidate)
     if old.keys() != new.keys() and type(reference.base) is not type(candidate.base):
         return None
     finding = state_finding(old, new, names=None)
@@ -68,7 +68,7 @@ def _badly_loaded(reference: Model, candidate: Model) -> Finding | None:
     return None
 
 
-def _merged(model: Model) -> dict[str, Tensor]:
+def merged_weights(model: Model) -> dict[str, Tensor]:
     module = copy.deepcopy(model.module).merge_and_unload() if model.is_adapter else model.module
     return dict(module.state_dict())
 
