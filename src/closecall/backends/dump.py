@@ -45,7 +45,7 @@ class _Dumped(Runtime):
     label = "the dump"
 
     def __init__(self, dump: Dump) -> None:
-        self._tensors = dict(_read(dump.path))
+        self._tensors = dict(read_dump(dump.path))
         if dump.output not in self._tensors:
             names = difflib.get_close_matches(dump.output, self._tensors) or self._tensors
             raise Error(f"{dump.path} has no tensor {dump.output!r}. It holds {some(names)}.")
@@ -65,7 +65,7 @@ class _Dumped(Runtime):
         return self.forward(inputs), Intermediates(taps=taps, main_output_only=True)
 
 
-def _read(path: Path) -> Mapping[str, Tensor]:
+def read_dump(path: Path) -> Mapping[str, Tensor]:
     if not path.is_dir():
         return {".".join(keys) or path.stem: t for keys, t in read_path(path).tensors.items()}
     files = sorted(path.rglob("*.npy"))

@@ -36,10 +36,20 @@ def measure_damage(name: str, exact: Tensor, real: Tensor, control: Tensor) -> D
     def agreement(scores: Tensor) -> float:
         return float((scores.argmax(-1).to(exact.device) == exact.argmax(-1)).float().mean())
 
+    def log_ratio(scores: Tensor) -> float | None:
+        """Over every token that could be sampled, so that no luck enters."""
+        if exact.ndim < 3:
+            return None
+        own = sizes.wide(scores, wanted).log_softmax(-1)
+        terms = own.exp() * (wanted - own).square()
+        return math.sqrt(terms.nan_to_num(0.0, math.inf).sum(-1).mean())
+
     return dataclasses.replace(
         damage,
         kl=divergence(real),
         expected_kl=divergence(control),
         top1=agreement(real),
         expected_top1=agreement(control),
+        log_ratio=log_ratio(real),
+        expected_log_ratio=log_ratio(control),
     )

@@ -1,7 +1,6 @@
 """Running the checks in order, and one finding from theirs."""
 
 import dataclasses
-from collections.abc import Callable
 from functools import reduce
 from operator import or_
 from typing import NamedTuple
@@ -15,7 +14,6 @@ from closecall.types.finding import Culprit, Finding, Table, Verdict
 
 class Check(NamedTuple):
     name: str
-    run: Callable[[Checks], Finding | None]
     # What the first line says if it finds the sides different.
     failure: str
     # Later checks would only find this fault again.
@@ -23,30 +21,20 @@ class Check(NamedTuple):
     # It sets a side against itself, so its rounding is no difference between the sides.
     is_internal: bool = False
 
+    @property
+    def method(self) -> str:
+        """Of `Checks`."""
+        return self.name.replace(" ", "_")
+
 
 ORDER = (
-    Check("settings", lambda own: own.settings(), "The settings differ.", is_final=False),
-    Check("tokenizer", lambda own: own.tokenizer(), "The tokenizers differ.", is_final=False),
-    Check(
-        "chat template",
-        lambda own: own.chat_template(),
-        "The same conversation becomes other tokens.",
-        is_final=False,
-    ),
-    Check("weights", lambda own: own.weights(), "The weights differ."),
-    Check("logits", lambda own: own.logits(), "The same tokens give other results."),
-    Check(
-        "cache",
-        lambda own: own.cache(),
-        "Decoding with the cache differs from the full pass.",
-        is_internal=True,
-    ),
-    Check(
-        "batch",
-        lambda own: own.batch(),
-        "A prompt gives other results in a batch than alone.",
-        is_internal=True,
-    ),
+    Check("settings", "The settings differ.", is_final=False),
+    Check("tokenizer", "The tokenizers differ.", is_final=False),
+    Check("chat template", "The same conversation becomes other tokens.", is_final=False),
+    Check("weights", "The weights differ."),
+    Check("logits", "The same tokens give other results."),
+    Check("cache", "Decoding with the cache differs from the full pass.", is_internal=True),
+    Check("batch", "A prompt gives other results in a batch than alone.", is_internal=True),
 )
 
 
@@ -54,13 +42,15 @@ def run_checks(checks: Checks, progress: Progress) -> Finding:
     # Bad prompts are refused before anything slow starts.
     _ = checks.given_prompts
     found: dict[Check, Finding | None] = {}
+    order = [c for c in ORDER if getattr(type(checks), c.method) is not getattr(Checks, c.method)]
     measures = None
     try:
-        for check in ORDER:
-            progress.say(f"checking the {check.name}")
-            finding = found[check] = check.run(checks)
-            if finding and is_fault(finding) and check.is_final:
+        for check in order:
+            faults = [done for done, finding in found.items() if finding and is_fault(finding)]
+            if any(done.is_final or check.is_internal for done in faults):
                 break
+            progress.say(f"checking the {check.name}")
+            found[check] = getattr(checks, check.method)()
         progress.say("measuring")
         measures = checks.measures()
     except SideError:
@@ -75,11 +65,12 @@ def run_checks(checks: Checks, progress: Progress) -> Finding:
         # Beside a fault elsewhere, figures on logits that agree would only mislead.
         agree = any(check.name == "logits" and own.passed for check, own in findings.items())
         finding = measures.added_to(finding, as_text=not (agree and is_fault(finding)))
-    rows = tuple(_row(check, found) for check in ORDER if found.get(check, True))
+    rows = tuple(_row(check, found) for check in order if found.get(check, True))
     table = Table(title="Checks, in order", columns=("check", "verdict", "covered"), rows=rows)
     finding = dataclasses.replace(finding, tables=(table, *finding.tables), coverage=Coverage())
     coverage = reduce(or_, (own.coverage for own in findings.values()), checks.coverage)
-    return finding.covering(dataclasses.replace(coverage, checked=details))
+    skipped = () if is_fault(finding) else coverage.skipped
+    return finding.covering(dataclasses.replace(coverage, checked=details, skipped=skipped))
 
 
 def _lead(findings: dict[Check, Finding]) -> Finding:

@@ -110,8 +110,14 @@ class GgufChecks(FileChecks):
         ids = results_of(worker, *(torch.tensor([*t.encode()], dtype=torch.uint8) for t in texts))
         return {text: own.tolist() for text, own in zip(texts, ids, strict=True)}
 
-    def weights(self) -> Finding:
+    def weights(self) -> Finding | None:
         from closecall.checkpoints.gguf import compare_with_original
+        from closecall.checkpoints.gguf.layout import ARCHITECTURES
+
+        if self._settings.get("general.architecture") not in ARCHITECTURES:
+            skipped = "weights that the prompts do not reach: the file's layout is not known"
+            self.coverage |= Coverage(skipped=(skipped,))
+            return None
 
         def compared(sides: tuple[Contents, Contents]) -> list[Finding]:
             parts = choose_parts(sides, ("the reference", self.path.name), (None, None))

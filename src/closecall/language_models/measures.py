@@ -85,7 +85,7 @@ def measured(every: Iterable[Scores], tokenizer: Any) -> Measures | None:
 
 
 def _damage(scores: Scores, control: Tensor) -> Damage:
-    damage = measure_damage("logits", scores.reference, scores.candidate, control)
+    damage = measure_damage("logits", scores.reference[None], scores.candidate[None], control[None])
     if scores.given is None:
         return damage
     given = (own[scores.given] for own in (scores.reference, scores.candidate, control))

@@ -4,15 +4,13 @@ import http.client
 import os
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple
 from urllib.parse import urlsplit
 
 import msgspec
 
 from closecall.types.errors import Error
 from closecall.types.wording import some
-
-T = TypeVar("T")
 
 KEY_VARIABLE = "CLOSECALL_API_KEY"
 # Long enough for a long prompt on a processor.
@@ -47,7 +45,7 @@ class _Cards(msgspec.Struct):
 
 
 class _Tokens(msgspec.Struct):
-    tokens: list[int]
+    tokens: list[Annotated[int, msgspec.Meta(ge=0)]]
 
 
 class _Rendered(msgspec.Struct):
@@ -122,17 +120,20 @@ class Server:
         self._top_counts = list(_TOP_COUNTS)
 
     def tokenize(self, text: str) -> list[int]:
-        body = {"model": self._model, "prompt": text}
         if self._owner == "llamacpp":
-            return self._ask("/tokenize", {"content": text, "add_special": True}, _Tokens).tokens
-        return self._ask("/tokenize", body, _Tokens).tokens
+            return self._tokens({"content": text, "add_special": True})
+        return self._tokens({"prompt": text})
 
     def chat_tokens(self, messages: list[dict[str, str]]) -> list[int]:
+        if self._owner != "llamacpp":
+            return self._tokens({"messages": messages})
+        # Its chat endpoint takes these two steps as well.
         body = {"model": self._model, "messages": messages}
-        if self._owner == "llamacpp":
-            # Its chat endpoint takes these two steps as well.
-            return self.tokenize(self._ask("/apply-template", body, _Rendered).prompt)
-        return self._ask("/tokenize", body, _Tokens).tokens
+        return self.tokenize(self._ask("/apply-template", body, _Rendered).prompt)
+
+    def _tokens(self, body: dict[str, Any]) -> list[int]:
+        reply: _Tokens = self._ask("/tokenize", {"model": self._model, **body}, _Tokens)
+        return reply.tokens
 
     def generate(self, prompts: Sequence[list[int]], steps: int) -> list[list[Step]]:
         """Greedily, in one request. A reply is shorter if the model ends its text."""
@@ -148,16 +149,19 @@ class Server:
         elif self._owner == "vllm":
             body["return_tokens_as_token_ids"] = True
         try:
-            choices = self._ask("/v1/completions", body, _Completion).choices
+            # Older builds of llama-server answer a batch with a list of completions.
+            reply = self._ask("/v1/completions", body, _Completion | list[_Completion])
         except Refused as refusal:
             if "logprobs" not in refusal.reason or len(self._top_counts) == 1:
                 raise
             del self._top_counts[0]
             return self.generate(prompts, steps)
+        parts = reply if isinstance(reply, list) else [reply]
+        choices = (choice for part in parts for choice in part.choices)
         found = {choice.index: choice.logprobs or _Logprobs() for choice in choices}
         return [_steps(found.get(index, _Logprobs()))[:steps] for index in range(len(prompts))]
 
-    def _ask(self, path: str, body: Any, kind: type[T]) -> T:
+    def _ask(self, path: str, body: Any, kind: Any) -> Any:
         secure = self._parts.scheme == "https"
         connect = http.client.HTTPSConnection if secure else http.client.HTTPConnection
         headers = {"Content-Type": "application/json"}

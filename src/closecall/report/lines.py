@@ -78,9 +78,14 @@ def _lines(finding: Finding) -> Iterator[tuple[str, str]]:
 def _damage(damage: Damage) -> Iterator[str]:
     yield f"{size(damage.error)} of {damage.output}; expected {size(damage.expected_error)}"
     if damage.kl is not None and damage.expected_kl is not None:
+        text = f"KL divergence {size(damage.kl)}, expected {size(damage.expected_kl)}"
+        if damage.top1 is not None:
+            text += f"; top-1 agreement {damage.top1:.0%}, expected {damage.expected_top1:.0%}"
+        yield text
+    if damage.log_ratio is not None and damage.expected_log_ratio is not None:
         yield (
-            f"KL divergence {size(damage.kl)}, expected {size(damage.expected_kl)}; "
-            f"top-1 agreement {damage.top1:.0%}, expected {damage.expected_top1:.0%}"
+            f"log importance ratio of sampled tokens {size(damage.log_ratio)}, "
+            f"expected {size(damage.expected_log_ratio)}"
         )
 
 

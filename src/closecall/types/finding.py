@@ -103,6 +103,9 @@ class Damage:
     expected_kl: float | None = None
     top1: float | None = None
     expected_top1: float | None = None
+    # For a text's scores: the RMS of the log importance ratio of tokens that the candidate samples.
+    log_ratio: float | None = None
+    expected_log_ratio: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,8 @@ verdicts here, and all else is compared as any two checkpoints are.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from closecall.checkpoints.findings import combined, of_coverage
 from closecall.checkpoints.gguf.layout import ARCHITECTURES, as_gguf
@@ -21,6 +22,7 @@ from closecall.types.wording import count, size
 
 # Two sound forms of one original are at most this many times the usual error apart.
 _TWO_FORMS = 2
+_SETTINGS = f"the GGUF file's settings, or {CONFIG}"
 
 Sides = tuple[Contents, Contents]
 
@@ -34,8 +36,23 @@ def compare_gguf(
     file, original = (reference, candidate) if file_first else (candidate, reference)
     settings = {keys[-1]: value for keys, value in file.values.items()}
     config = read_config(original)
-    with reading(f"the GGUF file's settings, or {CONFIG}"):
+    with reading(_SETTINGS):
         on_settings = compare_config(config, settings, file_first=file_first)
+    finding = compare_with_original(original, file, config, compare_rest, file_first=file_first)
+    return combined([finding, on_settings])
+
+
+def compare_with_original(
+    original: Contents,
+    file: Contents,
+    config: Mapping[str, Any],
+    compare_rest: Callable[[Sides], list[Finding]],
+    *,
+    file_first: bool = False,
+) -> Finding:
+    """The tensors alone."""
+    settings = {keys[-1]: value for keys, value in file.values.items()}
+    with reading(_SETTINGS):
         original = as_gguf(original, file, settings, config)
     file = dataclasses.replace(file, values={})
     sides = (file, original) if file_first else (original, file)
@@ -44,7 +61,7 @@ def compare_gguf(
         what = f"tensors differ, but it is not known how the {name} architecture is converted"
         gap = Gap(what, "run both with compare(model, path, ids), which needs no such rules")
         finding = dataclasses.replace(of_coverage(Coverage(gaps=(gap,))), cause=finding.cause)
-    return combined([finding, on_settings])
+    return finding
 
 
 def _compare_tensors(
