@@ -58,7 +58,7 @@ def llama_server(path, *flags):
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     command = ["llama-server", "-m", path, "--host", "127.0.0.1", "--port", str(port), "-t", "1"]
-    with subprocess.Popen([*command, "--api-key", KEY, *flags]) as process:
+    with subprocess.Popen([*command, "--jinja", "--api-key", KEY, *flags]) as process:
         try:
             for _ in range(600):
                 assert process.poll() is None

@@ -124,10 +124,17 @@ class GgufChecks(FileChecks):
             return [compare_parts(*parts, None)]
 
         original = contents_of(merged_weights(self.reference))
-        finding = compare_with_original(original, self._file, self._config, compared)
-        checked = (
-            f"{count(len(self._file.tensors), 'tensor')}, {len(self._file.quantised):,} quantised",
+        # Any prompt reads all of a layer's matrix, so the judge checks those with the logits.
+        matrices = [
+            keys
+            for keys in self._file.quantised
+            if keys[0].startswith("blk.") and self._file.tensors[keys].ndim == 2
+        ]
+        finding = compare_with_original(
+            original, self._file, self._config, compared, left_out=matrices
         )
+        what = count(len(self._file.tensors) - len(matrices), "tensor")
+        checked = (f"{what}, and {len(matrices):,} more with the logits" if matrices else what,)
         return dataclasses.replace(
             finding, coverage=dataclasses.replace(finding.coverage, checked=checked)
         )

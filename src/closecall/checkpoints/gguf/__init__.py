@@ -5,13 +5,13 @@ verdicts here, and all else is compared as any two checkpoints are.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from closecall.checkpoints.findings import combined, of_coverage
 from closecall.checkpoints.gguf.layout import ARCHITECTURES, as_gguf
 from closecall.checkpoints.gguf.settings import CONFIG, compare_config, read_config
-from closecall.checkpoints.readers.contents import Contents, reading
+from closecall.checkpoints.readers.contents import Contents, Keys, reading
 from closecall.checkpoints.readers.gguf_files import GGUF
 from closecall.quantisation.ggml import Packed
 from closecall.quantisation.grid import as_matrix
@@ -49,12 +49,15 @@ def compare_with_original(
     compare_rest: Callable[[Sides], list[Finding]],
     *,
     file_first: bool = False,
+    left_out: Collection[Keys] = (),
 ) -> Finding:
-    """The tensors alone."""
+    """The tensors alone. Those in `left_out` must be on both sides, and are not compared."""
     settings = {keys[-1]: value for keys, value in file.values.items()}
     with reading(_SETTINGS):
         original = as_gguf(original, file, settings, config)
-    file = dataclasses.replace(file, values={})
+    file = dataclasses.replace(file, values={}, tensors=dict(file.tensors))
+    for keys in (keys for keys in left_out if keys in original.tensors):
+        del original.tensors[keys], file.tensors[keys]
     sides = (file, original) if file_first else (original, file)
     finding = _compare_tensors(*sides, compare_rest)
     if (name := settings.get("general.architecture")) not in ARCHITECTURES and not finding.passed:
