@@ -27,12 +27,12 @@ def reference():
 @pytest.mark.parametrize(
     ("changes", "check", "cause"),
     [
-        ({}, None, None),
+        ({"quantised": True}, None, None),
         ({"rope_freq_base": 500.0}, "settings", "llama.rope.freq_base changed"),
         ({"add_bos_token": False}, "tokenizer", "only the reference adds '<s>'"),
         ({"chat_template": tiny.TEMPLATE.replace("\n", " ")}, "chat template", "template writes"),
     ],
-    ids=["sound", "rotary base", "start token", "template"],
+    ids=["sound Q8_0", "rotary base", "start token", "template"],
 )
 def test_a_gguf_file(reference, tmp_path, changes, check, cause):
     pytest.importorskip("llama_cpp")

@@ -59,8 +59,8 @@ def verdicts(report):
     return {row[0]: row[1] for row in report.to_dict()["tables"][0]["rows"]}
 
 
-def as_gguf(path, module, words, **changes):
-    """A Llama in float32. `changes` replace what the writer is told."""
+def as_gguf(path, module, words, quantised=False, **changes):
+    """A Llama in float32 or Q8_0. `changes` replace what the writer is told."""
     import gguf
 
     config, writer = module.config, gguf.GGUFWriter(path, "llama")
@@ -90,7 +90,9 @@ def as_gguf(path, module, words, **changes):
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             heads = tensor.unflatten(0, (config.num_attention_heads, 2, -1))
             tensor = heads.transpose(1, 2).flatten(0, 2)
-        writer.add_tensor(table.get_name(name, (".weight",)), tensor.contiguous().numpy())
+        kind = gguf.GGMLQuantizationType["Q8_0" if quantised and tensor.ndim == 2 else "F32"]
+        stored = gguf.quantize(tensor.contiguous().numpy(), kind)
+        writer.add_tensor(table.get_name(name, (".weight",)), stored, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
