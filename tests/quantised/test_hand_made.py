@@ -40,6 +40,13 @@ def test_the_nearest_values_are_sound_and_scaled_ones_are_not(codes, block, know
     assert check_weight(weight, Quantised(1.5 * values, grid)).verdict == "different"
 
 
+def test_rows_of_zeros_do_not_lie_on_a_grid_of_their_own():
+    weight, grid = torch.randn(128, 64), Grid(NAMED["int4"], (1, 0), symmetric=False)
+    values = grid.nearest(weight)
+    values[-2:] = 0
+    assert "2 rows" in check_weight(weight, Quantised(values, grid)).cause
+
+
 def test_quantisation_that_nothing_declares_declares_nothing():
     model, x = network(), tokens()
     candidate = with_weights(model, lambda name, weight: rounded(weight))

@@ -23,6 +23,8 @@ _TIE, _GUESSED = 0.02, 0.6
 _CALIBRATED = 0.02
 # With this error, a typical row or column has lost most of what it held, whatever the format.
 _RUINED = 0.5
+# A row this far below the median one may round to zero, since its scale has a floor.
+_DEAD_ROW = 0.01
 # Wider codes hold a bias for a sum of integers, whose scale is not free to be chosen.
 _WIDEST_FREE_CODE = 2**16
 
@@ -51,6 +53,7 @@ class _Survey(NamedTuple):
     control: Tensor
     # Some value is not on the grid point that is nearest to its original.
     has_strays: bool
+    row_norms: Tensor
 
 
 def check_weight(original: Tensor, weight: Quantised) -> Soundness:
@@ -63,7 +66,7 @@ def check_weight(original: Tensor, weight: Quantised) -> Soundness:
         return Soundness(verdict, cause, survey.error, survey.expected, control, calibrated)
 
     share, cause = _strays(exact, weight, grid, survey) if survey.has_strays else (0.0, None)
-    if cause:
+    if cause := cause or _lost_rows(values, grid, survey):
         return found(Verdict.DIFFERENT, cause)
     if cause := _waste(exact, grid, survey):
         return found(Verdict.IMPRECISE, cause)
@@ -97,7 +100,8 @@ def _survey(exact: Tensor, values: Tensor, grid: Grid) -> _Survey:
     medians = (_median_ratio(rows[2], rows[0]), _median_ratio(*columns.sqrt().flip(0)))
     steady = [m for m, n in zip(medians, exact.shape[::-1], strict=True) if n >= sizes.STEADY_FROM]
     own_error, of_own_grid, expected = (sizes.ratio(error, size) for error in errors)
-    return _Survey(own_error, of_own_grid, expected, max(steady, default=0.0), control, has_strays)
+    typical = max(steady, default=0.0)
+    return _Survey(own_error, of_own_grid, expected, typical, control, has_strays, rows[0])
 
 
 def _strays(
@@ -129,6 +133,17 @@ def _strays(
     if survey.error > WITHIN_NOISE * own:
         return share, f"its error is {sizes.ratio(survey.error, own):.2g} times its grid's"
     return share, None
+
+
+def _lost_rows(values: Tensor, grid: Grid, survey: _Survey) -> str | None:
+    """With a scale of zero, zero is the nearest grid point of every value."""
+    if grid.block[0] != 1:
+        return None
+    alive = survey.row_norms > _DEAD_ROW * survey.row_norms.median()
+    lost = alive & (vector_norm(values, dim=1) == 0)
+    if not lost.any():
+        return None
+    return f"all values are zero in {count(int(lost.sum()), 'row')}, as if never written"
 
 
 def _waste(exact: Tensor, grid: Grid, survey: _Survey) -> str | None:
