@@ -145,6 +145,11 @@ class SpanFinder(Spans):
     def _differs(self, pair: NodePair) -> bool:
         reference, candidate = self._at(pair)
         suspect = [index in own for own, index in zip(self._suspects, pair, strict=True)]
+        if reference.place.phase != candidate.place.phase:
+            # Checkpointing repeats a value in backward. A fault of the forward pass starts earlier.
+            repeated = CANDIDATE if candidate.place.phase == "backward" else REFERENCE
+            if not suspect[repeated]:
+                return False
         elsewhere = reference.place.module != candidate.place.module
         if (
             candidate.place.phase == "backward"
