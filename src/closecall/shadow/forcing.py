@@ -42,6 +42,9 @@ class _Made:
     node: int
     # It depends on a weight or a float input. Masks and position tables do not.
     live: bool
+    # Whole numbers made from whole numbers, such as counts. They may become indices again, so a
+    # control must not move them.
+    whole: bool
     views: dict[object, int] = field(default_factory=dict)
 
 
@@ -133,7 +136,7 @@ class Forcer(private.TorchDispatchMode):
             if any(tensor is own for own in written):
                 return tensor
             wide = self._widened(tensor)
-            if self._noise is None or not precision_of(wide.dtype).rounds:
+            if self._noise is None or self._is_whole(tensor):
                 return wide
             if (name := self._names.get(_storage(tensor))) in self._parameters:
                 return self._noise.weight(wide, precision)
@@ -162,7 +165,14 @@ class Forcer(private.TorchDispatchMode):
             if parents and call.tensors()[0].numel() == output.numel():
                 owner = self.nodes[parents[0]].owner
         else:
-            self._made[output.untyped_storage()] = _Made(index, live)
+            whole = (
+                self._noise is not None
+                and output.is_floating_point()
+                and call.plan.family not in families.ALLOCATES
+                and all(map(self._is_whole, call.operands()))
+                and output.equal(output.round())
+            )
+            self._made[output.untyped_storage()] = _Made(index, live, whole)
         # An expanded view cannot be written to.
         usable = live and output.is_floating_point() and 0 not in output.squeeze().stride()
         sample = self._forcing.sample
@@ -191,6 +201,10 @@ class Forcer(private.TorchDispatchMode):
 
     def _made_of(self, tensor: Tensor) -> _Made | None:
         return self._made.get(tensor.untyped_storage()) if private.has_storage(tensor) else None
+
+    def _is_whole(self, tensor: Tensor) -> bool:
+        made = self._made_of(tensor)
+        return not precision_of(tensor.dtype).rounds or bool(made and made.whole)
 
     def _is_live(self, tensor: Tensor) -> bool:
         if made := self._made_of(tensor):
