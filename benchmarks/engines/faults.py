@@ -5,7 +5,7 @@ Each takes an open file and a block, and says in which module of the reference i
 
 import shutil
 
-import gguf
+from closecall.checkpoints.readers.gguf_files import open_gguf
 
 
 def permutation(file, block):
@@ -44,10 +44,8 @@ FAULTS = (permutation, epsilon, rotary_base, norm_weight, swapped)
 def plant(fault, source, path, block):
     """Returns a pattern for the module at fault."""
     shutil.copyfile(source, path)
-    file = gguf.GGUFReader(path, "r+")
-    place = fault(file, block)
-    file.data.flush()
-    return place
+    file = open_gguf(path, "r+")
+    return fault(file, block)
 
 
 def _field(file, ending):

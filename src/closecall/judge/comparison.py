@@ -84,7 +84,10 @@ def _judge_call(
     sides: tuple[Side, Side], options: Options, *, warm: bool
 ) -> Inquiry[tuple[Finding, bool]]:
     """The finding, and whether a side's next call would give other results."""
-    request, traces = yield from plain_runs.first_runs(sides, options.backward, warm=warm)
+    backward = options.backward
+    if steps.can_step(sides) and Capability.GRADIENTS not in sides[CANDIDATE].capabilities:
+        backward = bool(backward)
+    request, traces = yield from plain_runs.first_runs(sides, backward, warm=warm)
     gradients.require_some(options.backward, *traces)
     if steps.can_step(sides):
         finding = yield from steps.judge_steps(sides, request, traces, options.precision)

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from closecall.backends.llama_cpp import FILE_KIND
+from closecall.backends.llama_cpp.file import GgufFile
 from closecall.checkpoints.findings import combined
 from closecall.checkpoints.parts import choose_parts
-from closecall.checkpoints.readers import Contents, contents_of, read_path
+from closecall.checkpoints.readers import Contents, contents_of
 from closecall.checkpoints.settings import Change, changes
 from closecall.checkpoints.tensors import compare_parts
 from closecall.judge.comparison import Options
@@ -22,7 +23,7 @@ from closecall.language_models.control import control_logits
 from closecall.language_models.files import FileChecks, results_of
 from closecall.language_models.loading import Model
 from closecall.language_models.measures import Scores
-from closecall.language_models.prompts import CONVERSATIONS
+from closecall.language_models.prompts import CONVERSATIONS, Prompt
 from closecall.language_models.settings import judged_changes
 from closecall.language_models.weights import merged_weights
 from closecall.types.coverage import Coverage
@@ -44,7 +45,10 @@ class GgufChecks(FileChecks):
             raise Error(
                 "A GGUF file is judged by its logits. Give a causal model as the reference."
             )
-        self._file = read_path(path, trust=False)
+        self._side = GgufFile(path)
+        self._file = self._side.contents
+        # By a prompt's tokens: the rows of llama.cpp's logits that the measures need.
+        self._logits: dict[tuple[int, ...], Tensor] = {}
         self._settings = {keys[-1]: value for keys, value in self._file.values.items()}
         self._config = reference.config.to_dict()
         skipped = "llama.cpp's cache and batching: to check them, give a llama-server's URL"
@@ -140,10 +144,14 @@ class GgufChecks(FileChecks):
         )
 
     def logits(self) -> Finding:
-        reference = partial(_all_logits, self.reference.module)
-        return self.on_every_prompt(
-            lambda own: self.judged(reference, self.path, torch.tensor([own.ids]))
-        )
+        def judged(prompt: Prompt) -> Finding:
+            reference = partial(_all_logits, self.reference.module)
+            finding = self.judged(reference, self._side, torch.tensor([prompt.ids]))
+            if (logits := self._side.logits) is not None:
+                self._logits[(*prompt.ids,)] = logits[:, -running.KEPT :].clone()
+            return finding
+
+        return self.on_every_prompt(judged)
 
     def scores(self) -> Iterator[Scores]:
         # llama.cpp keeps keys and values in float16, whatever the file holds.
@@ -153,7 +161,8 @@ class GgufChecks(FileChecks):
             ids = torch.tensor([prompt.ids])
             with running.plainly(self.reference.role):
                 wanted = running.full_pass(self.reference.module, ids)[0].cpu()
-            got = results_of(self.path, ids)[0][0, -len(wanted) :]
+            known = self._logits.get((*prompt.ids,))
+            got = (results_of(self._side, ids)[0] if known is None else known)[0, -len(wanted) :]
             # For a quantised file the judge has the better control, with the file's own grids.
             control = (
                 None if self._file.quantised else control_logits(self.reference, ids, precision)

@@ -1,15 +1,17 @@
 """The quantised types of GGUF files, as grids. The gguf library does the unpacking."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import gguf
+import torch
 from torch import Tensor
 
 from closecall.quantisation.codes import NAMED, Codes, codebook, integers
 from closecall.quantisation.grid import Grid, Quantised, per_element
 from closecall.quantisation.soundness import Soundness, check_weight
-from closecall.types.arrays import from_numpy
+from closecall.types.bits import CACHED_ELEMENTS
 from closecall.types.errors import Error
 from closecall.types.finding import Verdict
 from closecall.types.precision import FLOAT16
@@ -53,12 +55,14 @@ class Packed(NamedTuple):
     data: Tensor
 
     def values(self) -> Tensor:
-        try:
-            return from_numpy(gguf.dequantize(self.data.numpy(), self._type()))
-        except NotImplementedError as error:
-            raise Error(f"The gguf library cannot unpack {self.kind}. Use another type.") from error
+        length, size = self._block()
+        blocks = self.data.reshape(-1, size)
+        values = torch.empty(len(blocks), length, dtype=torch.float32, device="cpu")
+        for part, unpacked in self._unpacked(blocks):
+            values[part] = unpacked
+        return values.view(*self.data.shape[:-1], -1)
 
-    def rows(self, chosen: Tensor) -> "Packed":
+    def rows(self, chosen: Tensor | slice) -> "Packed":
         return Packed(self.kind, self.data.flatten(0, -2)[chosen])
 
     def input_grid(self) -> Grid:
@@ -73,7 +77,9 @@ class Packed(NamedTuple):
             return Soundness(Verdict.INCONCLUSIVE, cause, error, error, values)
         grid = self._grid()
         # The codes were chosen before the scale was rounded to float16.
-        peaks = grid.blocks(original.float()).abs().amax((1, 3))
+        assert grid.scale is not None
+        peaks = grid.scale.abs() * max(grid.codes.high, -grid.codes.low)
+        peaks += 0 if grid.offset is None else grid.offset.abs()
         blur = peaks * (4 * FLOAT16.roundoff) + grid.codes.high * _SUBNORMAL
         return check_weight(
             original, Quantised(values, grid, per_element(blur, grid.block, values))
@@ -83,14 +89,33 @@ class Packed(NamedTuple):
         """Each group's own scale and offset: unpack it with its codes at either end."""
         layout = _LAYOUTS[self.kind]
         codes = layout.codes
-        blocks, ends = self.data.reshape(-1, self._block()[1]).clone(), []
-        for byte in layout.ends:
+        blocks = self.data.reshape(-1, self._block()[1]).clone()
+
+        def end(byte: int) -> Tensor:
             blocks[:, layout.span] = byte
-            ends.append(Packed(self.kind, blocks).values().flatten()[:: layout.group].double())
-        scale = (ends[1] - ends[0]) / (codes.high - codes.low)
-        offset = None if layout.symmetric else (ends[0] - codes.low * scale).float()
+            firsts = (values[:, :: layout.group].double() for _, values in self._unpacked(blocks))
+            return torch.cat([*firsts]).flatten()
+
+        low = end(layout.ends[0])
+        if layout.symmetric:
+            scale, offset = low / codes.low, None
+        else:
+            scale = (end(layout.ends[1]) - low) / (codes.high - codes.low)
+            offset = (low - codes.low * scale).float()
         grid = Grid(codes, (1, layout.group), layout.symmetric, self.kind == "MXFP4")
         return dataclasses.replace(grid, scale=scale.float(), offset=offset)
+
+    def _unpacked(self, blocks: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """A piece at a time, as one long row: the library is slow on many short ones."""
+        length = self._block()[0]
+        number = 2 * CACHED_ELEMENTS // length
+        for part in (slice(start, start + number) for start in range(0, len(blocks), number)):
+            try:
+                values = gguf.dequantize(blocks[part].numpy().reshape(1, -1), self._type())
+            except NotImplementedError as error:
+                message = f"The gguf library cannot unpack {self.kind}. Use another type."
+                raise Error(message) from error
+            yield part, torch.from_numpy(values).view(-1, length)
 
     def _type(self) -> gguf.GGMLQuantizationType:
         return gguf.GGMLQuantizationType[self.kind]

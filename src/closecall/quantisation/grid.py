@@ -37,7 +37,8 @@ class Grid:
     def fitted(self, matrix: Tensor) -> "Grid":
         """The finest grid of this kind that spans each block."""
         codes, blocks = self.codes, self.blocks(matrix, "replicate")
-        low, high = blocks.amin((1, 3)), blocks.amax((1, 3))
+        # One axis at a time, which is several times faster.
+        low, high = blocks.amin(3).amin(1), blocks.amax(3).amax(1)
         if self.symmetric:
             scale = torch.maximum(high, -low) / codes.high
         else:

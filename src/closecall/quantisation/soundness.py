@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
@@ -59,7 +60,7 @@ class _Survey(NamedTuple):
 def check_weight(original: Tensor, weight: Quantised) -> Soundness:
     exact, values = as_matrix(original).to(weight.values.device), as_matrix(weight.values)
     grid = weight.grid if weight.grid.scale is not None else weight.grid.fitted(values)
-    survey = _survey(exact, values, grid)
+    survey = _survey(exact, values, grid, weight.blur)
 
     def found(verdict: Verdict, cause: str | None, calibrated: bool = False) -> Soundness:
         control = survey.control.view(original.shape)
@@ -79,9 +80,10 @@ def summary_of(fault: Verdict) -> str:
     return "A layer is quantised wrongly."
 
 
-def _survey(exact: Tensor, values: Tensor, grid: Grid) -> _Survey:
+def _survey(exact: Tensor, values: Tensor, grid: Grid, blur: Tensor | float) -> _Survey:
     """All that most weights need, in blocks of rows that stay in the cache."""
     best, control = grid.fitted(exact), exact.new_empty(exact.shape)
+    blur = torch.as_tensor(blur, device=exact.device).expand_as(exact)
     # Norms of each row, and squared norms of each column.
     rows, columns = exact.new_empty(4, len(exact)), exact.new_zeros(2, exact.shape[1])
     height, has_strays = max(block_length(exact) // exact.shape[1], 1), False
@@ -94,8 +96,9 @@ def _survey(exact: Tensor, values: Tensor, grid: Grid) -> _Survey:
         columns[0] += original.square().sum(0)
         columns[1] += of_grid.square().sum(0)
         if not has_strays:
-            beyond = error.abs_().sub_(of_grid.abs_()).div_(own.step(original))
-            has_strays = not beyond.max() <= _TIE
+            beyond = error.abs_().sub_(of_grid.abs_()).sub_(blur[part])
+            # Most blocks have no value that is further off than its nearest grid point.
+            has_strays = not (beyond.max() <= 0 or beyond.div_(own.step(original)).max() <= _TIE)
     size, *errors = map(sizes.norm, rows)
     medians = (_median_ratio(rows[2], rows[0]), _median_ratio(*columns.sqrt().flip(0)))
     steady = [m for m, n in zip(medians, exact.shape[::-1], strict=True) if n >= sizes.STEADY_FROM]

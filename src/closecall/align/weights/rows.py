@@ -9,7 +9,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+from torch.linalg import vector_norm
 
 # The cosine of a row and its original. Two bits give about 0.9.
 _SAME_ROW = 0.8
@@ -110,8 +110,9 @@ def _place(chunk: Tensor, rows: Tensor, start: int) -> Tensor:
     """`start` is where its first row lies. Most rows just follow that one."""
     places = torch.full((len(chunk),), -1, device="cpu")
     following = rows[start : start + len(chunk)].float()
-    fits = functional.cosine_similarity(chunk[: len(following)], following, eps=1e-20) > _SAME_ROW
-    if fits.all():
+    own = chunk[: len(following)]
+    lengths = vector_norm(own, dim=1) * vector_norm(following, dim=1)
+    if ((own * following).sum(1) > _SAME_ROW * lengths).all():
         places[: len(following)] = torch.arange(start, start + len(following), device="cpu")
         return places
     first = max(start - _CHUNK, 0)

@@ -5,12 +5,12 @@ So a step has only the rounding of its activations left, which is far less than 
 
 import dataclasses
 import functools
-from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from closecall.align.weights.rows import RowFinder, Source
-from closecall.checkpoints.readers import read_path
+from closecall.checkpoints.readers import Contents
 from closecall.quantisation.ggml import Packed
 from closecall.quantisation.grid import Grid
 from closecall.types.steps import Intermediates, StoredWeight, Substitute
@@ -29,38 +29,38 @@ class _Filled:
     inputs: Grid
 
 
-def with_quantised_weights(given: Intermediates, path: Path, reference: State) -> Intermediates:
+def quantised_weights(contents: Contents, reference: State) -> Intermediates:
     """Rows that are found nowhere replace nothing, so the step that reads them fails."""
-    contents, finder = read_path(path), RowFinder(reference.tensors)
+    finder, rulings = RowFinder(reference.tensors), []
     filled: dict[tuple[Source, bool], _Filled] = {}
-    rulings = []
     for (name,), kind in contents.quantised.items():
         packed = Packed(kind, contents.tensors[name,])
         values = packed.values().flatten(0, -2)
         for source, places in finder.find(values).items():
-            own = (places >= 0).nonzero()[:, 0]
-            if not len(own):
+            if not len(placed := (places >= 0).nonzero()[:, 0]):
                 continue
-            places, held = places[own], values[own]
-            found = packed.rows(own).check(source.rows[places].float(), held)
-            rulings.append(
-                StoredWeight(
-                    name,
-                    tuple(source.names),
-                    kind,
-                    found.verdict,
-                    found.cause,
-                    found.error,
-                    found.expected,
-                )
-            )
-            if (key := (source, name == _EMBEDDINGS)) not in filled:
+            own, there = _as_slice(placed), _as_slice(places[placed])
+            held = values[own]
+            found = packed.rows(own).check(source.rows[there].float(), held)
+            ruling = found.verdict, found.cause, found.error, found.expected
+            rulings.append(StoredWeight(name, tuple(source.names), kind, *ruling))
+            key = source, name == _EMBEDDINGS
+            if isinstance(there, slice) and len(held) == len(source.rows):
+                filled[key] = _Filled(held, found.control, packed.input_grid())
+                continue
+            if key not in filled:
                 rows = source.rows.float()
                 filled[key] = _Filled(rows.clone(), rows.clone(), packed.input_grid())
-            filled[key].values[places], filled[key].control[places] = held, found.control
+            filled[key].values[there], filled[key].control[there] = held, found.control
     has_head = ("output.weight",) in contents.tensors
     substitutes, controls = (_by_name(filled, part, has_head) for part in ("values", "control"))
-    return dataclasses.replace(given, substitutes=substitutes, controls=controls, weights=rulings)
+    return Intermediates(substitutes=substitutes, controls=controls, weights=rulings)
+
+
+def _as_slice(rows: Tensor) -> Tensor | slice:
+    """Rows that follow each other need no copy."""
+    start, stop = int(rows[0]), int(rows[0]) + len(rows)
+    return slice(start, stop) if rows.equal(torch.arange(start, stop, device="cpu")) else rows
 
 
 def _by_name(

@@ -1,6 +1,7 @@
 """llama.cpp as a runtime of the bridge: from token ids to logits."""
 
 import contextlib
+import dataclasses
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from closecall.backends.bridge import Runtime
 from closecall.backends.job import Job
+from closecall.backends.llama_cpp.file import GgufFile
 from closecall.backends.process.array_records import ArrayStep
 from closecall.backends.process.opening import load_target, payloads
 from closecall.shadow import private, pytrees
@@ -35,12 +37,12 @@ class _Worker(Process):
 class LlamaCpp(Runtime):
     label = "llama.cpp"
 
-    def __init__(self, role: str, path: Path, stack: contextlib.ExitStack) -> None:
-        options = {"path": str(path.absolute()), "threads": torch.get_num_threads()}
+    def __init__(self, role: str, file: GgufFile, stack: contextlib.ExitStack) -> None:
+        options = {"path": str(file.path.absolute()), "threads": torch.get_num_threads()}
         target = f"{Path(__file__).with_name('engine.py')}:Engine"
         # A large model on a CPU takes as long as it takes, and the reference has no limit either.
         spec = _Worker(target, options=options, arrays="numpy", timeout=None)
-        self._path, self._worker = path, stack.enter_context(start_worker(role, spec))
+        self._file, self._worker = file, stack.enter_context(start_worker(role, spec))
         greeting = load_target(self._worker, spec)
         self._worker.call("start", role, *payloads(role, spec, Job(args=(), kwargs={}), greeting))
 
@@ -50,7 +52,7 @@ class LlamaCpp(Runtime):
         ids, mask = (pytrees.as_tensor(tensors.pop(name, None)) for name in (_IDS, _MASK))
         if ids is None or ids.is_floating_point() or ids.ndim not in (1, 2) or not ids.numel():
             raise Error(
-                f"{self._path.name} takes token ids. Pass them as the first argument or as "
+                f"{self._file.path.name} takes token ids. Pass them as the first argument or as "
                 "input_ids, in an integer tensor of shape [batch, tokens]."
             )
         with private.unwatched():
@@ -62,7 +64,8 @@ class LlamaCpp(Runtime):
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
         _, arrays = self._worker.call("forward", False, {0: inputs[0].cpu()})
-        return [from_numpy(arrays[0])]
+        self._file.logits = from_numpy(arrays[0])
+        return [self._file.logits]
 
     def tapped_forward(
         self, inputs: list[Tensor], reference: State
@@ -81,9 +84,10 @@ class LlamaCpp(Runtime):
             )
             for step, told in zip(steps.values(), settings, strict=True)
         ]
-        given = Intermediates(taps=taps, main_output_only=True)
-        if any(told["quantised"] for told in settings):
-            from closecall.backends.llama_cpp.quantised import with_quantised_weights
+        file = self._file
+        if file.weights is None and any(told["quantised"] for told in settings):
+            from closecall.backends.llama_cpp.quantised import quantised_weights
 
-            given = with_quantised_weights(given, self._path, reference)
-        return [logits], given
+            file.weights = quantised_weights(file.contents, reference)
+        weights = file.weights or Intermediates()
+        return [logits], dataclasses.replace(weights, taps=taps, main_output_only=True)

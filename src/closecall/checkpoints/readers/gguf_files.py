@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from closecall.checkpoints.readers.contents import Contents, Unreadable
@@ -18,7 +19,7 @@ _BOOKKEEPING = re.compile(r"(GGUF|split|quantize)\..*|general\.(?!architecture).
 def _read(source: Source) -> Contents:
     gguf, contents = optional_import("gguf", "gguf"), Contents()
     for path in _parts(source.path):
-        reader = gguf.GGUFReader(path)
+        reader = open_gguf(path)
         for tensor in reader.tensors:
             values, kind = from_numpy(tensor.data), tensor.tensor_type.name
             contents.add((tensor.name,), values.view(torch.bfloat16) if kind == "BF16" else values)
@@ -30,6 +31,15 @@ def _read(source: Source) -> Contents:
                 contents.values["gguf", name] = field.contents()
         contents.sources.add(path)
     return contents
+
+
+def open_gguf(path: Path, mode: str = "r") -> Any:
+    class Reader(optional_import("gguf", "gguf").GGUFReader):  # type: ignore[misc]
+        def __setattr__(self, name: str, value: Any) -> None:
+            # It slices the file for every token, and slices of a memmap are slow to make.
+            super().__setattr__(name, np.asarray(value) if name == "data" else value)
+
+    return Reader(path, mode)
 
 
 def _parts(path: Path) -> list[Path]:
