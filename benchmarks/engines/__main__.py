@@ -27,9 +27,9 @@ NMSE_LIMIT = 1e-2
 
 
 def row(model, path, ids, place):
-    start = time.perf_counter()
+    start = time.process_time()
     report = closecall.compare(model, path, ids)
-    seconds, nmse = time.perf_counter() - start, report.tensors[0].difference ** 2
+    seconds, nmse = time.process_time() - start, report.tensors[0].difference ** 2
     module = report.culprit and report.culprit.module
     right = re.search(place, module or "") if place else report.verdict == "rounding"
     rule = "passes" if nmse < NMSE_LIMIT else "fails"
@@ -56,7 +56,7 @@ def main():
     parser.add_argument("--types", nargs="+", default=TYPES)
     parser.add_argument("--tokens", type=int, default=32)
     options = parser.parse_args()
-    print("| Model | Type | Fault | Verdict | Place | NMSE | llama.cpp's rule | Seconds |")
+    print("| Model | Type | Fault | Verdict | Place | NMSE | llama.cpp's rule | CPU seconds |")
     print("|---" * 8 + "|")
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
