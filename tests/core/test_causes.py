@@ -79,7 +79,102 @@ def test_how_the_values_relate(words):
 
 def test_unrelated_values_get_no_pattern():
     report = between_layers(torch.sin, torch.tanh)
-    assert report.cause.startswith("the candidate's value differs by"), report
+    assert report.cause == "the reference runs sin here, and the candidate tanh", report
+
+
+@pytest.mark.parametrize(
+    ("reference", "candidate", "cause"),
+    [
+        (
+            lambda h: F.layer_norm(h, (8,), eps=1e-2),
+            lambda h: F.layer_norm(h, (8,), eps=1e-3),
+            "eps is 0.01 in the reference and 0.001 in the candidate",
+        ),
+        (
+            torch.sin,
+            lambda h: h.sin() / 0.7,
+            "the candidate runs div(0.7) here, and the reference has no such step",
+        ),
+    ],
+)
+def test_what_a_cause_implies_is_left_out(reference, candidate, cause):
+    assert between_layers(reference, candidate).cause == cause
+
+
+def test_a_known_cause_still_says_where_the_values_differ():
+    def pooled(counted):
+        return lambda h: F.avg_pool1d(h.mT, 3, 1, 1, count_include_pad=counted).mT
+
+    cause = between_layers(pooled(True), pooled(False)).cause
+    assert cause.startswith("count_include_pad is True"), cause
+    assert "differs only at [:, :, :, 0 and 11]" in cause
+
+
+def test_one_element_that_agrees_by_chance_is_no_pattern():
+    x = torch.randn(10, 10)
+    x[3, 4] = 0
+    assert "[3, 4]" not in compare(torch.sin, torch.tanh, x).cause
+
+
+def test_a_side_without_steps_quotes_no_unrelated_line():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up = nn.Linear(8, 8)
+
+        def forward(self, x):
+            h = self.up(x)
+            return h[..., :4].sin() + h[..., 4:]
+
+    class Shifted(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + 0.25
+
+    model = Model()
+    port = copy.deepcopy(model)
+    port.up.__class__ = Shifted
+    text = str(compare(model, port, torch.randn(6, 8)))
+    assert "h = self.up(x)" in text
+    assert "h[..., :4]" not in text
+
+
+def test_fresh_weights_keep_their_own_names():
+    torch.manual_seed(0)
+    model = named(first=nn.LayerNorm(8), second=nn.LayerNorm(8))
+
+    def port(x):
+        return model.first(x).sin() * model.second.weight * model.first.weight
+
+    report = compare(model, port, torch.randn(6, 8), backward=False)
+    assert expressions(report)[1] == "sin(first) * second.weight * first.weight"
+
+
+def test_a_chunk_that_takes_the_wrong_rows_of_a_table():
+    def turned(x, start):
+        return x.sin() * (start + torch.arange(len(x))[:, None]).div(torch.arange(1, 9)).cos()
+
+    def in_chunks(x):
+        return torch.cat([turned(x[at : at + 4], start) for at, start in ((0, 0), (4, 5), (8, 8))])
+
+    report = compare(lambda x: turned(x, 0), in_chunks, torch.randn(12, 8))
+    assert "lined up otherwise" in report.cause, report
+    assert "[5:9, :]" in report.cause, report
+
+
+def test_a_write_over_a_saved_tensor():
+    class Reusing(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            result = x.sin()
+            ctx.slope = x.data.copy_(x.cos())
+            return result
+
+        @staticmethod
+        def backward(ctx, upstream):
+            return upstream * ctx.slope
+
+    report = between_layers(lambda h: h.tanh().sin(), lambda h: Reusing.apply(h.tanh()))
+    assert "aten.copy_ writes over a tensor that an earlier op had saved" in report.cause, report
 
 
 def test_a_transposed_operand():

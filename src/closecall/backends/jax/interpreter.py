@@ -209,10 +209,14 @@ class Interpreter:
 
 def _settings(eqn: JaxprEqn) -> tuple[tuple[str, object], ...]:
     found = {name: v for name, v in eqn.params.items() if isinstance(v, int | float | str)}
-    for atom in eqn.invars if len(eqn.invars) == 2 else ():
+    if eqn.primitive.name == "integer_pow":
+        found["exponent"] = found.pop("y")
+    # As in torch's schemas. Where the order does not matter, a number counts as the second.
+    names = "other" if eqn.primitive.name in primitives.COMMUTES else "self", "other"
+    for name, atom in zip(names, eqn.invars, strict=True) if len(eqn.invars) == 2 else ():
         if isinstance(atom, Literal) and (number := np.asarray(atom.val)).dtype.kind == "f":
             # The shortest decimal that rounds to it is most likely what was typed.
-            found["other"] = float(str(number)) if number.ndim == 0 else "an array"
+            found[name] = float(str(number)) if number.ndim == 0 else "an array"
     return tuple(found.items())
 
 

@@ -34,6 +34,7 @@ MOVES = _names("""
 SUMS = _names("""
     conv_general_dilated cumsum dot_general fft reduce_sum reduce_window_sum scatter-add
 """)
+COMMUTES = _names("add add_any eq max min mul ne")
 # Jump between floats.
 STEPS = _names("ceil floor rem round sign")
 # Mean something only in the dtype that they were traced in, or run code that JAX cannot see.

@@ -11,13 +11,15 @@ from closecall.judge.location.op_words import (
     differing_settings,
     op_list,
     op_name,
+    same_library,
     setting_name,
     setting_value,
     with_scalar,
 )
+from closecall.judge.location.relations import Known
 from closecall.types.explanation import Computation
 from closecall.types.graph import Node, Origin
-from closecall.types.roles import ROLES
+from closecall.types.roles import CANDIDATE, REFERENCE, ROLES
 from closecall.types.wording import some
 
 # A longer list of ops explains nothing that the source line does not.
@@ -46,14 +48,17 @@ def explain(found: Divergence, shared: Container[str] = ()) -> str | None:
         return (
             f"the values are right, but {node.op} arranges them in another order than the reference"
         )
-    return (
-        _gelu_forms(found)
-        or _random_draws(found)
-        or settings_cause(found)
-        or _operands(found, shared)
-        or _ops(found)
-        or _own_backward(found)
-    )
+    return _change(found) or _operands(found, shared) or _ops(found) or _own_backward(found)
+
+
+def known_from(found: Divergence, cause: str | None) -> Known:
+    if cause is None:
+        return Known.NOTHING
+    if cause == _ops(found):
+        reference, candidate = _extra_ops(found)
+        by_numbers = all(op.endswith(")") for op in reference + candidate)
+        return Known.CHANGE if by_numbers else Known.OPS
+    return Known.CHANGE if cause == _change(found) else Known.KIND
 
 
 def side_by_side(computations: Iterable[Computation]) -> str:
@@ -89,6 +94,10 @@ def overflows_float64(nodes: list[Node], among: Iterable[int]) -> Node | None:
             if node.origin is Origin.COMPUTED and node.live:
                 return None
     return None
+
+
+def _change(found: Divergence) -> str | None:
+    return _gelu_forms(found) or _random_draws(found) or settings_cause(found)
 
 
 def _gelu_forms(found: Divergence) -> str | None:
@@ -156,12 +165,21 @@ def _own_backward(found: Divergence) -> str | None:
     return f"the forward passes agree, but {function} gives another gradient than the reference"
 
 
-def _ops(found: Divergence) -> str | None:
-    """Where one side runs all that the other does, and more."""
+def _computing(nodes: Iterable[Node]) -> list[Node]:
+    return [n for n in nodes if n.origin in (Origin.COMPUTED, Origin.UNSHADOWED) and not n.output]
+
+
+def _extra_ops(found: Divergence) -> tuple[Counter[str], Counter[str]]:
+    """What only the reference runs, and what only the candidate does."""
     reference, candidate = (
-        [n for n in nodes if n.origin in (Origin.COMPUTED, Origin.UNSHADOWED) and not n.output]
-        for nodes in (found.reference, found.candidate)
+        Counter(map(with_scalar, _computing(nodes))) for nodes in (found.reference, found.candidate)
     )
+    return reference - candidate, candidate - reference
+
+
+def _ops(found: Divergence) -> str | None:
+    """Where one side runs all that the other does and more, or one op in place of another."""
+    reference, candidate = map(_computing, (found.reference, found.candidate))
     if found.fault is Fault.OMITTED:
         if found.node.place.phase == "backward" and found.node.place.autograd_node:
             step = found.node.place.autograd_node
@@ -174,16 +192,15 @@ def _ops(found: Divergence) -> str | None:
     # Behind a value of the same op, what one side lacks may merely match elsewhere.
     if found.span is None or found.match is not None:
         return None
-    for more, fewer, (role, other) in (
-        (reference, candidate, ROLES),
-        (candidate, reference, ROLES[::-1]),
-    ):
-        own, shared = Counter(map(with_scalar, more)), Counter(map(with_scalar, fewer))
-        if (
-            own > shared
-            and (extra := own - shared).total() <= _OPS_LISTED
-            and (shared or role == ROLES[1])
-        ):
-            runs = "also runs" if shared else "runs"
-            return f"the {role} {runs} {', '.join(extra)} here, and the {other} has no such step"
+    extra = _extra_ops(found)
+    for side, others in ((REFERENCE, candidate), (CANDIDATE, reference)):
+        if 0 < extra[side].total() <= _OPS_LISTED and not extra[1 - side] and (others or side):
+            runs, ops = "also runs" if others else "runs", ", ".join(extra[side])
+            return (
+                f"the {ROLES[side]} {runs} {ops} here, and the {ROLES[1 - side]} has no such step"
+            )
+    swapped = all(own.total() == 1 for own in extra) and not is_hand_written(found.node)
+    if swapped and same_library(reference[-1], candidate[-1]):
+        (expected,), (got,) = extra
+        return f"the reference runs {expected} here, and the candidate {got}"
     return None

@@ -144,9 +144,17 @@ def _around_a_missing_step(alignment: Alignment, found: Divergence) -> list[Node
 
 
 def _next_in_reference(alignment: Alignment, found: Divergence) -> list[Node]:
-    """Where the candidate takes a step of its own, the op that the reference goes on with."""
-    readers = Spans(alignment).readers(found.span.ends) if found.span else []
-    return [alignment.nodes[REFERENCE][index] for index, _ in readers[:1]]
+    """Where the candidate takes a step of its own, the reference's op just after it or before it.
+
+    The one after it counts only in the step's module: beyond that, it may be any other code.
+    """
+    if found.span is None:
+        return []
+    nodes, module = alignment.nodes[REFERENCE], public_module(found.node.place.module)
+    after = (nodes[index] for index, _ in Spans(alignment).readers(found.span.ends))
+    here = [node for node in after if public_module(node.place.module) == module]
+    before = nodes[source_of(nodes, found.span.ends[REFERENCE])]
+    return [n for n in (*here, before) if n.origin is not Origin.VIEW and not n.origin.stored][:1]
 
 
 def _forward_op(nodes: list[Node], node: Node) -> int | None:

@@ -59,7 +59,11 @@ def find_divergence(
     index, fault, match = blamed
     regions = candidate.region(), reference.region()
     steps = _steps(reference, span, REFERENCE), _steps(candidate, span, CANDIDATE)
-    if spans and match is None and (moved := orderings.misordered_input(candidate)):
+    readers = spans.readers(span.ends) if spans and span else []
+    writers = (_overwriter(candidate.nodes, reader) for _, reader in readers)
+    if (writer := next(filter(None, writers), None)) is not None:
+        index, fault, match = writer, Fault.OVERWRITES, None
+    elif spans and match is None and (moved := orderings.misordered_input(candidate)):
         (match, index), fault = moved, Fault.REARRANGES
         span, steps = spans.at(moved), orderings.moves_to(candidate.matching, moved)
     elif fault is Fault.REARRANGES and match is not None:

@@ -1,6 +1,7 @@
 """A stretch of each side's ops, written as one short expression with its source lines."""
 
 import itertools
+import math
 import re
 import string
 from array import array
@@ -26,7 +27,7 @@ _STEPS_BACK = 3
 
 _SUM, _PRODUCT, _POWER, _ATOM = range(1, 5)
 _INFIX = {
-    "add": ("+", _SUM),
+    **dict.fromkeys(("add", "add_any"), ("+", _SUM)),
     "sub": ("-", _SUM),
     "rsub": ("-", _SUM),
     "pow": ("**", _POWER),
@@ -45,6 +46,11 @@ _INFIX = {
 # Ports often get these wrong, and neither of their values is a plain default.
 _TELLING_IF_OFF = ("align_corners", "correction", "count_include_pad")
 _SCALARS = ("other", "exponent", "self")
+# What torch does with views, these libraries do with ops.
+_LIKE_VIEWS = (
+    *(f"jax.{op}" for op in ("broadcast_in_dim", "copy", "reshape", "squeeze", "transpose")),
+    *(f"onnx.{op}" for op in ("Expand", "Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")),
+)
 # Stands for an operand until it is known to be written, and gets its letter.
 _UNNAMED = re.compile("\0[0-9]+\0")
 _Text = tuple[str, int]
@@ -127,8 +133,12 @@ class Writer:
 
     def _is_silent(self, nodes: list[Node], index: int) -> bool:
         node = nodes[index]
-        if is_copy(nodes, index) or (node.op == "aten._to_copy" and node.precision.rounds):
-            return not (self._casts and node.dtype != nodes[node.parents[0]].dtype)
+        if is_copy(nodes, index) or (op_name(node.op) == "to" and node.precision.rounds):
+            return bool(node.parents) and not (
+                self._casts and node.dtype != nodes[node.parents[0]].dtype
+            )
+        if node.op in _LIKE_VIEWS:
+            return bool(node.parents) and not self._views
         if node.kernel and node.origin is Origin.MOVED and node.parents:
             # A kernel's casts and stores, and its loads of a whole tensor.
             whole = node.fingerprint.numel >= nodes[node.parents[0]].fingerprint.numel
@@ -147,7 +157,8 @@ class Writer:
             for key, value in node.settings
             if key not in _SCALARS and self._is_telling(side, node, key, value)
         ]
-        for key in (key for key in _SCALARS if settings.get(key) is not None):
+        # In JAX, a number that had to be rounded is both a setting and an operand.
+        for key in (k for k in _SCALARS if settings.get(k) is not None and len(operands) < 2):
             scalar = number(settings[key]), _ATOM
             operands.insert(0 if key == "self" else len(operands), scalar)
         if name == "addmm" and len(operands) == 3 and not arguments:
@@ -162,6 +173,7 @@ class Writer:
                 parts = [n for n in nodes if n.parents == node.parents and n.shape == node.shape]
                 turn = f" {[n is node for n in parts].index(True) + 1}" * (len(parts) > 1)
                 base, level = operands[0]
+                base = base.removesuffix("[part]") if level == _ATOM else base
                 return f"{base if level == _ATOM else f'({base})'}[part{turn}]", _ATOM
             arguments = [f"to {list(node.shape)}"]
         return f"{name}({', '.join([*(text for text, _ in operands), *arguments])})", _ATOM
@@ -182,6 +194,9 @@ class Writer:
         if node.fingerprint.numel == 1 and node.sample and not (node.live or source.name):
             return number(array("d", node.sample)[-1])
         key = _identity(node)
+        if source.name and _is_uniform(source):
+            # Fresh gains are all ones and fresh biases all zeros, so values do not tell them apart.
+            return self._own_name(side, source) or source.name
         if side == CANDIDATE and key not in self._names:
             # A padded value has other sums than the one that it stands for.
             others = (
@@ -189,6 +204,8 @@ class Writer:
             )
             resized = (n for n in others if n.fingerprint.numel != node.fingerprint.numel)
             key = next((k for k in map(_identity, resized) if k in self._names), key)
+            if key in self._names and index in self._alignment.by_value().sliced:
+                return self._names[key] + "[part]" * (node.fingerprint.numel < key[0])
         if key not in self._names:
             is_part = node.fingerprint.numel < source.fingerprint.numel
             name = None if is_part else self._own_name(side, source)
@@ -201,6 +218,7 @@ class Writer:
             parts = unwrapped(source.name or "").split(".")
             return ".".join(parts[-3 if "".join(parts[-2:-1]).isdecimal() else -2 :]) or None
         module = public_module(source.place.module)
+        side = side if self._steps[side] else 1 - side
         around = (public_module(self._nodes[side][i].place.module) for i in self._steps[side])
         if not module or source.place.phase != "forward":
             return None
@@ -210,16 +228,18 @@ class Writer:
 
     def _sources(self, side: int, blamed: Node) -> tuple[str, ...]:
         """The culprit's line, and then those with ops that the other side does not run."""
-        own, other = ([self._nodes[s][i] for i in self._steps[s]] for s in (side, 1 - side))
-        shared = set(map(with_scalar, other))
-        nodes = [node for node in own if node.place.source and not node.origin.stored]
-
+        shared = {with_scalar(self._nodes[1 - side][index]) for index in self._steps[1 - side]}
+        written = (i for i in self._steps[side] if not self._is_silent(self._nodes[side], i))
+        nodes = [self._nodes[side][index] for index in written]
+        nodes = [node for node in nodes if node.place.source and not node.origin.stored]
+        if not self._views:
+            nodes = [node for node in nodes if node is blamed or node.origin is not Origin.VIEW]
         unmatched = {self._nodes[side][index].place.source for index in self._unmatched[side]}
 
         def dullness(node: Node) -> tuple[bool, ...]:
             passes_on = node.origin is Origin.VIEW or op_name(node.op) in ("to", "clone")
             added = node.place.source not in unmatched
-            return node is not blamed, added, passes_on, with_scalar(node) in shared
+            return node is not blamed, added, passes_on, with_scalar(node) in shared, not node.live
 
         chosen = list(dict.fromkeys(n.place.source for n in sorted(nodes, key=dullness)))
         in_order = dict.fromkeys(node.place.source for node in nodes)
@@ -264,7 +284,12 @@ def _is_resized(alignment: Alignment, pair: NodePair) -> bool:
     )
 
 
-def _identity(node: Node) -> object:
+def _is_uniform(node: Node) -> bool:
+    numel, total, _, energy, _ = node.fingerprint
+    return math.isclose(total**2, energy * numel)
+
+
+def _identity(node: Node) -> tuple[int, str, float]:
     numel, total, _, energy, _ = node.fingerprint
     return numel, f"{energy:.9g}", round(total / (energy**0.5 or 1), 6)
 

@@ -8,12 +8,14 @@ from torch import Tensor
 _MOST_STRETCHES = 3
 # Scattered elements touch only some indices of a long axis too, but fill little of their box.
 _DENSE = 0.25
+# Among more elements than this, a single one agrees by chance, or because it is zero.
+_FEW = 64
 
 
 def extent(marked: Tensor) -> str | None:
     """Such as "only at [:, 32:, :]". None if they lie all over."""
     number = int(marked.count_nonzero())
-    if number in (0, marked.numel()):
+    if number in (0, marked.numel()) or number == marked.numel() - 1 >= _FEW:
         return None
     rest = ~marked
     (box, size), (rest_box, rest_size) = _box(marked), _box(rest)

@@ -17,15 +17,35 @@ _ENUMS = (
 # Arguments that differ between a whole and its slices.
 SIZES = ("size", "shape", "input_sizes", "input_size", "N", "C", "HxW")
 _KERNEL_WORDS = re.compile(r"^_+|^_*(native|mkldnn|cudnn|unsafe)_|_(forward|with_indices|data)$|_$")
-_ALIASES = {"constant_pad_nd": "pad", "_safe_softmax": "softmax", "_to_copy": "to"}
+_ALIASES = {
+    "constant_pad_nd": "pad",
+    "_safe_softmax": "softmax",
+    "_to_copy": "to",
+    "convert_element_type": "to",
+    "integer_pow": "pow",
+    "onnx.MatMul": "mm",
+}
+_ONE_WORD_IN_ONNX = re.compile(r"onnx\.([A-Z][a-z]+)")
 
 
 def op_name(op: str) -> str:
-    """`aten.native_layer_norm` is `layer_norm`."""
-    name = op.removeprefix("aten.").removeprefix("tl.")
+    """`aten.native_layer_norm` is `layer_norm`; `jax.mul` and `onnx.Mul` are `mul`."""
+    if word := _ONE_WORD_IN_ONNX.fullmatch(op):
+        return word[1].lower()
+    name = op.removeprefix("aten.").removeprefix("tl.").removeprefix("jax.")
     if name.startswith("_scaled_dot_product"):
         return "sdpa" + "_backward" * name.endswith("backward")
     return _ALIASES.get(name) or _KERNEL_WORDS.sub("", name)
+
+
+def is_elementwise(op: str) -> bool:
+    """Of the ops with several operands, the common ones that keep positions apart."""
+    return op_name(op) in ("add", "sub", "mul", "div", "pow", "where", "masked_fill", "addcmul")
+
+
+def same_library(first: Node, second: Node) -> bool:
+    """Libraries have other names for one op, and pass its numbers in other ways."""
+    return first.op.partition(".")[0] == second.op.partition(".")[0]
 
 
 def setting_name(name: str) -> str:

@@ -14,6 +14,7 @@ from closecall.judge.location.culprits import Blame
 from closecall.judge.location.descriptions import described, writer
 from closecall.judge.location.divergence import Divergence, Fault
 from closecall.judge.location.locator import Locator
+from closecall.judge.location.op_words import is_elementwise
 from closecall.judge.location.patching import (
     MOST_KEPT,
     Patched,
@@ -90,10 +91,14 @@ def _explained(
     result = yield from patch(evidence, pairs, found, Spans(evidence.alignment), [ends, *operands])
     if result is None:
         return blame
-    measured = _of_operands(evidence, found, operands, result) or _of_values(found, ends, result)
+    cause = (
+        None if blame.cause == causes.side_by_side(blame.explanation.computations) else blame.cause
+    )
+    measured = _of_operands(evidence, found, operands, result) or _of_values(
+        found, ends, result, causes.known_from(found, cause)
+    )
     proof, next_fault = yield from _outcome(evidence, pairs, found, result)
     explanation = dataclasses.replace(blame.explanation, proof=proof, next_fault=next_fault)
-    known = None if blame.cause == causes.side_by_side(explanation.computations) else blame.cause
     runs = sorted(c for r, c in evidence.alignment.by_structure if r == found.span.ends[REFERENCE])
     nodes = evidence.alignment.nodes[CANDIDATE]
     runs = [
@@ -104,7 +109,7 @@ def _explained(
     if measured and found.span.ends[CANDIDATE] in runs[1:]:
         turn = runs.index(found.span.ends[CANDIDATE]) + 1
         measured = f"in chunk {turn} of {len(runs)}, {measured}"
-    cause = "; ".join(filter(None, (known, measured))) or blame.cause
+    cause = "; ".join(filter(None, (cause, measured))) or blame.cause
     return dataclasses.replace(blame, cause=cause, explanation=explanation)
 
 
@@ -161,10 +166,12 @@ def _of_operands(
     names_in = writer(evidence.alignment, found)
     names_in.computations(found.span and found.span.ends, found.node)
     names = [names_in.expression(CANDIDATE, index) for _, index in operands]
-    for name, (reference, candidate) in zip(names, values, strict=True):
+    for name, (index, _), (reference, candidate) in zip(names, operands, values, strict=True):
         if reference.shape == candidate.shape and (
             text := relations.relation(reference, candidate)
         ):
+            if " " in name and " " not in (short := names_in.expression(REFERENCE, index)):
+                return f"what the candidate has for {short} {text}"
             return f"the candidate's operand {name} {text}"
     nodes = evidence.alignment.nodes[CANDIDATE]
     computed = [i for i in found.steps[CANDIDATE][:-1] if nodes[i].origin is Origin.COMPUTED]
@@ -172,11 +179,13 @@ def _of_operands(
     return (
         None
         if any(nodes[i].precision.rounds for i in computed)
-        else other_sizes.lining_up(names, values)
+        else other_sizes.lining_up(names, values, mixes=not is_elementwise(found.node.op))
     )
 
 
-def _of_values(found: Divergence, ends: NodePair, result: Patched) -> str | None:
+def _of_values(
+    found: Divergence, ends: NodePair, result: Patched, known: relations.Known
+) -> str | None:
     assert found.span is not None
     if not all(index in own for own, index in zip(result.values, ends, strict=True)):
         return None
@@ -184,7 +193,7 @@ def _of_values(found: Divergence, ends: NodePair, result: Patched) -> str | None
     if (shape := found.span.shape) is None:
         text = other_sizes.unshared(reference, candidate)
     else:
-        text = relations.relation(reference.reshape(shape), candidate.reshape(shape))
+        text = relations.relation(reference.reshape(shape), candidate.reshape(shape), known)
     return text and f"the candidate's value {text}"
 
 

@@ -31,9 +31,21 @@ class _Part(NamedTuple):
     def is_at_start(self) -> bool:
         return not any(part.start for part in self.box)
 
+    def is_shifted_against(self, other: "_Part") -> bool:
+        """Axes correspond from the last, as in broadcasting."""
+        axes = zip(
+            self.box[::-1], other.box[::-1], self.shape[::-1], other.shape[::-1], strict=False
+        )
+        return any(a.start != b.start and length == its for a, b, length, its in axes)
 
-def lining_up(names: Sequence[str], operands: Sequence[tuple[Tensor, Tensor]]) -> str | None:
-    """For one op on operands of other sizes, none of which is wrong in itself."""
+
+def lining_up(
+    names: Sequence[str], operands: Sequence[tuple[Tensor, Tensor]], *, mixes: bool
+) -> str | None:
+    """For one op on operands of other sizes, none of which is wrong in itself.
+
+    `mixes` says whether an element of the op's result can depend on other positions.
+    """
     parts = []
     for name, pair in zip(names, operands, strict=True):
         larger = int(pair[CANDIDATE].numel() > pair[REFERENCE].numel())
@@ -41,18 +53,23 @@ def lining_up(names: Sequence[str], operands: Sequence[tuple[Tensor, Tensor]]) -
         if whole.numel() > part.numel() and part.any() and (box := _box_of(part, whole)):
             parts.append(_Part(name, larger, box, tuple(whole.shape)))
     # One query against many keys is a chunk, and it is the keys that may be padded.
-    surplus = _surplus(names, operands)
+    surplus = _surplus(names, operands) if mixes else None
     if not parts or (surplus and parts[0].larger == REFERENCE):
         return surplus
     first = parts[0]
     big, small = ROLES[first.larger], ROLES[1 - first.larger]
     held = f"the {small}'s {first.name} is {box_text(first.box, first.shape)} of the {big}'s"
     for other in parts[1:]:
-        if other.larger == first.larger and other.is_at_start != first.is_at_start:
+        shifted = (
+            other.is_at_start != first.is_at_start if mixes else other.is_shifted_against(first)
+        )
+        if other.larger == first.larger and shifted:
             return (
                 f"the operands are lined up otherwise: {held}, "
                 f"but its {other.name} is {box_text(other.box, other.shape)}"
             )
+    if not mixes:
+        return None
     return (
         f"{held}, which is {list(first.shape)}; the results differ even for that part, "
         f"so this op mixes in the positions that only the {big} has"

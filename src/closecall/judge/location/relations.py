@@ -1,6 +1,8 @@
 """How the candidate's first wrong value relates to the reference's. Only what holds is said."""
 
+import itertools
 import re
+from enum import IntEnum
 
 import numpy as np
 import torch
@@ -10,12 +12,12 @@ from closecall.judge.location.extents import extent
 from closecall.judge.weights import layout, values
 from closecall.judge.weights.pair import Pair
 from closecall.measure import sizes
-from closecall.types.precision import EQUAL_IN_FLOAT64
+from closecall.types.precision import EQUAL_IN_FLOAT64, FLOAT32
 from closecall.types.roles import CANDIDATE, REFERENCE, ROLES
 from closecall.types.wording import size
 
 # The tests that checkpoints are explained with, the most particular first.
-_TESTS = (layout.permuted, values.scaled, values.clamped, values.scaled_by_slice)
+_TESTS = (layout.permuted, values.scaled, values.clamped)
 # Below this, float32 has too few digits of a difference to fit anything to it.
 _VISIBLE_IN_FLOAT32 = 1e-6
 # Elements count as differing from this share of the largest gap. Rounded constants stay below it.
@@ -23,16 +25,34 @@ _CONTRAST = 1e-5
 # With fewer elements, some pattern would fit by chance.
 _FEWEST = 8
 _SHIFTS = (1, -1, 2, -2)
+# A stored table and a computed one differ by up to this much in every element.
+_ROUNDED = 2 * FLOAT32.roundoff
+# Where some element differs by this many times as much, those others are no part of the fault.
+_FAR_ABOVE = 100
 
 
-def relation(reference: Tensor, candidate: Tensor) -> str | None:
-    """It continues "the candidate's value ...". The shapes are equal. None if the values are."""
+class Known(IntEnum):
+    """How much the cause already says. What that implies is left out of a relation."""
+
+    NOTHING = 0
+    # Such as that a hand-written backward is wrong. The size of the difference adds nothing.
+    KIND = 1
+    # The ops that only one side runs. A factor for each row is what any missing norm leaves.
+    OPS = 2
+    # The very change, such as a setting. Only where the values differ is news.
+    CHANGE = 3
+
+
+def relation(reference: Tensor, candidate: Tensor, known: Known = Known.NOTHING) -> str | None:
+    """It continues "the candidate's value ...". The shapes are equal. None if there is no news."""
     if reference.is_complex() != candidate.is_complex():
         return None
     reference, candidate = (sizes.wide(tensor).cpu() for tensor in (reference, candidate))
     if not (differs := _differs(reference, candidate)).any():
         return None
     if reference.numel() == 1:
+        if known is Known.CHANGE:
+            return None
         expected, got = reference.item(), candidate.item()
         factor = f", {got / expected:.6g} times as much" if expected and np.isfinite(got) else ""
         return f"is {got:.7g} where the reference has {expected:.7g}{factor}"
@@ -44,8 +64,11 @@ def relation(reference: Tensor, candidate: Tensor) -> str | None:
     where = where and f"{where} of {list(differs.shape)}"
     if pattern := _wrong_kind(reference[differs], candidate[differs]):
         return ", ".join(filter(None, (pattern, where)))
-    if apart > _VISIBLE_IN_FLOAT32 and (pattern := _pattern(reference, candidate, differs, where)):
+    fits = known is not Known.CHANGE and apart > _VISIBLE_IN_FLOAT32
+    if fits and (pattern := _pattern(reference, candidate, differs, where, known)):
         return f"is the reference's, {pattern}"
+    if known:
+        return where and f"differs {where}"
     amount = f" by {size(apart)}" if apart < np.inf else ""
     return f"differs{amount}" + (f", {where}" if where else "")
 
@@ -55,6 +78,9 @@ def _differs(reference: Tensor, candidate: Tensor) -> Tensor:
     gap = sizes.distance(reference, candidate).masked_fill(masks, 0)
     ordinary = reference.where(reference.abs() < sizes.SENTINEL, 0).abs()
     floor = EQUAL_IN_FLOAT64 * (ordinary.mean() + sizes.finite(reference).abs())
+    rounded = _ROUNDED * sizes.finite(reference).abs()
+    if (gap > _FAR_ABOVE * (rounded + _ROUNDED * ordinary.mean())).any():
+        floor += rounded
     return gap > floor.clamp(min=_CONTRAST * float(gap.where(gap < sizes.SENTINEL, 0).max()))
 
 
@@ -71,7 +97,7 @@ def _wrong_kind(expected: Tensor, got: Tensor) -> str | None:
 
 
 def _pattern(
-    reference: Tensor, candidate: Tensor, differs: Tensor, where: str | None
+    reference: Tensor, candidate: Tensor, differs: Tensor, where: str | None, known: Known
 ) -> str | None:
     """In float32, in which values that are equal but for float64's noise have the same bits."""
     old, new = reference.float(), candidate.float()
@@ -79,11 +105,15 @@ def _pattern(
         return "with the other sign" + (
             f" {where}" if where else "" if differs.all() else " in places"
         )
-    if old.numel() >= _FEWEST and (moved := _tiled(old, new) or _shifted(old, new)):
-        return moved
+    if old.numel() >= _FEWEST:
+        # A repeat along one axis may be seen through a view that splits that axis.
+        merged = ((old.flatten(n, n + 1), new.flatten(n, n + 1)) for n in range(old.ndim - 1))
+        tilings = (_tiled(*both) for both in itertools.chain([(old, new)], merged))
+        if moved := next(filter(None, tilings), None) or _shifted(old, new):
+            return moved
     pair = Pair(old, new)
     with np.errstate(all="ignore"):
-        for test in _TESTS:
+        for test in _TESTS if known is Known.OPS else (*_TESTS, values.scaled_by_slice):
             if change := test(pair):
                 # The tests' own words for a place suit weights, which have rows and columns.
                 text = re.sub(r" in [\d,]+ of [\d,]+ elements.*", "", str(change))

@@ -150,6 +150,13 @@ class SpanFinder(Spans):
             repeated = CANDIDATE if candidate.place.phase == "backward" else REFERENCE
             if not suspect[repeated]:
                 return False
+        elif candidate.place.phase == "backward":
+            flows = [own.in_flow(index) for own, index in zip(self._suspects, pair, strict=True)]
+            if flows[0] != flows[1] and not suspect[side := flows.index(False)]:
+                # A right activation that checkpointing repeats stands for no gradient.
+                node = self._at(pair)[side]
+                if node.live and node.from_input:
+                    return False
         elsewhere = reference.place.module != candidate.place.module
         if (
             candidate.place.phase == "backward"
