@@ -102,6 +102,21 @@ def test_awq_and_its_order():
     assert compare_state(state, changed).culprit.tensor == "up.bias"
 
 
+@pytest.mark.parametrize("conv1d", [False, True])
+def test_a_square_weight_is_stored_like_its_neighbours(conv1d):
+    """GPT-2's blocks have Conv1D layers, whose weights are transposed, and its head is a Linear."""
+    rows = {"block.square": WIDTH, "block.wide": 3 * WIDTH, "head": 64}
+    weights = {name: torch.randn(count, WIDTH) for name, count in rows.items()}
+    floats = {f"{n}.weight": w.T if conv1d and n != "head" else w for n, w in weights.items()}
+
+    def small():
+        return {f"{n}.{part}": t for n, w in weights.items() for part, t in as_gptq(w).items()}
+
+    assert (report := compare_state(floats, small())).verdict == "rounding", report
+    weights["block.square"] = weights["block.square"].T.contiguous()
+    assert compare_state(floats, small()).cause == "block.square.weight: it is transposed."
+
+
 def test_a_damaged_layout_is_not_passed():
     state = network().state_dict()
     small = stored(state, as_gptq)

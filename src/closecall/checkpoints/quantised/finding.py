@@ -4,7 +4,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Mapping
 
-from torch import Tensor
+from torch import Size, Tensor
 
 from closecall.align.names import Names, pair_names
 from closecall.align.weights import Relation, relate
@@ -20,6 +20,8 @@ from closecall.types.coverage import Coverage, Gap
 from closecall.types.errors import Error
 from closecall.types.finding import Culprit, Finding, TensorFinding, Verdict
 from closecall.types.wording import count, some
+
+_Tensors = tuple[dict[Keys, Tensor], dict[Keys, Tensor]]
 
 # Estimated scales move a few values off their nearest codes, but add less than this to the error.
 _ESTIMATED = 1.25
@@ -45,7 +47,10 @@ def quantised_finding(
     places = {old: (parts[0].tensors[old], parts[1].tensors[new]) for new, old in pairs.items()}
     checked: dict[str, _Checked] = {}
     unread: dict[str, list[str]] = {}
-    for name, keys in places.items():
+    # By name, for each weight that is not square: whether the original is stored transposed.
+    transposed: dict[str, bool] = {}
+    for name in sorted(places, key=lambda name: any(map(_is_square, _at(places[name], tensors)))):
+        keys = places[name]
         found = (side.pop(own, None) for side, own in zip(weights, keys, strict=True))
         readers = [stored and stored.read for stored in found]
         # The side whose quantisation is in question. A quantised reference stands for its values.
@@ -56,10 +61,13 @@ def quantised_finding(
         try:
             coarse = read_other(original.shape) if read_other else None
             original = coarse.values if coarse else original
-            checked[name] = _check(name, original, read(original.shape), coarse)
+            weight = read(original.shape)
+            oriented = _oriented(name, original, weight.values.shape, transposed)
+            checked[name] = _check(name, oriented, weight, coarse)
         except _DAMAGED as error:
             unread.setdefault(str(error), []).append(name)
         tensors[0][keys[0]] = tensors[1][keys[1]] = original
+    checked = {name: checked[name] for name in places if name in checked}
     gaps = [
         Gap(f"{some(own)} could not be dequantised: {why}", RUN_THEM) for why, own in unread.items()
     ]
@@ -68,6 +76,33 @@ def quantised_finding(
             what = f"{some(lone)} are quantised, and the other side has no weight of that name"
             gaps.append(Gap(what, "Pair renamed modules with names=, or choose a part with --key."))
     return _concluded(checked, _smoothing(checked, places, tensors) | Coverage(gaps=tuple(gaps)))
+
+
+def _at(keys: tuple[Keys, Keys], tensors: _Tensors) -> tuple[Tensor, Tensor]:
+    return tensors[0][keys[0]], tensors[1][keys[1]]
+
+
+def _is_square(tensor: Tensor) -> bool:
+    return tensor.ndim == 2 and len(tensor) == tensor.shape[1]
+
+
+def _oriented(name: str, original: Tensor, shape: Size, transposed: dict[str, bool]) -> Tensor:
+    """With a row for each output channel, where GPT-2's Conv1D has a column.
+
+    A square weight is taken to be stored like the nearest ones whose shapes tell. Its own values
+    cannot decide, or a weight that was transposed by mistake would pass.
+    """
+    if original.ndim != 2:
+        return original
+    if not _is_square(original):
+        transposed[name] = original.shape[::-1] == shape
+        return original.T if transposed[name] else original
+    votes, parent = list[bool](), name
+    while parent and not votes:
+        parent = parent.rpartition(".")[0]
+        prefix = f"{parent}." if parent else ""
+        votes = [vote for other, vote in transposed.items() if other.startswith(prefix)]
+    return original.T if 2 * sum(votes) > len(votes) else original
 
 
 def _check(name: str, original: Tensor, weight: Quantised, coarse: Quantised | None) -> _Checked:
@@ -79,9 +114,6 @@ def _check(name: str, original: Tensor, weight: Quantised, coarse: Quantised | N
         shape=tuple(shape),
         dtype=str(weight.grid),
     )
-    if original.shape != shape and original.shape[::-1] == shape:
-        # As GPT-2's Conv1D keeps it.
-        original = original.T
     if original.shape != shape:
         detail = f"its shape is {list(shape)}, not {list(original.shape)}"
         return _Checked(dataclasses.replace(row, verdict=Verdict.DIFFERENT, detail=detail))
@@ -102,13 +134,13 @@ def _check(name: str, original: Tensor, weight: Quantised, coarse: Quantised | N
 def _smoothing(
     checked: dict[str, _Checked],
     places: Mapping[str, tuple[Keys, Keys]],
-    tensors: tuple[dict[Keys, Tensor], dict[Keys, Tensor]],
+    tensors: _Tensors,
 ) -> Coverage:
     """Clears the weights and the norms whose scales cancel each other."""
     scales = {name: item.scales for name, item in checked.items() if item.scales}
     if not scales:
         return Coverage()
-    both = {name: (tensors[0][old], tensors[1][new]) for name, (old, new) in places.items()}
+    both = {name: _at(keys, tensors) for name, keys in places.items()}
     vectors = {
         name: (old, new)
         for name, (old, new) in both.items()
