@@ -1,6 +1,7 @@
 """Quantisation by hand, which `precision=` declares, and calibrated methods."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -45,6 +46,25 @@ def test_rows_of_zeros_do_not_lie_on_a_grid_of_their_own():
     values = grid.nearest(weight)
     values[-2:] = 0
     assert "2 rows" in check_weight(weight, Quantised(values, grid)).cause
+
+
+@pytest.mark.parametrize("to_exponent", [torch.floor, torch.ceil])
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float6_e2m3", "float4_e2m1"])
+def test_blocks_whose_scales_are_powers_of_two(name, to_exponent):
+    """The MX standard rounds the exponent down, and clips. Others round it up."""
+    codes, model, x = NAMED[name], network().bfloat16(), tokens(torch.bfloat16)
+    top = 2 ** int(math.log2(codes.high)) if to_exponent is torch.floor else codes.high
+
+    def microscaled(_, weight):
+        blocks = weight.view(-1, 32).float()
+        scale = to_exponent((blocks.abs().amax(1, keepdim=True) / top).log2()).exp2()
+        values = codes.nearest((blocks / scale).clamp(codes.low, codes.high)) * scale
+        return values.view_as(weight).to(weight)
+
+    candidate = with_weights(model, microscaled)
+    assert (report := compare(model, candidate, x, precision=name)).verdict == "rounding", report
+    candidate.middle.weight.data[:2] *= 2
+    assert compare(model, candidate, x, precision=name).culprit.module == "middle"
 
 
 def test_quantisation_that_nothing_declares_declares_nothing():

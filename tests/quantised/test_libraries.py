@@ -35,12 +35,36 @@ def test_in_bfloat16(quantiser):
     assert report.verdict == "rounding", report
 
 
-@pytest.mark.parametrize("elements", [torch.float8_e4m3fn, torch.float4_e2m1fn_x2])
+@pytest.mark.parametrize(
+    "elements", [torch.float8_e4m3fn, "fp6_e2m3", "fp6_e3m2", torch.float4_e2m1fn_x2], ids=str
+)
 def test_microscaling(elements):
     model, x = network().bfloat16(), tokens(torch.bfloat16)
     quantiser = torchao("MX", activation_dtype=elements, weight_dtype=elements)
-    report = compare(model, quantised(model, x, quantiser), x)
+    report = compare(model, candidate := quantised(model, x, quantiser), x)
     assert report.verdict == "rounding", report
+    candidate.middle.weight.scale.view(torch.uint8).view(-1)[:8] -= 1
+    report = compare(model, candidate, x)
+    assert (report.verdict, report.culprit.module) == ("different", "middle"), report
+
+
+def test_float8_activations():
+    """torchao's config asks for a GPU, but its tensors compute on the CPU too."""
+    from torchao.float8.inference import Float8MMConfig
+    from torchao.quantization import Float8Tensor, PerRow
+    from torchao.quantization.quantize_.workflows import QuantizeTensorToFloat8Kwargs
+
+    model, x = network().bfloat16(), tokens(torch.bfloat16)
+    candidate, inputs = copy.deepcopy(model), QuantizeTensorToFloat8Kwargs(granularity=PerRow())
+    for layer in (candidate.up, candidate.middle, candidate.down):
+        weight = Float8Tensor.from_hp(
+            layer.weight, mm_config=Float8MMConfig(), act_quant_kwargs=inputs
+        )
+        layer.weight = nn.Parameter(weight, requires_grad=False)
+    assert (report := compare(model, candidate, x)).verdict == "rounding", report
+    assert "float8_e4m3fn inputs" in str(report)
+    candidate.middle.weight.scale.mul_(1.05)
+    assert compare(model, candidate, x).culprit.module == "middle"
 
 
 @pytest.mark.parametrize("quantiser", ["torchao int4", "bitsandbytes nf4", "torch.ao dynamic"])

@@ -1,5 +1,7 @@
 """The numbers that a quantised format can store, before any scale is applied."""
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -7,6 +9,9 @@ import torch
 from torch import Tensor
 
 from closecall.types.wording import dtype_name
+
+# A value may then get the wrong code only if it is within 0.002 steps of a tie.
+_CELLS_PER_GAP = 256
 
 
 @dataclass(frozen=True)
@@ -44,13 +49,24 @@ def small_float(dtype: torch.dtype) -> Codes:
 
 
 def codebook(name: str, levels: Sequence[float]) -> Codes:
+    """Codes are looked up in a table of narrow cells, which is far quicker than a search."""
     table = torch.tensor(sorted(set(levels)), dtype=torch.float32, device="cpu")
     middles, gaps = (table[1:] + table[:-1]) / 2, table.diff()
+    low, high = float(table[0]), float(table[-1])
+    last = math.ceil(_CELLS_PER_GAP * (high - low) / float(gaps.min()))
 
     def look_up(entries: Tensor, bounds: Tensor) -> Callable[[Tensor], Tensor]:
-        return lambda values: entries.to(values)[torch.bucketize(values, bounds.to(values))]
+        @functools.cache
+        def cells(device: torch.device) -> Tensor:
+            centres = torch.linspace(low, high, last + 1, dtype=torch.float32, device="cpu")
+            return entries[torch.bucketize(centres, bounds)].to(device)
 
-    low, high = float(table[0]), float(table[-1])
+        def found(values: Tensor) -> Tensor:
+            places = (values - low).mul_(last / (high - low)).round_().int().clamp_(0, last)
+            return cells(values.device).index_select(0, places.flatten()).view(values.shape)
+
+        return found
+
     return Codes(name, low, high, look_up(table, middles), look_up(gaps, table[1:-1]))
 
 

@@ -16,6 +16,7 @@ _BLOCKS: tuple[Block, ...] = (
     PER_COLUMN,
     *((1, size) for size in (256, 128, 64, 32, 16)),
 )
+_MX_BLOCK: Block = (1, 32)
 # So many weights, and elements of each, are enough to tell the grids apart.
 _WEIGHTS_TRIED, _SAMPLE = 5, 2**16
 # In steps. Three in four unrelated values are up to 0.37 from a grid.
@@ -27,6 +28,8 @@ _UNEXPLAINED = 6
 def guess_grid(codes: Codes, weights: Iterable[tuple[Tensor, Tensor]]) -> Grid:
     """From originals and their quantised values. The weights vote, so a faulty one is outvoted."""
     grids = [Grid(codes, block, symmetric) for block in _BLOCKS for symmetric in (True, False)]
+    if codes.name.startswith("float"):
+        grids.append(Grid(codes, _MX_BLOCK, power_of_two=True))
     votes = Counter[Grid]()
     for _, (original, values) in zip(range(_WEIGHTS_TRIED), weights, strict=False):
         exact, held = as_matrix(original), as_matrix(values).to(original.device)

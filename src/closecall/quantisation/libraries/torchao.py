@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
+import importlib
 import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from closecall.quantisation.codes import NAMED, Codes, integers
 from closecall.quantisation.grid import (
@@ -54,7 +55,8 @@ def read_tensor(tensor: Any) -> Quantised:
 def _grid(tensor: Any) -> Grid:
     kind = type(tensor).__name__
     if kind == "MXTensor":
-        return Grid(_codes(tensor.elem_dtype), (1, tensor.block_size), power_of_two=True)
+        block = 1, tensor.block_size
+        return Grid(_codes(tensor.elem_dtype), block, power_of_two=True, scale=_mx_scale(tensor))
     if kind == "NVFP4Tensor":
         return Grid(NAMED["float4_e2m1"], (1, tensor.block_size), scale=tensor.get_hp_scales())
     if kind == "NF4Tensor":
@@ -67,6 +69,14 @@ def _grid(tensor: Any) -> Grid:
     if zero is None or not zero.any():
         return Grid(codes, block, scale=tensor.scale)
     return Grid(codes, block, False, scale=tensor.scale, offset=-zero * tensor.scale.float())
+
+
+def _mx_scale(tensor: Any) -> Tensor:
+    scale: Tensor = tensor.scale
+    if tensor.is_swizzled_scales:
+        unswizzle = importlib.import_module("torchao.prototype.mx_formats.utils").from_blocked
+        scale = unswizzle(scale, tensor.shape[:-1].numel(), tensor.shape[-1] // tensor.block_size)
+    return scale.float()
 
 
 def _codes(dtype: object) -> Codes:
