@@ -73,13 +73,63 @@ def convolutions():
 def test_a_folded_batch_norm_and_activations_that_went_into_a_range(tmp_path):
     model, x = convolutions()
     path = quantise(exported(model, x, tmp_path), x, "QDQ, per channel")
-    assert not {"Relu", "Clip"} & {node.op_type for node in onnx.load_model(path).graph.node}
+    assert not {"Relu", "Clip"} & operators(path)
     report = compare(model, path, x)
     assert report.verdict == "rounding", report
     narrow = changed(path, lambda tensor: tensor.name == "x_scale", lambda scale: scale / 10)
     assert compare(model, narrow, x).verdict == "imprecise"
     model[2] = nn.LeakyReLU()
     assert compare(model, path, x).verdict == "different"
+
+
+def operators(path):
+    return {node.op_type for node in onnx.load_model(path).graph.node}
+
+
+class Shared(nn.Module):
+    """Two layers read one input, so its quantiser cannot be fused into either."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.down = nn.Linear(128, 64), nn.Linear(128, 64), nn.Linear(64, 32)
+
+    def forward(self, x):
+        return self.down(self.gate(x).sigmoid() * self.up(x))
+
+
+def test_dynamic_ops_that_the_runtime_has_fused(tmp_path):
+    import onnxruntime
+
+    model, x = Shared().eval(), tokens()[None]
+    unfused, options = (
+        quantise(exported(model, x, tmp_path), x, "dynamic"),
+        onnxruntime.SessionOptions(),
+    )
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(path := tmp_path / "fused.onnx")
+    onnxruntime.InferenceSession(unfused, options)
+    assert operators(path) >= {"DynamicQuantizeMatMul", "MatMulIntegerToFloat"}
+    assert (report := compare(model, path, x)).verdict == "rounding", report
+    for name in ("up", "down"):
+        weight = model.get_submodule(name).weight
+        weight.data *= 1.05
+        report = compare(model, path, x)
+        assert (report.verdict, report.culprit.module) == ("different", name), report
+        assert "scale is wrong" in report.cause
+        weight.data /= 1.05
+    model.down.bias.data += 1e-3
+    assert compare(model, path, x).verdict == "different"
+
+
+def test_dynamic_convolutions(tmp_path):
+    model, x = convolutions()
+    path = quantise(source := exported(model, x, tmp_path), x, "dynamic")
+    assert "ConvInteger" in operators(path)
+    for reference in (source, model):
+        assert (report := compare(reference, path, x)).verdict == "rounding", report
+    faulty = changed(path, lambda tensor: tensor.name == "3.weight_scale", lambda s: 1.05 * s)
+    report = compare(model, faulty, x)
+    assert (report.verdict, report.culprit.module) == ("different", "3"), report
 
 
 def test_a_form_that_cannot_be_taken_apart(tmp_path):
