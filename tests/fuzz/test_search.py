@@ -80,6 +80,15 @@ def test_a_fault_that_the_example_hides(fuzz, reference, candidate, condition):
         assert closecall.compare(**case).verdict == report.verdict
 
 
+@slow
+def test_cancellation_in_float32_on_half_precision_inputs(fuzz):
+    x = torch.randn(8, 128).half()
+    report = fuzz(
+        lambda x: x.var(-1, correction=0), lambda x: one_pass_variance(x.float()).half(), x
+    )
+    assert report.condition == "args[0] has a large offset", report
+
+
 def test_the_layout_of_an_incoming_gradient(fuzz):
     report = fuzz(lambda x: 2 * x, Doubled.apply, torch.randn(4, 8, requires_grad=True))
     assert report.condition == "the incoming gradient is a transposed view", report

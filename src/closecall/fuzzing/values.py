@@ -19,8 +19,6 @@ _HUGE = 2.0**14
 _SMALL = 2.0**-10
 # A variance that is taken as a difference of squares has no digit left at this offset in float32.
 _OFFSET = 2.0**11
-# An offset leaves the values this many steps of their dtype across one standard deviation.
-_STEPS_LEFT = 8
 
 
 class Kind(NamedTuple):
@@ -37,7 +35,8 @@ def _spread(x: Tensor) -> Tensor:
 
 
 def _offset(x: Tensor, dtype: torch.dtype, _: Tensor) -> Tensor:
-    fits = 1 / (_STEPS_LEFT * (precision_of(dtype).roundoff or 1))
+    """In half precision, the largest one that leaves the values a step or two apart."""
+    fits = 1 / (precision_of(dtype).roundoff or 1)
     return x + _spread(x) * min(_OFFSET, fits)
 
 
