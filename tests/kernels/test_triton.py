@@ -62,10 +62,14 @@ def test_a_launch_that_is_too_large_is_judged_by_its_results_and_says_so(device,
     x = torch.randn(8, 100)
     report = closecall.compare(lambda x: x.log_softmax(-1).exp(), kernels.softmax, x)
     assert report.verdict == "rounding"
-    assert report.to_dict()["detection_limit"] > 1e-8
-    assert "_softmax is too large to interpret" in " ".join(str(report).split("Effect")[0].split())
-    device.run = lambda source, target, *_: target.copy_(source.softmax(0))
-    report = closecall.compare(nn.Softmax(-1), kernels.softmax, x)
+    limit = report.to_dict()["detection_limit"]
+    assert limit > 1e-8
+    first_line = str(report).splitlines()[0]
+    assert "_softmax makes the call too large to interpret" in first_line
+    assert "Same maths" not in first_line
+    gain = 1 + 1.5 * limit
+    device.run = lambda source, target, *_: target.copy_(source.double().softmax(-1) * gain)
+    report = closecall.compare(lambda x: x.log_softmax(-1).exp(), kernels.softmax, x)
     assert (report.verdict, report.culprit.op) == ("different", "the Triton kernel _softmax")
 
 

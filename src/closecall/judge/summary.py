@@ -15,6 +15,7 @@ from closecall.judge.tensor_findings import described, measured, with_pattern
 from closecall.measure import sizes
 from closecall.types.coverage import Coverage
 from closecall.types.finding import Culprit, Finding, TensorFinding, Verdict
+from closecall.types.graph import Origin
 from closecall.types.roles import CANDIDATE, REFERENCE, ROLES
 from closecall.types.trace import Kind
 from closecall.types.wording import count, some
@@ -87,7 +88,7 @@ def conclude(evidence: Evidence, blame: Blame, min_effect: float) -> Finding:
     )
     return Finding(
         verdict=verdict,
-        summary=_summary(verdict, blame, bits_lost, tensors),
+        summary=_summary(evidence, verdict, blame, bits_lost, tensors),
         culprit=blame.culprit,
         cause=blame.cause,
         explanation=blame.explanation,
@@ -107,8 +108,16 @@ def conclude(evidence: Evidence, blame: Blame, min_effect: float) -> Finding:
 
 
 def _summary(
-    verdict: Verdict, blame: Blame, bits_lost: float | None, tensors: dict[Pair, TensorFinding]
+    evidence: Evidence,
+    verdict: Verdict,
+    blame: Blame,
+    bits_lost: float | None,
+    tensors: dict[Pair, TensorFinding],
 ) -> str:
+    nodes = (node for runs in evidence.sides for node in runs.pinned.nodes)
+    if verdict is Verdict.ROUNDING and any(node.origin is Origin.UNSHADOWED for node in nodes):
+        # Without a shadow, nothing has shown that the maths is the same.
+        return "The sides differ by no more than rounding explains."
     if bits_lost:
         return f"Same maths, but the candidate loses {bits_lost:.0f} bits more than it should."
     phase = blame.culprit.phase if blame.culprit and verdict is Verdict.DIFFERENT else None

@@ -27,7 +27,7 @@ _PRODUCTS_AT_ONCE = 16
 # Values this close are equal in theory, and only float64's own rounding orders them.
 _TIE = 64 * FLOAT64.roundoff
 
-TOO_LARGE = "is too large to interpret"
+TOO_LARGE = "makes the call too large to interpret"
 
 Function = Callable[..., Array]
 
