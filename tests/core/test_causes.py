@@ -183,6 +183,15 @@ def test_a_transposed_operand():
     assert "transposed" in report.cause, report
 
 
+def test_a_wrong_order_is_followed_back_through_an_activation():
+    report = between_layers(
+        lambda h: h[..., :2].repeat_interleave(4, -1).unflatten(-1, (2, 4)).sin().flatten(2),
+        lambda h: h[..., :2].repeat(1, 1, 4).unflatten(-1, (2, 4)).sin().flatten(2),
+    )
+    assert report.culprit.op == "aten.repeat", report
+    assert "axis 2 of [2, 12, 8] tiled" in report.cause, report
+
+
 def test_enum_arguments_have_names():
     x, y = torch.randn(2, 9)
     report = compare(lambda x: F.mse_loss(x, y, reduction="sum"), lambda x: F.mse_loss(x, y), x)

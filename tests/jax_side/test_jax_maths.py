@@ -21,6 +21,12 @@ def blamed_line(report):
     return linecache.getline(file, int(line))
 
 
+def test_expressions_read_as_torchs_do():
+    report = closecall.compare(torch.sin, jax.jit(lambda x: (1 - x**3) / 0.1234567), torch.randn(9))
+    computations = report.to_dict()["explanation"]["computations"]
+    assert computations[1]["expression"] == "(1 - args[0] ** 3) / 0.1234567"
+
+
 def recurrence(x):
     h, states = x[0], []
     for row in x.flip(0):

@@ -16,6 +16,13 @@ class TestOnTheCpu(KernelChecks):
     pass
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_fused_reference_still_gives_the_faulty_line(dtype):
+    x = torch.randn(8, 100).to(dtype)
+    report = closecall.compare(nn.Softmax(-1), kernels.guarded_softmax, x)
+    assert blamed(report) == ("different", "_guarded_softmax", "guard"), report
+
+
 @pytest.fixture
 def device(monkeypatch):
     """A stand-in for a GPU: whatever function is put in `device.run` does a launch's real work."""

@@ -27,6 +27,23 @@ def softmax(x, pad=float("-inf"), skipped_rows=0, stride=None):
 
 
 @triton.jit
+def _guarded_softmax(source, target, width, BLOCK: tl.constexpr):
+    columns = tl.arange(0, BLOCK)
+    places, inside = tl.program_id(0) * width + columns, columns < width
+    x = tl.load(source + places, inside, other=float("-inf")).to(tl.float32)
+    powers = tl.exp(x - tl.max(x))
+    total = tl.sum(powers)
+    total += 0.01  # guard
+    tl.store(target + places, powers / total, inside)
+
+
+def guarded_softmax(x):
+    y = torch.empty_like(x)
+    _guarded_softmax[(len(x),)](x, y, x.size(1), triton.next_power_of_2(x.size(1)))
+    return y
+
+
+@triton.jit
 def _norm(X, W, Y, R, width, eps, gain, BLOCK: tl.constexpr):
     columns = tl.arange(0, BLOCK)
     places, inside = tl.program_id(0) * width + columns, columns < width

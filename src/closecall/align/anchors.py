@@ -58,11 +58,14 @@ def _is_weight(node: Node) -> bool:
 def _readers(nodes: list[Node], weights: Mapping[int, int]) -> _Groups:
     """Each op is filed under the largest weight that it reads."""
     groups: dict[object, list[int]] = defaultdict(list)
+    # The gradient that a backward pass starts from is stored too, but no forward op reads it.
+    read_in_forward: set[int] = set()
     for index, node in enumerate(nodes):
         if node.origin is not Origin.COMPUTED:
             continue
-        sources = (source_of(nodes, parent) for parent in node.parents)
-        if read := [source for source in sources if _is_weight(nodes[source])]:
+        sources = [source_of(nodes, parent) for parent in node.parents]
+        read_in_forward.update(sources if node.place.phase == "forward" else ())
+        if read := [i for i in sources if i in read_in_forward and _is_weight(nodes[i])]:
             largest = max(read, key=lambda source: nodes[source].fingerprint.numel)
             if largest in weights:
                 groups[weights[largest], node.place.phase, node.output].append(index)

@@ -54,6 +54,8 @@ def explain(found: Divergence, shared: Container[str] = ()) -> str | None:
 def known_from(found: Divergence, cause: str | None) -> Known:
     if cause is None:
         return Known.NOTHING
+    if found.fault is Fault.REORDERS:
+        return Known.CHANGE
     if cause == _ops(found):
         reference, candidate = _extra_ops(found)
         by_numbers = all(op.endswith(")") for op in reference + candidate)
@@ -64,6 +66,16 @@ def known_from(found: Divergence, cause: str | None) -> Known:
 def side_by_side(computations: Iterable[Computation]) -> str:
     """The cause where nothing more particular is known."""
     return "; ".join(f"{own.role}: {own.expression}" for own in computations)
+
+
+def beyond_fused(side: int, op: str, rest: list[Node]) -> str:
+    """`side` runs the fused `op`, and the other side the steps."""
+    line = [node for node in rest if node.place.source == rest[0].place.source][:_OPS_LISTED]
+    where = f" ({short_source(rest[0])})" if rest[0].place.source else ""
+    return (
+        f"the {ROLES[1 - side]} agrees with the {ROLES[side]}'s {op_name(op)} "
+        f"until it runs {op_list(line)}{where}"
+    )
 
 
 def short_source(node: Node) -> str:
@@ -191,6 +203,9 @@ def _ops(found: Divergence) -> str | None:
         return f"the reference runs {missing} here, and the candidate has no such step"
     # Behind a value of the same op, what one side lacks may merely match elsewhere.
     if found.span is None or found.match is not None:
+        return None
+    # A chunk's own table has no equal, though the other side makes its whole one alike.
+    if found.span.comparable is None and not all(n.parents for n in (*reference, *candidate)):
         return None
     extra = _extra_ops(found)
     for side, others in ((REFERENCE, candidate), (CANDIDATE, reference)):

@@ -13,6 +13,7 @@ from closecall.judge.location import causes, orderings, other_sizes, relations
 from closecall.judge.location.culprits import Blame, culprit_at, tensor_culprit
 from closecall.judge.location.divergence import Divergence, Fault
 from closecall.judge.location.expressions import Writer
+from closecall.judge.location.reordering import reordering_cause
 from closecall.judge.location.spans import Spans
 from closecall.types.explanation import Computation, Explanation
 from closecall.types.finding import Culprit, Phase, Verdict
@@ -58,6 +59,7 @@ def described(evidence: Evidence, pairs: list[Pair], found: Divergence | None) -
     }
     cause = (
         second_order.cause
+        or (found.reordering and reordering_cause(nodes, found.reordering))
         or causes.explain(found, shared)
         or _parts_in_another_order(evidence, found)
         or _other_operand(alignment, found)

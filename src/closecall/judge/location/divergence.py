@@ -8,6 +8,7 @@ from enum import Enum, auto
 from closecall.align.structure import base_of, is_copy
 from closecall.judge.location import orderings
 from closecall.judge.location.op_words import differing_settings
+from closecall.judge.location.reordering import Reordering, find_reordering, moved_op
 from closecall.judge.location.spans import Span, SpanFinder
 from closecall.judge.location.suspects import Suspects, only_moves
 from closecall.types.graph import Node, Origin
@@ -31,6 +32,8 @@ class Fault(Enum):
     OVERWRITES = auto()
     # It puts together what the same op gave for each slice, and gets another whole.
     COMBINES = auto()
+    # It belongs to one of two steps that the reference runs in the other order.
+    REORDERS = auto()
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class Divergence:
     span: Span | None = None
     # For each side, the nodes from the last values that match to the end of the span.
     steps: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())
+    reordering: Reordering | None = None
 
 
 def find_divergence(
@@ -58,6 +62,9 @@ def find_divergence(
         return None
     index, fault, match = blamed
     regions = candidate.region(), reference.region()
+    if spans and match is None and (swap := find_reordering(reference, candidate)):
+        node, span = moved_op(candidate.nodes, swap), spans.at(swap.ends)
+        return Divergence(node, Fault.REORDERS, None, *regions, span, swap.steps, swap)
     steps = _steps(reference, span, REFERENCE), _steps(candidate, span, CANDIDATE)
     readers = spans.readers(span.ends) if spans and span else []
     writers = (_overwriter(candidate.nodes, reader) for _, reader in readers)
@@ -67,7 +74,11 @@ def find_divergence(
         (match, index), fault = moved, Fault.REARRANGES
         span, steps = spans.at(moved), orderings.moves_to(candidate.matching, moved)
     elif fault is Fault.REARRANGES and match is not None:
-        steps = orderings.moves_into(candidate.matching, match, candidate.first or index, index)
+        reader = match, candidate.first or index
+        if spans and (earlier := orderings.first_misordered(candidate.matching, reader)) != reader:
+            reader, span, match = earlier, spans.at(earlier), earlier[REFERENCE]
+            index = orderings.misordered_operand(candidate.matching, *reader) or index
+        steps = orderings.moves_into(candidate.matching, *reader, index)
     elif spans and match is not None and any(map(_is_long, (reference, candidate))):
         span = spans.at((match, index)) if fault is Fault.COMPUTES else None
         steps = tuple(reference.upstream(match)), tuple(candidate.upstream(index))
@@ -122,7 +133,10 @@ def _blamed(
         return mover, Fault.REARRANGES, match
     if (combiner := _combiner(candidate, reference, index, match)) is not None:
         return combiner, Fault.COMBINES, match
-    if span is None or span.ends[CANDIDATE] != index:
+    # Of a chunk's table, no part is paired with the whole. It is to blame if that whole is right.
+    computes = (i for i in reference.upstream(match)[:-1] if not only_moves(reference.nodes[i]))
+    resized = candidate.nodes[index].shape != reference.nodes[match].shape
+    if span is None or span.ends[CANDIDATE] != index or (resized and not any(computes)):
         # Both sides run this op alike, so the fault came in through a mask, table or weight.
         for earlier in candidate.upstream(index)[:-1]:
             node = candidate.nodes[earlier]

@@ -1,16 +1,11 @@
 """A stretch of each side's ops, written as one short expression with its source lines."""
 
-import itertools
-import math
-import re
-import string
-from array import array
 from collections.abc import Sequence
 
 from closecall.align.alignment import Alignment
-from closecall.align.names import public_module, unwrapped
-from closecall.align.structure import NodePair, is_copy, source_of
+from closecall.align.structure import NodePair, is_copy
 from closecall.judge.location.op_words import SIZES, number, op_name, setting_value, with_scalar
+from closecall.judge.location.operand_names import OperandNames, identity
 from closecall.types.explanation import Computation
 from closecall.types.graph import Node, Origin
 from closecall.types.roles import CANDIDATE, REFERENCE, ROLES
@@ -51,14 +46,10 @@ _LIKE_VIEWS = (
     *(f"jax.{op}" for op in ("broadcast_in_dim", "copy", "reshape", "squeeze", "transpose")),
     *(f"onnx.{op}" for op in ("Expand", "Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")),
 )
-# Stands for an operand until it is known to be written, and gets its letter.
-_UNNAMED = re.compile("\0[0-9]+\0")
 _Text = tuple[str, int]
 
 
 class Writer:
-    """Values that both sides have get one name: a weight's, a module's, or else a letter."""
-
     def __init__(
         self,
         alignment: Alignment,
@@ -70,14 +61,14 @@ class Writer:
         """Views that keep every element, and casts, are written only if they are asked for."""
         self._unmatched = [set(own) for own in steps]
         steps = _back_to_shared_values(alignment, steps)
-        self._alignment, self._nodes, self._steps = alignment, alignment.nodes, steps
+        self._nodes, self._steps = alignment.nodes, steps
         self._views, self._casts = views, casts
         self._members = [set(own) for own in steps]
         self._settings = [
             {(nodes[index].op, *setting) for index in own for setting in nodes[index].settings}
             for nodes, own in zip(self._nodes, steps, strict=True)
         ]
-        self._names: dict[object, str] = {}
+        self._names = OperandNames(alignment, steps)
 
     def computations(self, ends: NodePair | None, blamed: Node) -> tuple[Computation, ...]:
         """A side without steps is given by its value among `ends`."""
@@ -98,24 +89,14 @@ class Writer:
             if text and (len(deeper) > _LONGEST or "…" not in text):
                 break
             text = deeper
-        # Letters go to the operands that are written, in the order in which they are read.
-        keys = {mark: key for key, mark in self._names.items()}
-        for mark in dict.fromkeys(_UNNAMED.findall(text)):
-            self._names[keys[mark]] = self._letter()
-            text = text.replace(mark, self._names[keys[mark]])
-        return text
-
-    def _letter(self) -> str:
-        numbered = (f"v{number}" for number in itertools.count(1))
-        letters = itertools.chain(string.ascii_lowercase, numbered)
-        return next(letter for letter in letters if letter not in self._names.values())
+        return self._names.with_letters(text)
 
     def _text(self, side: int, index: int, depth: int, known: dict[object, _Text]) -> _Text:
         nodes = self._nodes[side]
         while index in self._members[side] and self._is_silent(nodes, index):
             index = nodes[index].parents[0]
         if index not in self._members[side] or nodes[index].origin.stored:
-            return self._name(side, index), _ATOM
+            return self._names.of(side, index), _ATOM
         if not depth:
             return "…", _ATOM
         if (index, depth) not in known:
@@ -188,44 +169,6 @@ class Writer:
             name in ("alpha", "beta", "keepdim") and value == 1
         )
 
-    def _name(self, side: int, index: int) -> str:
-        nodes = self._nodes[side]
-        node, source = nodes[index], nodes[source_of(nodes, index)]
-        if node.fingerprint.numel == 1 and node.sample and not (node.live or source.name):
-            return number(array("d", node.sample)[-1])
-        key = _identity(node)
-        if source.name and _is_uniform(source):
-            # Fresh gains are all ones and fresh biases all zeros, so values do not tell them apart.
-            return self._own_name(side, source) or source.name
-        if side == CANDIDATE and key not in self._names:
-            # A padded value has other sums than the one that it stands for.
-            others = (
-                self._nodes[REFERENCE][r] for r, c in self._alignment.by_structure if c == index
-            )
-            resized = (n for n in others if n.fingerprint.numel != node.fingerprint.numel)
-            key = next((k for k in map(_identity, resized) if k in self._names), key)
-            if key in self._names and index in self._alignment.by_value().sliced:
-                return self._names[key] + "[part]" * (node.fingerprint.numel < key[0])
-        if key not in self._names:
-            is_part = node.fingerprint.numel < source.fingerprint.numel
-            name = None if is_part else self._own_name(side, source)
-            free = name not in self._names.values()
-            self._names[key] = name if name and free else f"\0{len(self._names)}\0"
-        return self._names[key]
-
-    def _own_name(self, side: int, source: Node) -> str | None:
-        if source.origin.stored:
-            parts = unwrapped(source.name or "").split(".")
-            return ".".join(parts[-3 if "".join(parts[-2:-1]).isdecimal() else -2 :]) or None
-        module = public_module(source.place.module)
-        side = side if self._steps[side] else 1 - side
-        around = (public_module(self._nodes[side][i].place.module) for i in self._steps[side])
-        if not module or source.place.phase != "forward":
-            return None
-        if any(f"{inner}.".startswith(f"{module}.") for inner in around):
-            return None
-        return None if (last := module.rpartition(".")[2]).isdecimal() else last
-
     def _sources(self, side: int, blamed: Node) -> tuple[str, ...]:
         """The culprit's line, and then those with ops that the other side does not run."""
         shared = {with_scalar(self._nodes[1 - side][index]) for index in self._steps[1 - side]}
@@ -263,7 +206,7 @@ def _back_to_shared_values(
             for nodes, own in zip(alignment.nodes, members, strict=True)
         ]
         known = [
-            {_identity(nodes[index]) for index in own | more}
+            {identity(nodes[index]) for index in own | more}
             for nodes, own, more in zip(alignment.nodes, members, starts, strict=True)
         ]
         for side, nodes in enumerate(alignment.nodes):
@@ -271,7 +214,7 @@ def _back_to_shared_values(
             members[side] |= {
                 index
                 for index in starts[side] - paired[side]
-                if _identity(nodes[index]) not in known[1 - side] and not nodes[index].origin.stored
+                if identity(nodes[index]) not in known[1 - side] and not nodes[index].origin.stored
                 if nodes[index].place[:2] in here or nodes[index].origin is Origin.VIEW
             }
     return sorted(members[REFERENCE]), sorted(members[CANDIDATE])
@@ -282,16 +225,6 @@ def _is_resized(alignment: Alignment, pair: NodePair) -> bool:
     return (
         reference.op == candidate.op and reference.fingerprint.numel != candidate.fingerprint.numel
     )
-
-
-def _is_uniform(node: Node) -> bool:
-    numel, total, _, energy, _ = node.fingerprint
-    return math.isclose(total**2, energy * numel)
-
-
-def _identity(node: Node) -> tuple[int, str, float]:
-    numel, total, _, energy, _ = node.fingerprint
-    return numel, f"{energy:.9g}", round(total / (energy**0.5 or 1), 6)
 
 
 def _infix(symbol: str, level: int, left: _Text, right: _Text) -> _Text:

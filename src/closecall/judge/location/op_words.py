@@ -94,5 +94,6 @@ def number(value: object) -> str:
 
 
 def with_scalar(node: Node) -> str:
-    scalar = dict(node.settings).get("other")
+    settings = dict(node.settings)
+    scalar = settings.get("other", settings.get("exponent"))
     return op_name(node.op) + ("" if scalar is None else f"({number(scalar)})")

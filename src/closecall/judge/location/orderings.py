@@ -40,6 +40,18 @@ def misordered_operand(matching: Matching, match: int, index: int) -> int | None
     return None
 
 
+def first_misordered(matching: Matching, reader: NodePair) -> NodePair:
+    """An activation passes a wrong order on with the right sums. This finds the first to do so."""
+    nodes, others = matching.own.nodes, matching.other.nodes
+    for expected, own in zip(others[reader[0]].parents, nodes[reader[1]].parents, strict=False):
+        made = _moves_behind(others, expected)[-1], _moves_behind(nodes, own)[-1]
+        other, node = others[made[0]], nodes[made[1]]
+        alike = (node.op, node.shape, node.strides) == (other.op, other.shape, other.strides)
+        if alike and not _same_order(node, other) and misordered_operand(matching, *made):
+            return first_misordered(matching, made)
+    return reader
+
+
 def misordered_input(candidate: Suspects) -> NodePair | None:
     """A value that the suspects start from, and that the reference has only in another order."""
     nodes, matching = candidate.nodes, candidate.matching

@@ -4,36 +4,30 @@ import dataclasses
 
 from closecall.align.elements import Containment, can_be_contained, find_containment
 from closecall.align.results import Pair
-from closecall.align.structure import NodePair, source_of
-from closecall.judge.accuracy import WITHIN_NOISE
+from closecall.align.structure import NodePair
 from closecall.judge.asks import Inquiry
-from closecall.judge.evidence import Evidence, exact_gap, rounding_error
-from closecall.judge.exact import EXACT
+from closecall.judge.evidence import Evidence
 from closecall.judge.location import causes, other_sizes, relations
 from closecall.judge.location.culprits import Blame
 from closecall.judge.location.descriptions import described, writer
 from closecall.judge.location.divergence import Divergence, Fault
-from closecall.judge.location.locator import Locator
+from closecall.judge.location.fused_ops import FusedOp, fused_op, uncleared_steps
 from closecall.judge.location.op_words import is_elementwise
 from closecall.judge.location.patching import (
     MOST_KEPT,
     Patched,
     inspected,
     patch,
-    with_fingerprints,
 )
+from closecall.judge.location.proofs import outcome
 from closecall.judge.location.spans import Spans
 from closecall.judge.location.suspects import only_moves
-from closecall.measure import sizes
 from closecall.types.graph import Node, Origin
 from closecall.types.roles import CANDIDATE, REFERENCE
 from closecall.types.trace import Capability, Inspection, Kind
-from closecall.types.wording import size
 
 # Sorting more elements than this takes over a second. Larger runs are sampled.
 _MOST_COMPARED = MOST_KEPT // 8
-# What rounded constants leave of a gap, once its cause is gone, is at most this share of it.
-_LEFT_OVER = 0.01
 
 
 def can_look_closer(evidence: Evidence) -> bool:
@@ -88,16 +82,23 @@ def _explained(
         return blame
     ends = found.span.comparable or found.span.ends
     operands = _operands(evidence, found)
-    result = yield from patch(evidence, pairs, found, Spans(evidence.alignment), [ends, *operands])
+    wanted = [ends, *operands]
+    if fused := fused_op(evidence.alignment, found):
+        parents = evidence.alignment.nodes[fused.side][fused.node].parents
+        wanted += ((ends[REFERENCE], p) if fused.side else (p, ends[CANDIDATE]) for p in parents)
+    result = yield from patch(evidence, pairs, found, Spans(evidence.alignment), wanted)
     if result is None:
         return blame
+    if fused:
+        blame = _inside(evidence, pairs, found, fused, result) or blame
+    assert blame.explanation is not None
     cause = (
         None if blame.cause == causes.side_by_side(blame.explanation.computations) else blame.cause
     )
-    measured = _of_operands(evidence, found, operands, result) or _of_values(
-        found, ends, result, causes.known_from(found, cause)
-    )
-    proof, next_fault = yield from _outcome(evidence, pairs, found, result)
+    known = causes.known_from(found, cause)
+    measured = _of_operands(evidence, found, operands, result, known)
+    measured = measured or _of_values(found, ends, result, known)
+    proof, next_fault = yield from outcome(evidence, pairs, found, result)
     explanation = dataclasses.replace(blame.explanation, proof=proof, next_fault=next_fault)
     runs = sorted(c for r, c in evidence.alignment.by_structure if r == found.span.ends[REFERENCE])
     nodes = evidence.alignment.nodes[CANDIDATE]
@@ -111,6 +112,25 @@ def _explained(
         measured = f"in chunk {turn} of {len(runs)}, {measured}"
     cause = "; ".join(filter(None, (cause, measured))) or blame.cause
     return dataclasses.replace(blame, cause=cause, explanation=explanation)
+
+
+def _inside(
+    evidence: Evidence, pairs: list[Pair], found: Divergence, fused: FusedOp, result: Patched
+) -> Blame | None:
+    """The blame anew, past the steps that the other side's fused op takes too."""
+    if causes.known_from(found, causes.explain(found)) is relations.Known.CHANGE:
+        return None
+    alignment = evidence.alignment
+    if not (steps := uncleared_steps(alignment, found, fused, result.values[fused.side])):
+        return None
+    if fused.side == REFERENCE:
+        found = dataclasses.replace(found, node=steps[0])
+    blame = described(evidence, pairs, found)
+    if blame.explanation is None:
+        return None
+    op = alignment.nodes[fused.side][fused.node].op
+    cause = causes.beyond_fused(fused.side, op, steps)
+    return dataclasses.replace(blame, cause=cause)
 
 
 def _end_of_pass(cotangents: tuple[int, ...], backward: bool) -> int | None:
@@ -155,7 +175,11 @@ def _operands(evidence: Evidence, found: Divergence) -> list[NodePair]:
 
 
 def _of_operands(
-    evidence: Evidence, found: Divergence, operands: list[NodePair], result: Patched
+    evidence: Evidence,
+    found: Divergence,
+    operands: list[NodePair],
+    result: Patched,
+    known: relations.Known,
 ) -> str | None:
     operands = [
         pair
@@ -168,7 +192,7 @@ def _of_operands(
     names = [names_in.expression(CANDIDATE, index) for _, index in operands]
     for name, (index, _), (reference, candidate) in zip(names, operands, values, strict=True):
         if reference.shape == candidate.shape and (
-            text := relations.relation(reference, candidate)
+            text := relations.relation(reference, candidate, known)
         ):
             if " " in name and " " not in (short := names_in.expression(REFERENCE, index)):
                 return f"what the candidate has for {short} {text}"
@@ -191,73 +215,7 @@ def _of_values(
         return None
     reference, candidate = (own[index] for own, index in zip(result.values, ends, strict=True))
     if (shape := found.span.shape) is None:
-        text = other_sizes.unshared(reference, candidate)
+        text = other_sizes.unshared(reference, candidate, known)
     else:
         text = relations.relation(reference.reshape(shape), candidate.reshape(shape), known)
     return text and f"the candidate's value {text}"
-
-
-def _outcome(
-    evidence: Evidence, pairs: list[Pair], found: Divergence, result: Patched
-) -> Inquiry[tuple[str | None, str | None]]:
-    """The proof, and the next fault."""
-    if (patched := result.evidence) is None:
-        return None, None
-    times = f", {len(result.patches):,} times in all" if len(result.patches) > 1 else ""
-    done = f"with the reference's value put in here{times},"
-    results = "gradients" if pairs[0].kind is Kind.GRADIENT else "results"
-    left = [pair for pair in pairs if not _agrees(evidence, patched, pair)]
-    unexplained = left or not result.later_inputs_agree
-    measured = (yield from with_fingerprints(evidence, pairs, result)) if unexplained else None
-    if measured and (next_fault := _next_fault(measured, left, found, result)):
-        return None, f"{done} the sides next differ in {next_fault}"
-    if not left:
-        nodes = evidence.alignment.nodes[CANDIDATE]
-        made = {source_of(nodes, i) for i in Locator(evidence).results(pairs)}
-        # To patch the results themselves proves nothing.
-        if made <= {source_of(nodes, index) for _, index in result.patches}:
-            return None, None
-        return f"{done} the {results} agree", None
-    before, after = (_gap(state, left[0]) for state in (evidence, patched))
-    if after < before / 2:
-        return (
-            f"{done} the difference in {left[0].title} falls from {size(before)} to {size(after)}",
-            None,
-        )
-    return None, None
-
-
-def _next_fault(
-    patched: Evidence, left: list[Pair], found: Divergence, result: Patched
-) -> str | None:
-    """Its place and cause. None if it lies on the first fault's lines, or may be rounding."""
-    locator = Locator(patched, patches=result.patches)
-    later = locator.divergence(left, also=result.later_inputs)
-    lines = {node.place.source for node in (*found.candidate, *found.reference, found.node)}
-    if later is None or later.node.place.source in lines or locator.may_be_rounding(later):
-        return None
-    blame = described(patched, left, later)
-    assert blame.culprit is not None
-    where = blame.culprit.module or blame.culprit.function or "the same pass"
-    line = f" ({causes.short_source(later.node)})" * bool(later.node.place.source)
-    return f"{where}{line}: {blame.cause}"
-
-
-def _agrees(before: Evidence, after: Evidence, pair: Pair) -> bool:
-    if EXACT.rule(after, pair, None).verdict.safe:
-        return True
-    if not (before.rulings[pair].real_only or any(map(any, before.loose))):
-        return False
-    errors = (
-        (rounding_error(pair, runs), pair.exact(runs.side, runs.exact)) for runs in before.sides
-    )
-    noise = max(
-        (sizes.relative(error, exact) for error, exact in errors if error is not None), default=0
-    )
-    return _gap(after, pair) <= min(WITHIN_NOISE * noise, _LEFT_OVER * _gap(before, pair))
-
-
-def _gap(evidence: Evidence, pair: Pair) -> float:
-    gap = exact_gap(pair, evidence.sides)
-    exact = pair.exact(REFERENCE, evidence.sides[REFERENCE].exact)
-    return float("inf") if gap is None else sizes.relative(gap, exact)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from closecall.align.elements import nearest
 from closecall.judge.location.extents import box_text, extent
+from closecall.judge.location.relations import Known
 from closecall.judge.weights import layout
 from closecall.measure import sizes
 from closecall.types.precision import EQUAL_IN_FLOAT64
@@ -89,7 +90,7 @@ def _surplus(names: Sequence[str], operands: Sequence[tuple[Tensor, Tensor]]) ->
     return None
 
 
-def unshared(reference: Tensor, candidate: Tensor) -> str | None:
+def unshared(reference: Tensor, candidate: Tensor, known: Known = Known.NOTHING) -> str | None:
     """It continues "the candidate's value ...": which elements of the smaller the larger lacks."""
     shapes = (
         f"has the shape {list(candidate.shape)} where the reference has {list(reference.shape)}"
@@ -101,7 +102,9 @@ def unshared(reference: Tensor, candidate: Tensor) -> str | None:
         return f"is the reference's, {change}"
     smaller = int(candidate.numel() < reference.numel())
     where = extent(_missing_from(both[smaller], both[1 - smaller]))
-    return f"{shapes}; the smaller one's elements differ {where}" if where else shapes
+    if where:
+        return f"{shapes}; the smaller one's elements differ {where}"
+    return None if known >= Known.OPS else shapes
 
 
 def _missing_from(own: Tensor, other: Tensor) -> Tensor:

@@ -50,9 +50,9 @@ def relation(reference: Tensor, candidate: Tensor, known: Known = Known.NOTHING)
     reference, candidate = (sizes.wide(tensor).cpu() for tensor in (reference, candidate))
     if not (differs := _differs(reference, candidate)).any():
         return None
+    if known is Known.CHANGE and (reference.numel() == 1 or not candidate.any()):
+        return None
     if reference.numel() == 1:
-        if known is Known.CHANGE:
-            return None
         expected, got = reference.item(), candidate.item()
         factor = f", {got / expected:.6g} times as much" if expected and np.isfinite(got) else ""
         return f"is {got:.7g} where the reference has {expected:.7g}{factor}"

@@ -158,14 +158,14 @@ class SpanFinder(Spans):
                 if node.live and node.from_input:
                     return False
         elsewhere = reference.place.module != candidate.place.module
-        if (
-            candidate.place.phase == "backward"
-            and elsewhere
-            and reference.op == candidate.op
-            and not all(suspect)
-        ):
+        if candidate.place.phase == "backward" and elsewhere and not all(suspect):
             # Where a gradient's term is missing, the next one takes its place in the sum.
-            return False
+            wrong = CANDIDATE if suspect[CANDIDATE] else REFERENCE
+            if reference.op == candidate.op or (
+                reference.place.phase == "backward"
+                and not self._suspects[wrong].builds_on(pair[wrong], pair[1 - wrong])
+            ):
+                return False
         sliced = self._suspects[CANDIDATE].matching.sliced
         if reference.shape == candidate.shape and any(
             c in sliced and self._at((r, c))[0].shape != self._at((r, c))[1].shape
