@@ -9,7 +9,7 @@ from torch import nn
 import closecall
 from closecall.align.weights import Relation, relate
 from closecall.backends.torch.snapshot import Snapshot
-from closecall.shadow import vocabularies
+from closecall.shadow import piecewise
 
 
 def language_model(bias):
@@ -22,8 +22,8 @@ def test_a_table_widened_in_pieces_gives_the_same_exact_values(bias, monkeypatch
     reference = language_model(bias)
     candidate, ids = copy.deepcopy(reference).bfloat16(), torch.randint(300, (2, 9))
     whole = closecall.compare(reference, candidate, ids)
-    monkeypatch.setattr(vocabularies, "_PIECE", 1000)
-    monkeypatch.setattr(vocabularies, "_LARGE", 1000)
+    monkeypatch.setattr(piecewise, "_PIECE", 1000)
+    monkeypatch.setattr(piecewise, "block_length", lambda _: 0)
     pieces = closecall.compare(reference, candidate, ids)
     assert pieces.verdict == whole.verdict == "rounding"
     assert "every op has a float64 shadow" in str(pieces)

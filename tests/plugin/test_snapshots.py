@@ -69,7 +69,7 @@ def test_a_snapshot_survives_another_cpu_but_not_another_formula(pytester, run_p
         [
             ">*with closecall_snapshot() as run:  # the user's line",
             "E*AssertionError: DIFFERENT*",
-            "E*Starts in  1 (forward), aten.native_layer_norm",
+            "E*Starts in * 1 (forward), aten.native_layer_norm",
             "E*is meant: pytest --closecall-update 'tests/test_golden.py::test_forward?float32?'",
         ]
     )

@@ -239,7 +239,7 @@ def test_a_round_trip_shows_what_loading_leaves_unfilled():
 
 @pytest.mark.slow
 def test_an_onnx_file_is_run():
-    report = compare_stages(mlp().eval(), {"export": round_trip("onnx")}, batch())
+    report = compare_stages(mlp().eval(), {"export": round_trip("onnx")}, batch().detach())
     assert report.passed, report
     assert table(report)["export"][0] == "ONNX file"
     assert table(report)["export"][2] in ("identical", "rounding")

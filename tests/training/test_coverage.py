@@ -105,6 +105,7 @@ def test_a_run_that_shows_nothing_is_no_pass(options):
 
 @pytest.mark.slow
 def test_a_compiler_that_gives_up_at_a_later_step():
+    torch.compiler.reset()
     model = net()
     candidate = torch.compile(copy.deepcopy(model), backend="eager", dynamic=False)
     with torch._dynamo.config.patch(recompile_limit=1):

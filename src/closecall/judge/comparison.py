@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from closecall.align.names import Names
 from closecall.align.results import Pairing, pair_results
 from closecall.align.weights import match_weights
-from closecall.judge import coverage, gradients, plain_runs, steps, summary
+from closecall.judge import coverage, footprint, gradients, plain_runs, steps, summary
 from closecall.judge.asks import Inquiry, Traces
 from closecall.judge.evidence import Evidence
 from closecall.judge.generation import find_fork
@@ -166,10 +166,10 @@ def _judge_results(
 def _observe(
     sides: tuple[Side, Side], request: RunRequest, pairing: Pairing, traces: Traces
 ) -> Inquiry[Sides]:
-    observed = []
+    observed, shared = [], footprint.shared_work(sides, request, traces)
     for side, source in enumerate(sides):
         overrides = finer_values(side, pairing.matches, traces)
         own = dataclasses.replace(request, exact_overrides=overrides)
-        runs = yield from observe(side, source, own, traces[side])
+        runs = yield from observe(side, source, own, traces[side], shared[side])
         observed.append((yield from plain_runs.on_poisoned_memory(runs, pairing, traces[1 - side])))
     return side_by_side(*observed)

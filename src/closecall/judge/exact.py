@@ -11,12 +11,9 @@ from closecall.judge.moves import Moves
 from closecall.measure import sizes
 from closecall.measure.profiles import excess_bounds
 from closecall.types.finding import Verdict
-from closecall.types.precision import FLOAT64, is_float
+from closecall.types.precision import FLOAT64, SAME_MATHS, is_float
 from closecall.types.roles import REFERENCE
 
-# Harmless pairs stay within a few times float64's own noise, and the smallest bugs that change a
-# float32 bit are 1e5 times it. The line is near the harmless end, where a mistake is the lesser.
-SAME_MATHS = 100
 # Up to here a gap may be float64 noise that the estimate missed, so that noise gets measured.
 WORTH_MEASURING = 1e5
 

@@ -10,7 +10,7 @@ from closecall.types.bits import same_bits
 from closecall.types.graph import Node, Origin
 from closecall.types.precision import Precision
 from closecall.types.roles import ROLES
-from closecall.types.trace import Capability, Kind, RunRequest, Side, Trace, Watch
+from closecall.types.trace import Capability, Kind, RunRequest, Shared, Side, Trace, Watch
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,9 @@ def side_by_side(reference: Observed, candidate: Observed) -> Sides:
     return reference.beside(candidate), candidate.beside(reference)
 
 
-def observe(side: int, source: Side, request: RunRequest, plain: Trace) -> Inquiry[Observed]:
+def observe(
+    side: int, source: Side, request: RunRequest, plain: Trace, shared: Shared | None = None
+) -> Inquiry[Observed]:
     """One shadow run, and more only if rounding has flipped a decision in it."""
 
     def run(purpose: str, **changes: Any) -> Inquiry[Trace]:
@@ -112,7 +114,9 @@ def observe(side: int, source: Side, request: RunRequest, plain: Trace) -> Inqui
         _share_equal_results(trace, plain)
         return trace
 
-    pinned = unsteered = yield from run("float64 shadow", watch=Watch.PINNED, follow=True)
+    pinned = unsteered = yield from run(
+        "float64 shadow", watch=Watch.PINNED, follow=True, shared=shared
+    )
     if pinned.followed:
         # Its gradients are not quite the program's. A run with no shadow shows cheaply whether
         # the program that was observed is the one that the user gets.

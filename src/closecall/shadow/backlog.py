@@ -1,4 +1,7 @@
-"""Small values are measured many at a time: one by one, that costs more than their ops."""
+"""Values that are measured many at a time: small ones, and those on an accelerator.
+
+One by one, the first would cost more than their ops, and the second a wait for the device each.
+"""
 
 import ctypes
 import math
@@ -11,6 +14,7 @@ from torch import Tensor
 
 from closecall.shadow import measure as measuring
 from closecall.shadow.measure import Measure, measure
+from closecall.types import devices
 from closecall.types.bits import CACHED_ELEMENTS, in_memory_order
 from closecall.types.graph import Fingerprint, Node
 
@@ -30,11 +34,16 @@ class Backlog:
     def __init__(self) -> None:
         self._groups: dict[tuple[int, torch.dtype], list[_Waiting]] = {}
         self._views: list[tuple[Node, Node]] = []
+        self._on_device: list[tuple[Node, Tensor]] = []
         self._elements = 0
 
     def add(self, node: Node, real: Tensor, exact: Tensor | None) -> None:
         """`exact` is None where it equals `real`."""
         numel = real.numel()
+        if numel and devices.is_accelerator(real):
+            node.fingerprint = Fingerprint(numel * (1 + real.is_complex()), 0.0, 0.0, 0.0, 0)
+            self._on_device.append((node, measuring.packed(real, exact)))
+            return
         if not (0 < numel <= _SMALL and real.is_floating_point()):
             fill(node, measure(real, exact))
             return
@@ -60,9 +69,12 @@ class Backlog:
             exact = np.frombuffer(b"".join(exacts)).reshape(-1, numel)
             for node, found in zip(nodes, _measure_rows(real, exact), strict=True):
                 fill(node, found)
+        numbers = devices.fetched([numbers for _, numbers in self._on_device])
+        for (node, _), own in zip(self._on_device, numbers, strict=True):
+            fill(node, measuring.unpacked(own))
         for view, base in self._views:
             fill(view, Measure(base.fingerprint, base.ordering, base.bits, base.error, base.sample))
-        self._groups, self._views, self._elements = {}, [], 0
+        self._groups, self._views, self._on_device, self._elements = {}, [], [], 0
 
 
 def fill(node: Node, found: Measure) -> None:
@@ -73,8 +85,6 @@ def _bytes(tensor: Tensor, like: Tensor) -> bytes:
     """Not through `Tensor.numpy`, which would forbid the program ever to resize the storage."""
     if tensor.is_neg() or not (like.is_contiguous() and tensor.is_contiguous()):
         tensor = in_memory_order(tensor, like).resolve_neg().contiguous()
-    if not tensor.is_cpu:
-        tensor = tensor.cpu()
     return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from closecall.host.allocation import copy_of
 from closecall.shadow import families, private
 from closecall.shadow.private import Op
 from closecall.types.devices import float64_device
@@ -184,4 +185,4 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
 def widen(tensor: Tensor) -> Tensor:
     """A float64 copy of a float tensor; integers only move to where the shadows are."""
     moved = tensor if tensor.is_cpu else tensor.to(float64_device(tensor.device))
-    return moved.to(wide_dtype(tensor.dtype), copy=True) if is_float(tensor) else moved
+    return copy_of(moved, wide_dtype(tensor.dtype)) if is_float(tensor) else moved

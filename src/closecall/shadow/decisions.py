@@ -40,7 +40,7 @@ class Decisions:
         if not outputs:
             return self._number(returned, rules.evaluate(wide, call)), []
         on_purpose = _rounds_on_purpose(call, outputs[0])
-        if not (on_purpose or may_decide(call) or _picks(call, outputs)):
+        if not decides(call, outputs):
             return returned, rules.aligned(call, returned, wide, rules.evaluate(wide, call))
         step = on_purpose or _is_step(call, outputs[0])
         jumps = step or _may_jump(call, outputs)
@@ -144,6 +144,10 @@ class Decisions:
 def needs_operands_kept(call: Call) -> bool:
     family = call.plan.family
     return bool(call.plan.written) and (family in families.KINKS or family in families.INNER_JUMPS)
+
+
+def decides(call: Call, outputs: list[Tensor]) -> bool:
+    return _rounds_on_purpose(call, outputs[0]) or may_decide(call) or _picks(call, outputs)
 
 
 def may_decide(call: Call) -> bool:

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from closecall.types import devices
 from closecall.types.bits import CACHED_ELEMENTS, block_length, in_memory_order
 from closecall.types.devices import float64_device
 from closecall.types.graph import Fingerprint
@@ -26,6 +27,7 @@ ORDER_SAMPLES = 1021
 KEPT_SAMPLES = 61
 # Squaring pushes the top bits of a float64 out of the word, so they are folded down first.
 FOLD = 29
+_ZERO = torch.zeros((), dtype=torch.float64, device="cpu")
 
 
 class Measure(NamedTuple):
@@ -41,42 +43,47 @@ UNMEASURED = Measure(Fingerprint(0, 0.0, 0.0, 0.0, 0), 0.0, 0, 0.0)
 
 def measure(real: Tensor, exact: Tensor | None) -> Measure:
     """`exact` is None where it equals `real`."""
-    if not real.numel():
-        return UNMEASURED
+    return unpacked(packed(real, exact).cpu()) if real.numel() else UNMEASURED
+
+
+def packed(real: Tensor, exact: Tensor | None) -> Tensor:
+    """All that `unpacked` needs, in one tensor. The host does not wait for an accelerator."""
     exact = exact if is_float(real) else None
     flat = _flat(real.detach(), real)
     values = flat if exact is None else _flat(exact, real)
-    numel, length = len(flat), block_length(flat)
-    blocks = list(zip(flat.split(length), values.split(length), strict=True))
+    numel, length = flat.numel(), block_length(flat)
     scratch = flat.new_empty(min(numel, length), dtype=torch.int64)
     sums, hashes = [], []
-    for block, exact_block in blocks:
-        room = scratch if len(block) == len(scratch) else scratch[: len(block)]
+    for block, exact_block in zip(flat.split(length), values.split(length), strict=True):
+        room = scratch if block.numel() == length else scratch[: block.numel()]
         sums += _sums(block, None if exact is None else exact_block, room.view(torch.float64))
         hashes.append(_hash_block(block, room))
-    parts = (
-        torch.stack(sums),
-        torch.stack(hashes).sum(0, keepdim=True).view(torch.float64),
-        _every(values, ORDER_SAMPLES),
-        torch.cat([_every(flat, KEPT_SAMPLES), _every(values, KEPT_SAMPLES)]),
+    kept = _every(flat, KEPT_SAMPLES)
+    return torch.cat(
+        (
+            torch.stack(sums).view(len(hashes), -1).sum(0),
+            torch.stack(hashes).sum(0, keepdim=True).view(torch.float64),
+            kept.new_full((1,), numel),
+            kept,
+            _every(values, KEPT_SAMPLES),
+            _every(values, ORDER_SAMPLES),
+        )
     )
-    # One transfer for the whole tensor: a GPU makes the host wait for each.
-    fetched = torch.cat(parts).cpu().split(list(map(len, parts)))
-    totals, bits, ordered, kept = (part.numpy(force=True) for part in fetched)
-    rows, extremes = totals.reshape(len(blocks), -1).tolist(), 0
-    for row, (block, exact_block) in zip(rows, blocks, strict=True):
-        if not row[2] < ORDINARY_ENERGY and (ordinary := _without_extremes(block, exact_block)):
-            row[:] = ordinary[0][: len(row)]
-            extremes += ordinary[1]
-    total, magnitude, energy, *errors = map(sum, zip(*rows, strict=True))
-    squared_error = math.inf if math.isnan(sum(errors)) else sum(errors)
-    sample = np.nan_to_num(ordered, nan=1).clip(_MASK_LEVEL, -_MASK_LEVEL)
+
+
+def unpacked(numbers: Tensor) -> Measure:
+    array = numbers.numpy(force=True)
+    total, magnitude, energy, squared_error, extremes, _, numel = array[:7].tolist()
+    kept = 2 * len(range(0, int(numel), int(numel) // KEPT_SAMPLES + 1))
+    sample = np.nan_to_num(array[7 + kept :], nan=1).clip(_MASK_LEVEL, -_MASK_LEVEL)
     return Measure(
-        Fingerprint(numel, total, magnitude, energy, extremes),
+        Fingerprint(int(numel), total, magnitude, energy, int(extremes)),
         float(ordering(sample)),
-        int(bits.view(np.uint64)[0]),
-        math.sqrt(squared_error / max(numel - extremes, 1)),
-        kept.tobytes(),
+        int(array.view(np.uint64)[5]),
+        math.inf
+        if math.isnan(squared_error)
+        else math.sqrt(squared_error / max(numel - extremes, 1)),
+        array[7 : 7 + kept].tobytes(),
     )
 
 
@@ -91,35 +98,41 @@ def _flat(tensor: Tensor, like: Tensor) -> Tensor:
 
 
 def _sums(real: Tensor, exact: Tensor | None, room: Tensor) -> list[Tensor]:
-    """Total, magnitude and energy; then the squared error, if there can be one."""
-    values = room.copy_(real) if exact is None else exact.double()
-    total, energy = values.sum(), values.dot(values)
-    sums = [total, torch.abs(values, out=room).sum(), energy]
-    if exact is not None:
-        error = room.copy_(real).sub_(values)
-        sums.append(error.dot(error))
-    return sums
-
-
-def _without_extremes(real: Tensor, exact: Tensor) -> tuple[list[float], int] | None:
-    """The sums of the other values, and how many were left out. None if none were."""
-    real, exact = real.double(), exact.double()
-    low, high = torch.aminmax(exact)
-    if low.item() > _MASK_LEVEL and high.item() < _HUGE:
-        return None
+    """Total, magnitude, energy and squared error of the ordinary values, and how many are not."""
+    if not devices.is_accelerator(real):
+        sums = _plain_sums(real, exact, room)
+        if float(sums[2]) < ORDINARY_ENERGY or _all_ordinary(real if exact is None else exact):
+            return [*sums, _ZERO]
+    real = real.double()
+    exact = real if exact is None else exact.double()
     ordinary = (exact > _MASK_LEVEL) & (exact < _HUGE)
     # A mask may turn to minus infinity for no harm; a large value that overflows is a loss.
     overflowed = real.isinf() & exact.isfinite() & (exact > 0)
-    real, exact = real.where(ordinary | overflowed, 0), exact.where(ordinary, 0)
-    sums = _sums(real, exact, torch.empty_like(real))
-    return torch.stack(sums).tolist(), len(exact) - int(ordinary.sum())
+    sums = _plain_sums(real.where(ordinary | overflowed, 0), exact.where(ordinary, 0), room)
+    return [*sums, (~ordinary).sum(dtype=torch.float64)]
+
+
+def _plain_sums(real: Tensor, exact: Tensor | None, room: Tensor) -> list[Tensor]:
+    values = room.copy_(real) if exact is None else exact.double()
+    total, energy = values.sum(), values.dot(values)
+    magnitude = torch.abs(values, out=room).sum()
+    if exact is None:
+        return [total, magnitude, energy, _ZERO]
+    error = room.copy_(real).sub_(values)
+    return [total, magnitude, energy, error.dot(error)]
+
+
+def _all_ordinary(values: Tensor) -> bool:
+    low, high = torch.aminmax(values.double())
+    return float(low) > _MASK_LEVEL and float(high) < _HUGE
 
 
 def hash_values(tensor: Tensor) -> int:
     """Ignores layout, adds up over slices, and is the same in any float type up to float32."""
     flat = _flat(tensor.detach(), tensor)
     blocks = flat.split(block_length(flat))
-    return sum(int(_hash_block(b, torch.empty_like(b, dtype=torch.int64))) for b in blocks) % 2**64
+    hashes = [_hash_block(block, torch.empty_like(block, dtype=torch.int64)) for block in blocks]
+    return int(torch.stack(hashes).sum()) % 2**64
 
 
 def _hash_block(values: Tensor, room: Tensor) -> Tensor:
@@ -128,9 +141,10 @@ def _hash_block(values: Tensor, room: Tensor) -> Tensor:
         words = torch.bitwise_right_shift(given, FOLD, out=room).bitwise_xor_(given)
     else:
         words = room.copy_(values.float().view(torch.int32))
-    if words.is_cpu and len(words) <= CACHED_ELEMENTS:
+    if words.numel() <= CACHED_ELEMENTS and not devices.is_accelerator(words):
         # On one thread, NumPy squares 64-bit integers three times as fast.
-        np.square(words.numpy(), out=words.numpy())
+        array = words.numpy()
+        np.square(array, out=array)
         return words.sum()
     return words.mul_(words).sum()
 

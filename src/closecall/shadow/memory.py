@@ -15,6 +15,7 @@ from closecall.shadow.inspection import Inspector
 from closecall.shadow.measure import UNMEASURED, hash_values, measure
 from closecall.shadow.perturbation import Perturber, moved_off_ties
 from closecall.shadow.provenance import Prior, Provenance
+from closecall.shadow.sharing import Sharing
 from closecall.shadow.storage import (
     ShadowStorage,
     component,
@@ -25,6 +26,7 @@ from closecall.shadow.storage import (
     laid_over,
     whole,
 )
+from closecall.types.devices import fetched
 from closecall.types.graph import Node, Origin, Place
 from closecall.types.precision import FLOAT32, is_float, precision_of
 from closecall.types.trace import RunRequest
@@ -62,6 +64,10 @@ class ShadowMemory:
         # The latest code to take values out of sight. New values may have come from it.
         self.latest_unshadowed: UnshadowedOp | None = None
         self.provenance = Provenance(Prior())
+        self.sharing = Sharing(request.shared, self.shadow_of) if request.shared else None
+        # Without copies a write through a raw pointer is noticed, but the run must be repeated.
+        self.keeps_copies = True
+        self._raw_writes: list[bool | Tensor] = []
         self._request, self._backlog = request, Backlog()
         self._shadows: weakref.WeakKeyDictionary[UntypedStorage, ShadowStorage] = (
             weakref.WeakKeyDictionary()
@@ -89,6 +95,11 @@ class ShadowMemory:
         self._backlog.settle()
         return self.nodes
 
+    def needed_copies(self) -> bool:
+        """Whether a write through a raw pointer could not be followed. Ask once the run is over."""
+        late = [answer for answer in self._raw_writes if isinstance(answer, Tensor)]
+        return len(late) < len(self._raw_writes) or any(fetched(late))
+
     def shadow_of(self, tensor: Tensor) -> ShadowStorage:
         return self._shadows[tensor.untyped_storage()]
 
@@ -108,7 +119,7 @@ class ShadowMemory:
         shadow = self._shadows.get(tensor.untyped_storage()) or self._first_sight(tensor, place)
         if verify and shadow.dtype != component(tensor.dtype):
             return self._reinterpreted(tensor, shadow, place)
-        if verify and shadow.was_overwritten(tensor):
+        if verify and self._was_overwritten(tensor, shadow):
             shadow.restart(tensor)
             made = self.nodes[shadow.node]
             earlier = (shadow.node, len(self.nodes) - 1)
@@ -123,6 +134,15 @@ class ShadowMemory:
                 tensor, self.nodes[shadow.node].op, self.nodes[shadow.node].place, shadow.node
             )
         return shadow.views.get(geometry(tensor), shadow.node) if shadow.views else shadow.node
+
+    def _was_overwritten(self, tensor: Tensor, shadow: ShadowStorage) -> bool:
+        answer = shadow.was_overwritten(tensor)
+        if self.keeps_copies or answer is False:
+            return bool(answer)
+        # A checksum does not say which of the exact values are still good.
+        if answer is not True or (shadow.snapshot is None and shadow.exact is not None):
+            self._raw_writes.append(answer)
+        return answer is True
 
     def is_unread_slice(self, tensor: Tensor) -> bool:
         """Whether it shares the storage of a stored tensor, and no op of this run made it."""
@@ -206,7 +226,7 @@ class ShadowMemory:
             tensor, self._add(tensor, op, origin, place, parents, **details)
         )
         shadow.views.clear()
-        shadow.remember(tensor)
+        (shadow.remember if self.keeps_copies else shadow.remember_checksum)(tensor)
 
     def viewed(self, view: Tensor, op: str, place: Place, parent: int) -> None:
         shadow, base = self.shadow_of(view), self.nodes[parent]
@@ -232,7 +252,10 @@ class ShadowMemory:
                 shadow.write(tensor, widen(tensor))
                 fill(node, measure(tensor, None))
         elif request.fingerprints:
-            self._backlog.add(node, tensor, shadow.peek(tensor))
+            if self.sharing and node.origin.stored and (known := self.sharing.measured(tensor)):
+                fill(node, known)
+            else:
+                self._backlog.add(node, tensor, shadow.peek(tensor))
         return len(self.nodes) - 1
 
     def _add(
@@ -284,7 +307,7 @@ class ShadowMemory:
             shadow.views[geometry(tensor)] = self._add_stored(tensor, "", Origin.CONSTANT, place)
         shadow.node = next(iter(shadow.views.values()))
         if shadow.snapshot is None and self.nodes[shadow.node].origin is not Origin.PARAMETER:
-            shadow.remember(tensor)
+            (shadow.remember if self.keeps_copies else shadow.remember_checksum)(tensor)
         return shadow
 
     def _maker_of(

@@ -1,18 +1,20 @@
 """The dispatch mode that applies every op to the real tensors and to their shadows."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from closecall.shadow import families, kernels, private
+from closecall.shadow import families, kernels, private, rules
 from closecall.shadow.call import Call, tensors_in, widen
-from closecall.shadow.decisions import Decisions, needs_operands_kept
+from closecall.shadow.decisions import Decisions, decides, needs_operands_kept
 from closecall.shadow.draws import Draw, draws
 from closecall.shadow.escapes import noticing_escapes, noticing_reads, uncompiled
 from closecall.shadow.memory import BIT_CAST, Named, ShadowMemory, UnshadowedOp
+from closecall.shadow.piecewise import piece_by_piece
 from closecall.shadow.places import Places
 from closecall.shadow.private import Op, TorchDispatchMode
 from closecall.shadow.registry import user_rule
@@ -20,7 +22,6 @@ from closecall.shadow.routine import routine_shadow
 from closecall.shadow.storage import component, covers_storage, whole
 from closecall.shadow.structured import StructuredOps
 from closecall.shadow.unshadowed import UnshadowedCode
-from closecall.shadow.vocabularies import piece_by_piece
 from closecall.types.errors import Error
 from closecall.types.graph import Origin, Place
 from closecall.types.precision import is_float
@@ -238,13 +239,13 @@ class Observer(TorchDispatchMode):
         try:
             if draw:
                 return returned, draw.exact(widened(call), returned)
-            if (
-                not user_rule(call.op)
-                and (found := piece_by_piece(call, memory, widened)) is not None
-            ):
-                exacts = [found]
-            else:
+            if not outputs or decides(call, outputs):
                 returned, exacts = self.decisions.evaluate(call, before, widened(call), returned)
+            else:
+                compute = functools.partial(self._evaluate, call, returned, widened)
+                exacts = (
+                    memory.sharing.product(call, outputs, compute) if memory.sharing else compute()
+                )
         except Error:
             raise
         except Exception as error:
@@ -260,13 +261,26 @@ class Observer(TorchDispatchMode):
                 exacts[index] = perturber.result(exact, real.dtype, live)
         return returned, exacts
 
+    def _evaluate(
+        self, call: Call, returned: Any, widened: Callable[[Call], Call]
+    ) -> list[Tensor | None]:
+        """The exact outputs of an op that decides nothing."""
+        if not user_rule(call.op) and (
+            exacts := piece_by_piece(call, returned, self.memory, widened)
+        ):
+            return exacts
+        wide = widened(call)
+        return rules.aligned(call, returned, wide, rules.evaluate(wide, call))
+
     def _store(self, real: Tensor, exact: Tensor | None, *, fresh: bool) -> None:
         shadow = self.memory.shadow_of(real) if self.memory.knows(real) else None
         if exact is None or not is_float(real):
             if shadow is None:
                 self.memory.start(real)
         elif shadow is None and fresh:
-            self.memory.start(real).adopt(real, exact)
+            shadow, sharing = self.memory.start(real), self.memory.sharing
+            shadow.adopt(real, exact)
+            shadow.borrowed = bool(sharing and sharing.has_lent(exact))
         elif shadow is not None and shadow.dtype == component(real.dtype):
             shadow.write(real, exact)
 

@@ -6,8 +6,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, UntypedStorage
 
+from closecall.host.allocation import copy_of
+from closecall.host.checksums import checksum
 from closecall.shadow import private
 from closecall.shadow.call import wide_dtype, widen
+from closecall.types import devices
 from closecall.types.bits import CACHED_ELEMENTS, as_bits, same_bits, same_memory
 from closecall.types.devices import float64_device
 from closecall.types.precision import is_float
@@ -50,11 +53,17 @@ def _copy(target: Tensor, values: Tensor) -> None:
     target.copy_(values)
 
 
+def _differ(before: int | Tensor, now: int | Tensor) -> bool | Tensor:
+    if isinstance(before, Tensor) and isinstance(now, Tensor):
+        return before.shape != now.shape or before.ne(now).any()
+    return before != now
+
+
 def copy_of_storage(real: Tensor) -> UntypedStorage:
     storage = real.untyped_storage()
     size = storage.nbytes()
     if not real.is_cpu or not 0 < size <= CACHED_ELEMENTS:
-        return whole(storage, torch.uint8).clone().untyped_storage()
+        return copy_of(whole(storage, torch.uint8)).untyped_storage()
     # For a small tensor, going through the dispatcher takes longer than the copy.
     copy = UntypedStorage(size, device="cpu")
     ctypes.memmove(copy.data_ptr(), storage.data_ptr(), size)
@@ -75,6 +84,10 @@ class ShadowStorage:
     finer: Tensor | None = None
     # The real bytes after the last write that was seen. Raw pointers leave `_version` alone.
     snapshot: UntypedStorage | None = None
+    # In place of `snapshot`, for as long as the storage is only written and read whole.
+    checksum: int | Tensor | None = None
+    # The other side's run has `exact` too, so it must not be written to.
+    borrowed: bool = False
     # The latest view of `exact`, with the geometry of its real one. Most values are read whole.
     _latest: tuple[Geometry, Tensor] | None = None
 
@@ -114,7 +127,9 @@ class ShadowStorage:
         """Give the storage exact values of its own, and follow it if it has grown."""
         # An op that writes may also resize the tensor that it is given.
         self._latest = None
-        storage = real.untyped_storage()
+        if self.borrowed and self.exact is not None:
+            self.exact = copy_of(whole(self.exact, torch.float64)).untyped_storage()
+        storage, self.borrowed = real.untyped_storage(), False
         length = storage.nbytes() // self.dtype.itemsize
         if self.dtype.is_floating_point and (
             self.exact is None or self.exact.nbytes() < 8 * length
@@ -145,8 +160,14 @@ class ShadowStorage:
         else:
             self.write(real, exact)
 
+    def remember_checksum(self, real: Tensor) -> None:
+        if self.snapshot is None and covers_storage(real):
+            self.checksum = checksum(real.untyped_storage())
+        else:
+            self.remember(real)
+
     def remember(self, real: Tensor) -> None:
-        storage = real.untyped_storage()
+        storage, self.checksum = real.untyped_storage(), None
         if self.snapshot is None or self.snapshot.nbytes() != storage.nbytes():
             self.snapshot = copy_of_storage(real)
         else:
@@ -155,7 +176,7 @@ class ShadowStorage:
     def resized(self, real: Tensor) -> None:
         if self.exact is not None or self.finer is not None:
             self.materialise(real)
-        if self.snapshot is not None:
+        if self.snapshot is not None or self.checksum is not None:
             self.remember(real)
 
     def duplicate(self, real: Tensor) -> "ShadowStorage":
@@ -166,23 +187,32 @@ class ShadowStorage:
         shadow.remember(real)
         return shadow
 
-    def was_overwritten(self, real: Tensor) -> bool:
+    def was_overwritten(self, real: Tensor) -> bool | Tensor:
+        """The answer of an accelerator is left there."""
+        storage = real.untyped_storage()
+        if self.checksum is not None:
+            changed = _differ(self.checksum, checksum(storage))
+            if not covers_storage(real) and changed is not True:
+                # A loop over slices must not read the whole storage for each of them.
+                self.remember(real)
+            return changed
         if self.snapshot is None:
             return False
-        storage = real.untyped_storage()
         if self.snapshot.nbytes() != storage.nbytes():
             return True
         if not covers_storage(real):
-            return not same_bits(
-                *(laid_over(s, real, real.dtype) for s in (self.snapshot, storage))
-            )
-        if real.is_cpu:
+            before, now = (laid_over(s, real, real.dtype) for s in (self.snapshot, storage))
+        elif devices.is_accelerator(real):
+            before, now = (whole(s, torch.uint8) for s in (self.snapshot, storage))
+        else:
             return not same_memory(self.snapshot.data_ptr(), storage.data_ptr(), storage.nbytes())
-        return not same_bits(whole(self.snapshot, torch.uint8), whole(storage, torch.uint8))
+        if devices.is_accelerator(real):
+            return _differ(as_bits(before), as_bits(now))
+        return not same_bits(before, now)
 
     def restart(self, real: Tensor) -> None:
         """Start the shadow again from the real values, wherever other code has changed them."""
-        if self.finer is not None:
+        if self.finer is not None or self.borrowed:
             self.materialise(real)
         storage, snapshot = real.untyped_storage(), self.snapshot
         if (

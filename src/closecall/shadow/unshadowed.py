@@ -75,9 +75,11 @@ class UnshadowedCode:
             operands = [tensor.detach() for tensor in operands]
             maker = self.maker(label, operands)
             # Weights have no copy that would show a write, and an optimizer's kernel makes one.
-            weights = [t for t in operands if self._memory.shadow_of(t).snapshot is None]
-            for weight in weights:
-                self._memory.shadow_of(weight).remember(weight)
+            shadows = [(tensor, self._memory.shadow_of(tensor)) for tensor in operands]
+            weights = [t for t, s in shadows if s.snapshot is None and s.checksum is None]
+            for tensor, shadow in shadows:
+                if shadow.snapshot is None:
+                    shadow.remember(tensor)
             returned = run()
             self._credit(maker, operands)
             for weight in weights:

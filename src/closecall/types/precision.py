@@ -69,6 +69,9 @@ BFLOAT16 = precision_of("bfloat16")
 # Two float64 results of the same maths agree to about 1e-15, and to 1e-12 after a long or badly
 # conditioned sum. The smallest bug that changes a float32 bit moves one by 1e-9.
 EQUAL_IN_FLOAT64 = 1e-11
+# Harmless pairs stay within a few times float64's own noise, and the smallest bugs that change a
+# float32 bit are 1e5 times it. The line is near the harmless end, where a mistake is the lesser.
+SAME_MATHS = 100
 
 # From one seed, `randn` is 3 roundoffs apart between instruction sets, and `orthogonal_` 12.
 ONE_SEED_ROUNDOFFS = 32

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, Flag, StrEnum, auto
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from closecall.types.coverage import Gap
 from closecall.types.graph import Node
@@ -88,6 +88,14 @@ class Inspection:
     patches: Mapping[int, Tensor] = field(default_factory=dict)
 
 
+class Shared(NamedTuple):
+    """Float64 work that one side's observed run leaves for the other side's."""
+
+    work: dict[object, list[Any]]
+    # The bytes of results that the run may add. With none, it takes results over instead.
+    room: int = 0
+
+
 @dataclass(frozen=True, kw_only=True)
 class RunRequest:
     watch: Watch = Watch.PLAIN
@@ -128,6 +136,7 @@ class RunRequest:
     intermediates: State | None = None
     forcing: Forcing | None = None
     inspection: Inspection | None = None
+    shared: Shared | None = None
 
 
 @dataclass(frozen=True)
@@ -228,6 +237,8 @@ class Capability(Flag):
     INTERMEDIATES = auto()
     # A run under a `Forcing`, which that test needs of the reference.
     FORCING = auto()
+    # It runs in this process, and so can use `RunRequest.shared`.
+    SHARING = auto()
 
     # What torch code gives.
     TORCH = GRADIENTS | EXACT_VALUES | RERUNS | WIDER_DTYPE

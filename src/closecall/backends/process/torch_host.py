@@ -31,7 +31,7 @@ class Host:
         return self._open.enter_context(open_side(role, side, job))
 
     def describe(self) -> Capability:
-        return self._side.capabilities
+        return self._side.capabilities & ~Capability.SHARING
 
     def run(self, request: RunRequest) -> tuple[Trace, bool]:
         """The trace, and whether its state is left out because it is the one last sent."""

@@ -17,6 +17,8 @@ class CallChecks:
     def __init__(self) -> None:
         self.suspicion = Suspicion.NONE
         self.missed_the_compiler = False
+        # A write through a raw pointer showed in a checksum, which cannot tell what it changed.
+        self.needed_copies = self.writes_raw = False
         self._times_learnt = 0
         self._start: int | None = None
         self._ends: set[int | None] = set()
@@ -34,7 +36,8 @@ class CallChecks:
     def accept(self, trace: Trace, provenance: Provenance) -> bool:
         """Call this once the side has been restored."""
         survivors = provenance.learn_from_survivors()
-        if self._streams_disturbed or self.missed_the_compiler:
+        self.writes_raw |= self.needed_copies
+        if self._streams_disturbed or self.missed_the_compiler or self.needed_copies:
             return False
         if not trace.nodes:
             return True

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from closecall.backends.job import Job
 from closecall.backends.torch.outputs import MOST_ITEMS, Outputs, lined_up
+from closecall.host.allocation import copy_of
 from closecall.shadow import pytrees
 from closecall.shadow.call import widen
 from closecall.shadow.escapes import dispatched
@@ -104,8 +105,8 @@ class Run:
     def result(self, tensor: Tensor) -> Result:
         """A copy, because backward, a later call or the restoring of state may write there."""
         found = self._read(tensor)
-        exact = None if found.exact is None else found.exact.clone()
-        return Result(found.real.clone(), exact, found.node)
+        exact = None if found.exact is None else copy_of(found.exact)
+        return Result(copy_of(found.real), exact, found.node)
 
     def constant_nodes(self, tensors: list[Tensor]) -> tuple[int, ...]:
         for tensor in tensors:

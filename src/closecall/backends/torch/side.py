@@ -40,7 +40,7 @@ _MOST_ATTEMPTS = 6
 
 
 class TorchSide:
-    capabilities = Capability.TORCH | Capability.FORCING
+    capabilities = Capability.TORCH | Capability.FORCING | Capability.SHARING
     observer_class: type[Observer] = Observer
     # Whether a call that cannot be trusted may be made again.
     may_repeat = True
@@ -186,6 +186,7 @@ class TorchSide:
         trace.gaps += filter(None, [compilation.gap])
         self._checks.missed_the_compiler = compilation.unwatched
         run.describe(trace)
+        self._checks.needed_copies = bool(observer and observer.memory.needed_copies())
         return trace
 
     def _prior(self) -> Prior:
@@ -209,6 +210,7 @@ class TorchSide:
             named.append(Named(name, origin, tensor))
         observer = self.observer_class(request, named, self._module_names)
         observer.memory.provenance = self._provenance
+        observer.memory.keeps_copies = self._checks.writes_raw or not self.may_repeat
         return observer
 
     def _state_before(self) -> State:

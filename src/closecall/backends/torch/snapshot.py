@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from closecall.host.allocation import copy_of
 from closecall.shadow import private
 from closecall.shadow.storage import geometry, laid_over
 from closecall.types.bits import CACHED_ELEMENTS, same_bits
@@ -135,7 +136,7 @@ def _copy_of(tensor: Tensor) -> Tensor:
     key = geometry(tensor), tensor.device, tensor[middle].item()
     copy = _COPIES.get(key)
     if copy is None or not same_bits(tensor, copy):
-        copy = _COPIES[key] = tensor.clone()
+        copy = _COPIES[key] = copy_of(tensor)
     return copy
 
 

@@ -4,11 +4,12 @@ import math
 
 from closecall.align.results import Pair
 from closecall.judge.evidence import Evidence, rounding_error
-from closecall.judge.exact import EXACT, SAME_MATHS, WORTH_MEASURING
+from closecall.judge.exact import EXACT, WORTH_MEASURING
 from closecall.judge.moves import Rerun
 from closecall.judge.noise.source import Perturbed
 from closecall.judge.observed import Observed
 from closecall.measure import sizes
+from closecall.types.precision import SAME_MATHS
 from closecall.types.trace import Perturbation, Watch
 
 

@@ -10,14 +10,13 @@ from closecall.align.names import Names, pair_by_name
 from closecall.align.weights import Match, Relation
 from closecall.align.weights.arrangement import as_they_are
 from closecall.align.weights.matcher import Free, match_all
-from closecall.judge.exact import SAME_MATHS
 from closecall.measure import sizes
 from closecall.recordings.judging import values
 from closecall.recordings.judging.batches import Argument, Batches, gap_of_sums, rank_pairs
 from closecall.recordings.judging.stored import RecordedWeights
 from closecall.recordings.records import Recordings, Role, Source, Value
 from closecall.types.graph import Fingerprint
-from closecall.types.precision import FLOAT32, FLOAT64, ONE_SEED_ROUNDOFFS, precision_of
+from closecall.types.precision import FLOAT32, FLOAT64, ONE_SEED_ROUNDOFFS, SAME_MATHS, precision_of
 from closecall.types.roles import CANDIDATE, REFERENCE
 
 LAST_PLACES = ONE_SEED_ROUNDOFFS * FLOAT32.roundoff

@@ -1,0 +1,36 @@
+"""Telling whether a storage's bytes have changed, without keeping a copy of them."""
+
+import ctypes
+
+import torch
+import xxhash
+from torch import Tensor, UntypedStorage
+
+from closecall.types import devices
+
+# A prime, so that elements which change places land in other columns, whatever the tensor's shape.
+_COLUMNS = 1021
+_ROWS_AT_A_TIME = 2**14
+
+
+def checksum(storage: UntypedStorage) -> int | Tensor:
+    """A tensor stays on its accelerator, so that the host need not wait for it."""
+    if devices.is_accelerator(storage):
+        return _column_sums(storage)
+    return host_checksum(storage)
+
+
+def host_checksum(storage: UntypedStorage) -> int:
+    size, address = storage.nbytes(), storage.data_ptr()
+    # Sharded and freed storages have no memory.
+    return xxhash.xxh3_64_intdigest((ctypes.c_char * size).from_address(address)) if address else 0
+
+
+def _column_sums(storage: UntypedStorage) -> Tensor:
+    dtype = torch.uint8 if storage.nbytes() % 4 else torch.int32
+    words = torch.empty(0, dtype=dtype, device=storage.device)
+    words.set_(storage, 0, (storage.nbytes() // dtype.itemsize,), (1,))
+    rest = len(words) % _COLUMNS
+    rows = words[rest:].view(-1, _COLUMNS).split(_ROWS_AT_A_TIME)
+    sums = torch.stack([block.sum(0) for block in rows]).sum(0)
+    return torch.cat([words[:rest], sums])

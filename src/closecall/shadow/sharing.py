@@ -1,0 +1,150 @@
+"""Float64 work that the second side takes over from the first, where their operands are equal.
+
+Nothing but the values relates the two sides, so they need not run the same ops in the same order.
+"""
+
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from closecall.host.checksums import host_checksum
+from closecall.shadow.call import Call, widen
+from closecall.shadow.measure import Measure, measure
+from closecall.shadow.storage import ShadowStorage, covers_storage, geometry
+from closecall.types import devices
+from closecall.types.bits import CACHED_ELEMENTS
+from closecall.types.precision import FLOAT64, SAME_MATHS
+from closecall.types.trace import Shared
+
+_PRODUCTS = ("mm", "addmm", "bmm", "convolution", "convolution_backward")
+# The sides mostly run their products in one order, so a few are enough to try.
+_TRIED = 8
+# A result that cancels is off by more last places the nearer it is to zero. Harmless differences
+# of this kind add up to this many for each element about once in a thousand tensors.
+_LAST_PLACES = 2**10
+# An operand that is off by the least that the exact test can see moves its largest random sum about
+# five times as far. So what is taken over hides no more than float64's noise does.
+_TOLERANCE = 5 * SAME_MATHS * FLOAT64.roundoff
+
+_Exacts = list[Tensor | None]
+
+
+class _Sketch(NamedTuple):
+    """Stands for an operand, which is not kept."""
+
+    # A random weighted sum of each row and then of each column, and their norms.
+    sums: Tensor
+    norms: Tensor
+    # The sum of the elements' bit patterns. It shows a change in an element however small that is.
+    last_places: int
+    numel: int
+
+    def equals(self, other: "_Sketch") -> bool:
+        # Without the sign bit, which tells zero from minus zero.
+        apart = (self.last_places - other.last_places) % 2**63
+        if min(apart, 2**63 - apart) > _LAST_PLACES * self.numel:
+            return False
+        gaps = (self.sums - other.sums).abs_()
+        return bool((gaps <= _TOLERANCE * self.norms).all())
+
+
+class _Product(NamedTuple):
+    operands: list[_Sketch]
+    exacts: _Exacts
+
+
+class Sharing:
+    def __init__(self, shared: Shared, shadow_of: Callable[[Tensor], ShadowStorage]) -> None:
+        self._work, self._room, self._shadow_of = shared.work, shared.room, shadow_of
+        self._gives = shared.room > 0
+        self._lent = weakref.WeakSet[UntypedStorage]()
+
+    def product(self, call: Call, outputs: list[Tensor], compute: Callable[[], _Exacts]) -> _Exacts:
+        """The op's exact outputs: the other side's if it had the same operands, else computed."""
+        size = 8 * sum(map(Tensor.numel, outputs))
+        if not _is_costly(call, outputs) or (size > self._room if self._gives else not self._work):
+            return compute()
+        operands = call.tensors()
+        weights = list(map(self._identity_of_matrix, operands))
+        key = call.plan.label, call.settings(), *weights, *(t.shape for t in (*operands, *outputs))
+        if not (self._gives or self._work.get(key)):
+            return compute()
+        changing = (t for t, weight in zip(operands, weights, strict=True) if weight is None)
+        sketches = [_sketch(self._shadow_of(t).peek(t), t) for t in changing]
+        if self._gives:
+            self._room -= size
+            self._work.setdefault(key, []).append(_Product(sketches, exacts := compute()))
+            return self._lending(exacts)
+        for index, known in enumerate(itertools.islice(self._work[key], _TRIED)):
+            if all(map(_Sketch.equals, known.operands, sketches)):
+                return self._lending(self._work[key].pop(index).exacts)
+        return compute()
+
+    def has_lent(self, exact: Tensor) -> bool:
+        """Such values must be copied before they are written to."""
+        return exact.untyped_storage() in self._lent
+
+    def measured(self, stored: Tensor) -> Measure | None:
+        """A weight that both sides hold is measured once."""
+        identity = self._identity_of_matrix(stored)
+        if identity is None or self._shadow_of(stored).peek(stored) is not None:
+            return None
+        if identity not in self._work:
+            self._work[identity] = [measure(stored, None)]
+        found: Measure = self._work[identity][0]
+        return found
+
+    def _identity_of_matrix(self, real: Tensor) -> Hashable:
+        """For a large matrix whose exact values are held in its own dtype, as a weight's are."""
+        shadow = self._shadow_of(real)
+        if shadow.exact is not None or real.ndim != 2 or real.numel() <= CACHED_ELEMENTS:
+            return None
+        held = real if (finer := shadow.peek(real)) is None else finer
+        if devices.is_accelerator(held) or not covers_storage(held) or held.is_neg():
+            return None
+        return geometry(held), host_checksum(held.untyped_storage())
+
+    def _lending(self, exacts: _Exacts) -> _Exacts:
+        self._lent.update(exact.untyped_storage() for exact in exacts if exact is not None)
+        return list(exacts)
+
+
+def _is_costly(call: Call, outputs: list[Tensor]) -> bool:
+    """On an accelerator, to know whether operands are equal would mean waiting for it."""
+    if call.plan.family not in _PRODUCTS or call.plan.written:
+        return False
+    tensors = (*call.tensors(), *outputs)
+    on_host = all(t.is_floating_point() and not devices.is_accelerator(t) for t in tensors)
+    return (
+        on_host
+        and all(map(Tensor.numel, tensors))
+        and max(map(Tensor.numel, tensors)) > CACHED_ELEMENTS
+    )
+
+
+def _sketch(exact: Tensor | None, real: Tensor) -> _Sketch:
+    values = widen(real) if exact is None else exact.double()
+    # An image's pixels make one row for each channel.
+    matrices = values.flatten(2) if values.ndim > 3 else torch.atleast_2d(values)
+    matrices = matrices.reshape(-1, *matrices.shape[-2:])
+    across, down = _weights(matrices.shape[2]), _weights(matrices.shape[1])
+    sums, energies = [], []
+    for matrix in matrices:
+        squares = matrix.square()
+        sums += [matrix.mv(across), matrix.T.mv(down)]
+        energies += [squares.sum(1), squares.sum(0)]
+    last_places = int(values.resolve_neg().view(torch.int64).sum())
+    return _Sketch(torch.cat(sums), torch.cat(energies).sqrt_(), last_places, values.numel())
+
+
+@functools.lru_cache(maxsize=64)
+def _weights(length: int) -> Tensor:
+    """Between 1 and 2 in size, so that no element counts for little."""
+    generator = torch.Generator().manual_seed(0)
+    draws = torch.rand(length, dtype=torch.float64, generator=generator, device="cpu") * 2 - 1
+    return draws + draws.sign()
