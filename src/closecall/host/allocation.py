@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from closecall.host import free_memory
+
 # From this size up NumPy asks Linux for huge pages. Torch does not, and the page faults of a fresh
 # buffer then take six times as long as filling it.
 _HUGE_PAGES_FROM = 2**22
@@ -15,6 +17,7 @@ def empty_like(like: Tensor, dtype: torch.dtype) -> Tensor:
     if not _gains(like, dtype):
         return torch.empty_like(like, dtype=dtype)
     size = like.numel() * dtype.itemsize
+    free_memory.require(size)
     room = np.empty(size + _ALIGNMENT, np.uint8)
     start = -room.ctypes.data % _ALIGNMENT
     flat = torch.frombuffer(room[start : start + size], dtype=dtype)

@@ -21,9 +21,13 @@ def checksum(storage: UntypedStorage) -> int | Tensor:
 
 
 def host_checksum(storage: UntypedStorage) -> int:
-    size, address = storage.nbytes(), storage.data_ptr()
     # Sharded and freed storages have no memory.
-    return xxhash.xxh3_64_intdigest((ctypes.c_char * size).from_address(address)) if address else 0
+    return xxhash.xxh3_64_intdigest(memory_of(storage)) if storage.data_ptr() else 0
+
+
+def memory_of(storage: UntypedStorage) -> memoryview:
+    """Not through `Tensor.numpy`, which would forbid the program ever to resize the storage."""
+    return memoryview((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()))
 
 
 def _column_sums(storage: UntypedStorage) -> Tensor:

@@ -166,7 +166,7 @@ def _judge_results(
 def _observe(
     sides: tuple[Side, Side], request: RunRequest, pairing: Pairing, traces: Traces
 ) -> Inquiry[Sides]:
-    observed, shared = [], footprint.shared_work(sides, request, traces)
+    observed, shared = [], footprint.plan(sides, traces)
     for side, source in enumerate(sides):
         overrides = finer_values(side, pairing.matches, traces)
         own = dataclasses.replace(request, exact_overrides=overrides)

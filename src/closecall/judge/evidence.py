@@ -15,6 +15,7 @@ from torch import Tensor
 from closecall.align.alignment import Alignment
 from closecall.align.results import Pair, Pairing
 from closecall.align.weights import Match
+from closecall.judge import footprint
 from closecall.judge.asks import Traces
 from closecall.judge.constants import Loose, find_loose
 from closecall.judge.moves import Moves
@@ -196,6 +197,7 @@ def exact_gap(pair: Pair, sides: Sides) -> Tensor | None:
     reference, candidate = (pair.exact(runs.side, runs.exact) for runs in sides)
     if reference.shape != candidate.shape:
         return None
+    footprint.require_temporaries(reference)
     gap = sizes.distance(reference, candidate)
     reals = [pair.real(runs.side, runs.exact) for runs in sides]
     if reals[0].dtype != reals[1].dtype and all(real.is_floating_point() for real in reals):
@@ -211,4 +213,5 @@ def rounding_error(pair: Pair, runs: Observed) -> Tensor | None:
     if not (pair.present(runs.side, runs.pinned) and pair.present(runs.side, trace)):
         return None
     real, exact = pair.real(runs.side, runs.pinned), pair.exact(runs.side, trace)
+    footprint.require_temporaries(exact)
     return sizes.distance(exact, real) if real.shape == exact.shape else None

@@ -35,7 +35,8 @@ def unlike_results(traces: Traces) -> Finding | None:
     """The finding for results that cannot even be laid side by side."""
     names = [[key.name for key in trace.results if key.kind is Kind.OUTPUT] for trace in traces]
     reference, candidate = (trace.labels for trace in traces)
-    if alone := [n for n in (*names[0], *names[1]) if (n in names[0]) != (n in names[1])]:
+    common = set(names[REFERENCE]) & set(names[CANDIDATE])
+    if alone := [name for own in names for name in own if name not in common]:
         cause = "; ".join(
             f"the {role} returns {count(len(own), 'tensor')} ({some(own)})"
             for role, own in zip(ROLES, names, strict=True)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from closecall.types.bits import CACHED_ELEMENTS
 from closecall.types.devices import float64_device
 
 # A single row or element strays further from its own noise than the whole tensor does, by about
@@ -19,6 +20,8 @@ STEADY_FROM = 16
 # Additive masks start at -1e4. Values this large, and this far above the rest, are judged apart.
 SENTINEL = 8192
 _SENTINEL_GAP = 64
+# Longer than any vocabulary, whose columns each have a meaning.
+_LONGEST_ROW = 2**20
 
 
 def wide(tensor: Tensor, like: Tensor | None = None) -> Tensor:
@@ -90,7 +93,11 @@ def excess(difference: Tensor, noise: Tensor, values: Tensor) -> float:
 
 
 def row_length(tensor: Tensor) -> int:
-    return next((length for length in reversed(tensor.shape) if length > 1), 1)
+    """A very long row counts as several, so that it can be worked on in pieces."""
+    length = next((length for length in reversed(tensor.shape) if length > 1), 1)
+    if length <= _LONGEST_ROW:
+        return length
+    return next((n for n in range(CACHED_ELEMENTS, STEADY_FROM, -1) if length % n == 0), length)
 
 
 def allowance(length: int) -> float:

@@ -19,14 +19,13 @@ from closecall.shadow.sharing import Sharing
 from closecall.shadow.storage import (
     ShadowStorage,
     component,
-    copy_of_storage,
     covers_storage,
     distinct,
     geometry,
     laid_over,
     whole,
 )
-from closecall.types.devices import fetched
+from closecall.types import devices
 from closecall.types.graph import Node, Origin, Place
 from closecall.types.precision import FLOAT32, is_float, precision_of
 from closecall.types.trace import RunRequest
@@ -56,7 +55,10 @@ class UnshadowedOp(NamedTuple):
 
 
 class ShadowMemory:
-    def __init__(self, request: RunRequest, named: Iterable[Named]) -> None:
+    def __init__(
+        self, request: RunRequest, named: Iterable[Named], *, keeps_copies: bool = True
+    ) -> None:
+        """Without copies a write through a raw pointer is noticed, but cannot be followed."""
         self.nodes: list[Node] = []
         self.constants: dict[int, Tensor] = {}
         self.perturber = Perturber(request.perturbation) if request.perturbation else None
@@ -65,8 +67,7 @@ class ShadowMemory:
         self.latest_unshadowed: UnshadowedOp | None = None
         self.provenance = Provenance(Prior())
         self.sharing = Sharing(request.shared, self.shadow_of) if request.shared else None
-        # Without copies a write through a raw pointer is noticed, but the run must be repeated.
-        self.keeps_copies = True
+        self._keeps_copies = keeps_copies
         self._raw_writes: list[bool | Tensor] = []
         self._request, self._backlog = request, Backlog()
         self._shadows: weakref.WeakKeyDictionary[UntypedStorage, ShadowStorage] = (
@@ -77,11 +78,11 @@ class ShadowMemory:
         self.name(named)
         # Raw kernels write into buffers and inputs, even before any op has read them.
         # Weights are too large to keep twice.
-        self._at_start = {
-            storage: copy_of_storage(first.tensor)
-            for storage, (first, *_) in self._named.items()
-            if first.origin is not Origin.PARAMETER
-        }
+        self._at_start: dict[UntypedStorage, ShadowStorage] = {}
+        for storage, (first, *_) in self._named.items():
+            if first.origin is not Origin.PARAMETER:
+                self._at_start[storage] = ShadowStorage(torch.uint8)
+                self._remember(whole(storage, torch.uint8), self._at_start[storage])
 
     def name(self, named: Iterable[Named]) -> None:
         """A name counts only if it is given before an op first reads its tensor."""
@@ -98,7 +99,7 @@ class ShadowMemory:
     def needed_copies(self) -> bool:
         """Whether a write through a raw pointer could not be followed. Ask once the run is over."""
         late = [answer for answer in self._raw_writes if isinstance(answer, Tensor)]
-        return len(late) < len(self._raw_writes) or any(fetched(late))
+        return any(answer is True for answer in self._raw_writes) or any(devices.fetched(late))
 
     def shadow_of(self, tensor: Tensor) -> ShadowStorage:
         return self._shadows[tensor.untyped_storage()]
@@ -135,9 +136,12 @@ class ShadowMemory:
             )
         return shadow.views.get(geometry(tensor), shadow.node) if shadow.views else shadow.node
 
+    def _remember(self, tensor: Tensor, shadow: ShadowStorage) -> None:
+        (shadow.remember if self._keeps_copies else shadow.remember_checksum)(tensor)
+
     def _was_overwritten(self, tensor: Tensor, shadow: ShadowStorage) -> bool:
         answer = shadow.was_overwritten(tensor)
-        if self.keeps_copies or answer is False:
+        if self._keeps_copies or answer is False:
             return bool(answer)
         # A checksum does not say which of the exact values are still good.
         if answer is not True or (shadow.snapshot is None and shadow.exact is not None):
@@ -226,7 +230,7 @@ class ShadowMemory:
             tensor, self._add(tensor, op, origin, place, parents, **details)
         )
         shadow.views.clear()
-        (shadow.remember if self.keeps_copies else shadow.remember_checksum)(tensor)
+        self._remember(tensor, shadow)
 
     def viewed(self, view: Tensor, op: str, place: Place, parent: int) -> None:
         shadow, base = self.shadow_of(view), self.nodes[parent]
@@ -285,12 +289,15 @@ class ShadowMemory:
 
     def _first_sight(self, tensor: Tensor, place: Place) -> ShadowStorage:
         storage = tensor.untyped_storage()
-        named, at_start = self._named.get(storage), self._at_start.pop(storage, None)
+        named, start = self._named.get(storage), self._at_start.pop(storage, None)
         maker = self._maker_of(tensor, named, place)
         shadow = self.start(tensor)
         if maker:
             self.restart(tensor, maker)
             return shadow
+        at_start = start.snapshot if start else None
+        if start and at_start is None:
+            self._raw_writes.append(start.was_overwritten(whole(storage, torch.uint8)))
         if at_start is not None and at_start.nbytes() == storage.nbytes():
             shadow.snapshot = at_start
             if named and shadow.was_overwritten(whole(storage, torch.uint8)):
@@ -307,7 +314,7 @@ class ShadowMemory:
             shadow.views[geometry(tensor)] = self._add_stored(tensor, "", Origin.CONSTANT, place)
         shadow.node = next(iter(shadow.views.values()))
         if shadow.snapshot is None and self.nodes[shadow.node].origin is not Origin.PARAMETER:
-            (shadow.remember if self.keeps_copies else shadow.remember_checksum)(tensor)
+            self._remember(tensor, shadow)
         return shadow
 
     def _maker_of(

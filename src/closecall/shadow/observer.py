@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from closecall.host import free_memory
+from closecall.host.allocation import copy_of
 from closecall.shadow import families, kernels, private, rules
 from closecall.shadow.call import Call, tensors_in, widen
 from closecall.shadow.decisions import Decisions, decides, needs_operands_kept
@@ -32,10 +34,15 @@ class Observer(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(
-        self, request: RunRequest, named: Iterable[Named], module_names: Mapping[int, str]
+        self,
+        request: RunRequest,
+        named: Iterable[Named],
+        module_names: Mapping[int, str],
+        *,
+        keeps_copies: bool = True,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.memory = ShadowMemory(request, named)
+        self.memory = ShadowMemory(request, named, keeps_copies=keeps_copies)
         self.decisions = Decisions(request)
         self.places = Places(module_names)
         self.autocast: set[torch.dtype] = set()
@@ -66,6 +73,13 @@ class Observer(TorchDispatchMode):
         tensor = tensor.detach()
         node = self.memory.node_of(private.numbers_of(tensor), Place("forward"))
         return Result(tensor, self._structured.dense(tensor) if is_float(tensor) else None, node)
+
+    def lasting(self, tensor: Tensor, exact: Tensor) -> Tensor:
+        """The exact values of a result, safe from whatever the run goes on to write."""
+        if private.has_storage(tensor) and covers_storage(tensor) and self.memory.knows(tensor):
+            self.memory.shadow_of(tensor).borrowed = True
+            return exact
+        return copy_of(exact)
 
     def __torch_dispatch__(
         self,
@@ -154,6 +168,7 @@ class Observer(TorchDispatchMode):
         if plan.family in families.TF32_SWITCHES:
             details["tf32"] = kernels.tf32_switch(call)
         if not audited and (exact := routine_shadow(call, returned, memory)) is not None:
+            free_memory.require(returned.nbytes + exact.nbytes if exact.is_cpu else 0)
             memory.start(returned).adopt(returned, exact)
             memory.written(returned, plan.label, origin, place, parents, **details)
             return returned
@@ -223,6 +238,8 @@ class Observer(TorchDispatchMode):
             return returned, [None] * len(outputs)
         if not any(map(is_float, (*outputs, *call.operands()))):
             return returned, [None] * len(outputs)
+        # For the shadow, and for the next op's real result.
+        free_memory.require(sum((8 + t.element_size()) * t.numel() for t in outputs if t.is_cpu))
         reaches = call.plan.family in families.READS_STORAGE
         for tensor in call.tensors() if reaches else call.written():
             memory.shadow_of(tensor).materialise(tensor)

@@ -1,7 +1,7 @@
 """Large ops, evaluated a piece at a time, so that no operand is ever widened whole."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,7 +38,7 @@ class _Cut(NamedTuple):
 
 
 def piece_by_piece(
-    call: Call, returned: object, memory: ShadowMemory, widened: Callable[[Call], Call]
+    call: Call, returned: Any, memory: ShadowMemory, widened: Callable[[Call], Call]
 ) -> list[Tensor | None] | None:
     """The exact outputs of an op that decides nothing. None if it is small, or cannot be cut."""
     reals = list(returned) if isinstance(returned, tuple) else [returned]

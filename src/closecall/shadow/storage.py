@@ -86,7 +86,7 @@ class ShadowStorage:
     snapshot: UntypedStorage | None = None
     # In place of `snapshot`, for as long as the storage is only written and read whole.
     checksum: int | Tensor | None = None
-    # The other side's run has `exact` too, so it must not be written to.
+    # A result, or the other side's run, has `exact` too. It is copied before it is written to.
     borrowed: bool = False
     # The latest view of `exact`, with the geometry of its real one. Most values are read whole.
     _latest: tuple[Geometry, Tensor] | None = None

@@ -12,7 +12,7 @@ import pathlib
 import types
 import uuid
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Set
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +23,8 @@ from closecall.types.trace import Attribute
 
 # A generator of more items than this may never end.
 MOST_ITEMS = 10_000
+# Each result takes milliseconds to judge, so this many numbers in a list are judged as one.
+_TABLE_FROM = 1000
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 # Values that their `repr` gives in full.
 _PLAIN = (
@@ -36,6 +38,18 @@ _CODE = (nn.Module, types.ModuleType, torch.Generator, io.IOBase)
 _MACHINERY = ("_thread", "threading", "logging", "weakref", "re")
 
 
+class Table(NamedTuple):
+    """Many single numbers in lists of equal lengths, as `tolist` gives. They are one result."""
+
+    shape: tuple[int, ...]
+    items: list[Any]
+
+    def as_tensor(self) -> Tensor:
+        if isinstance(self.items[0], Tensor):
+            return torch.stack(self.items).reshape(self.shape)
+        return torch.from_numpy(np.array(self.items).reshape(self.shape))
+
+
 class Outputs:
     """`drain` lists an iterator's items. That runs the side's own code, so the side supplies it."""
 
@@ -45,6 +59,8 @@ class Outputs:
         drain: Callable[[Iterator[Any]], list[Any]] | None,
         held: Container[int],
         left_out: Container[str] = (),
+        *,
+        tables: bool = True,
     ) -> None:
         """`held` has the ids of the side's modules, whose tensors are compared as its state."""
         # Tensors, arrays and numbers.
@@ -55,6 +71,7 @@ class Outputs:
         self.unread: list[str] = []
         self.caches: dict[str, str] = {}
         self._drain, self._held, self._left_out = drain, held, left_out
+        self._tables = tables
         self._visit(value, "output", (), None)
 
     def _visit(self, value: Any, name: str, trail: tuple[int, ...], owner: str | None) -> None:
@@ -82,6 +99,8 @@ class Outputs:
             else:
                 self._label(name, repr(np.asarray(value).item()), owner)
                 self.attributes[name + owner] = value
+        elif self._tables and owner is None and (table := _as_table(value)):
+            self.numbers[name] = table
         elif (items := self._items(value, owner)) is not None:
             if owner is not None and not isinstance(value, Mapping):
                 self._label(f"len({name})", f"{len(items)} items", owner)
@@ -119,6 +138,28 @@ class Outputs:
             items = self._drain(itertools.islice(value, MOST_ITEMS + 1))
             return _numbered(items) if len(items) <= MOST_ITEMS else None
         return None
+
+
+def _as_table(value: Any) -> Table | None:
+    items, shape, seen = [value], [], set[int]()
+    while items and all(type(item) in (list, tuple) for item in items):
+        if len(set(map(len, items))) > 1 or not seen.isdisjoint(map(id, items)):
+            return None
+        seen.update(map(id, items))
+        shape.append(len(items[0]))
+        items = list(itertools.chain.from_iterable(items))
+    if len(items) < _TABLE_FROM:
+        return None
+    if isinstance(first := items[0], Tensor):
+        kind = 0, first.dtype, first.device
+        fits = all(isinstance(t, Tensor) and (t.ndim, t.dtype, t.device) == kind for t in items)
+    else:
+        # Beside a float, a larger whole number would be rounded.
+        fits = all(
+            isinstance(n, _NUMBERS) and not (isinstance(n, int | np.integer) and abs(int(n)) > 2**53)
+            for n in items
+        )
+    return Table(tuple(shape), items) if fits else None
 
 
 def _numbered(items: Iterable[Any]) -> list[tuple[str, Any]]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from closecall.backends.job import Job
-from closecall.backends.torch.outputs import MOST_ITEMS, Outputs, lined_up
+from closecall.backends.torch.outputs import MOST_ITEMS, Outputs, Table, lined_up
 from closecall.host.allocation import copy_of
 from closecall.shadow import pytrees
 from closecall.shadow.call import widen
@@ -105,7 +105,9 @@ class Run:
     def result(self, tensor: Tensor) -> Result:
         """A copy, because backward, a later call or the restoring of state may write there."""
         found = self._read(tensor)
-        exact = None if found.exact is None else copy_of(found.exact)
+        exact = found.exact
+        if exact is not None and self.observer:
+            exact = self.observer.lasting(tensor.detach(), exact)
         return Result(copy_of(found.real), exact, found.node)
 
     def constant_nodes(self, tensors: list[Tensor]) -> tuple[int, ...]:
@@ -154,7 +156,11 @@ class Run:
     def _as_tensors(self, numbers: dict[str, Any]) -> dict[str, Tensor]:
         tensors = {}
         for name, number in numbers.items():
-            if (tensor := pytrees.as_tensor(number)) is None:
+            if isinstance(number, Table) and isinstance(number.items[0], Tensor):
+                with self.user_code("returned tensors that cannot be stacked"):
+                    number = number.as_tensor()
+            given = number.as_tensor() if isinstance(number, Table) else number
+            if (tensor := pytrees.as_tensor(given)) is None:
                 raise Error(f"{name} of the {self.role} is a number that torch cannot hold.")
             if tensor is not number:
                 self.provenance.made_from_python(tensor)

@@ -208,9 +208,9 @@ class TorchSide:
         ):
             origin = Origin.PARAMETER if name in self._state.parameters else Origin.CONSTANT
             named.append(Named(name, origin, tensor))
-        observer = self.observer_class(request, named, self._module_names)
+        copies = self._checks.writes_raw or not self.may_repeat
+        observer = self.observer_class(request, named, self._module_names, keeps_copies=copies)
         observer.memory.provenance = self._provenance
-        observer.memory.keeps_copies = self._checks.writes_raw or not self.may_repeat
         return observer
 
     def _state_before(self) -> State:

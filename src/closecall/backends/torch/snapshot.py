@@ -3,7 +3,6 @@
 import copy
 import functools
 import random
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -12,23 +11,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from closecall.host.allocation import copy_of
+from closecall.backends.torch.copies import Copy, copies_of
 from closecall.shadow import private
 from closecall.shadow.storage import geometry, laid_over
-from closecall.types.bits import CACHED_ELEMENTS, same_bits
 
 # Reaches `self.cache.layers[0].keys`, and stops short of whole frameworks.
 _ATTRIBUTE_DEPTH = 5
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _REGISTRIES = ("_parameters", "_buffers")
-_COPIES: weakref.WeakValueDictionary[object, Tensor] = weakref.WeakValueDictionary()
 
 
 class _Saved(NamedTuple):
     tensor: Tensor
     # The same memory, which is still there if the call assigns to `.data`.
     alias: Tensor
-    values: Tensor
+    copy: Copy
     version: int | None
     requires_grad: bool
     grad: Tensor | None
@@ -39,12 +36,10 @@ class Snapshot:
         self, modules: Iterable[nn.Module], tensors: Iterable[Tensor], objects: Iterable[Any] = ()
     ) -> None:
         """`objects` are random generators, and objects whose attributes are their state."""
-        self._saved: dict[int, _Saved] = {}
+        self._found: dict[int, Tensor] = {id(tensor): tensor for tensor in tensors}
         self._registries: list[tuple[Any, dict[str, Any]]] = []
         self._containers: dict[int, tuple[Any, Any]] = {}
         self._rewinds: list[Callable[[], object]] = []
-        for tensor in tensors:
-            self._save(tensor)
         for module in modules:
             registries = [getattr(module, name) for name in _REGISTRIES]
             self._registries += [(registry, dict(registry.items())) for registry in registries]
@@ -55,16 +50,24 @@ class Snapshot:
             self._remember(value if isinstance(value, GENERATORS) else vars(value), 0)
         for registry, _ in self._registries:
             self._containers.pop(id(registry), None)
+        found = list(self._found.values())
+        aliases = [tensor.detach() for tensor in found]
+        self._saved = {
+            id(t): _Saved(
+                t, alias, kept, private.version(t), t.requires_grad, t.grad if t.is_leaf else None
+            )
+            for t, alias, kept in zip(found, aliases, copies_of(aliases), strict=True)
+        }
 
     def before(self, tensor: Tensor) -> Tensor:
-        return self._saved[id(tensor)].values
+        return self._saved[id(tensor)].copy.values
 
     def changed(self, tensor: Tensor, original: Tensor) -> bool:
         """Whether `tensor`, found where `original` was, has been written to or replaced."""
         saved = self._saved[id(original)]
         if tensor is not original or private.version(tensor) != saved.version:
             return True
-        return private.has_storage(tensor) and not same_bits(tensor, saved.values)
+        return private.has_storage(tensor) and not saved.copy.equals(tensor)
 
     def clear_gradients(self) -> None:
         for saved in self._saved.values():
@@ -93,17 +96,9 @@ class Snapshot:
                 (container.update if isinstance(container, dict | set) else container.extend)(items)
         self.restore_tensors()
 
-    def _save(self, tensor: Tensor) -> None:
-        if id(tensor) not in self._saved:
-            alias = tensor.detach()
-            grad = tensor.grad if tensor.is_leaf else None
-            self._saved[id(tensor)] = _Saved(
-                tensor, alias, _copy_of(alias), private.version(tensor), tensor.requires_grad, grad
-            )
-
     def _remember(self, value: Any, depth: int) -> None:
         if isinstance(value, Tensor):
-            self._save(value)
+            self._found[id(value)] = value
         elif isinstance(value, torch.Generator):
             state = value.get_state()
             self._rewinds.append(lambda: value.set_state(state))
@@ -128,18 +123,6 @@ class Snapshot:
             self._remember(vars(value), depth)
 
 
-def _copy_of(tensor: Tensor) -> Tensor:
-    """Nothing writes to these copies, so two sides with the same large weight can share one."""
-    if not private.has_storage(tensor) or tensor.numel() <= CACHED_ELEMENTS:
-        return tensor.clone()
-    middle = tuple(length // 2 for length in tensor.shape)
-    key = geometry(tensor), tensor.device, tensor[middle].item()
-    copy = _COPIES.get(key)
-    if copy is None or not same_bits(tensor, copy):
-        copy = _COPIES[key] = copy_of(tensor)
-    return copy
-
-
 def _is_plain_object(value: object) -> bool:
     """Not code, and not torch's machinery, whose caches must live on."""
     package = str(type(value).__module__).partition(".")[0]
@@ -161,8 +144,8 @@ def _restore(saved: _Saved) -> None:
         moved = tensor.untyped_storage() is not alias.untyped_storage()
         if moved or geometry(tensor) != geometry(alias):
             tensor.data = alias
-        if not same_bits(alias, saved.values):
-            laid_over(alias.untyped_storage(), alias, alias.dtype).copy_(saved.values)
+        if not saved.copy.equals(alias):
+            laid_over(alias.untyped_storage(), alias, alias.dtype).copy_(saved.copy.values)
     if saved.version is not None and private.version(tensor) != saved.version:
         private.restore_version(tensor, saved.version)
     if tensor.is_leaf:

@@ -202,7 +202,8 @@ class Outcomes:
 def _leaves(value: object, name: str, *, kept: bool) -> list[tuple[str, object]]:
     """Tensors, numbers and text by name, and None for what cannot be read."""
     # Reading an iterator would take its items from the program.
-    found = Outputs(value, None, ())
+    # Stored recordings name each number of a list, so no list is made one table.
+    found = Outputs(value, None, (), tables=False)
     plain = {
         at: leaf for at, leaf in pytrees.leaves(value, "output") if isinstance(leaf, str | bytes)
     }

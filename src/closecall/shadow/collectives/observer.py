@@ -28,11 +28,21 @@ _HANDLES = ("_c10d_functional.wait_tensor", "_c10d_functional._wrap_tensor_autog
 
 class RankObserver(Observer):
     def __init__(
-        self, request: RunRequest, named: Iterable[Named], module_names: Mapping[int, str]
+        self,
+        request: RunRequest,
+        named: Iterable[Named],
+        module_names: Mapping[int, str],
+        *,
+        keeps_copies: bool = True,
     ) -> None:
         named = [entry._replace(tensor=private.local(entry.tensor)) for entry in named]
         # Each rank has near-ties of its own, so all keep the real side of them.
-        super().__init__(dataclasses.replace(request, follow=False), named, module_names)
+        super().__init__(
+            dataclasses.replace(request, follow=False),
+            named,
+            module_names,
+            keeps_copies=keeps_copies,
+        )
         self.exchanges = Exchanges(self.memory, self.places, self._unshadowed)
         self._emptied: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 

@@ -1,0 +1,255 @@
+"""What saves time and memory changes no answer. Costs are counted here, and never timed."""
+
+import copy
+import ctypes
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import Tensor, nn
+
+import closecall
+from closecall.backends.torch import copies
+from closecall.backends.torch.snapshot import Snapshot
+from closecall.host import checksums, free_memory
+from closecall.shadow import piecewise, routine, sharing
+from closecall.shadow.observer import Observer
+from closecall.types import devices
+
+
+def noted(monkeypatch, owner, name, note):
+    """What `note` makes of the arguments of each call."""
+    calls, original = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *a, **k: (calls.append(note(*a)), original(*a, **k))[1])
+    return calls
+
+
+def errors(report):
+    return [tensor.candidate_error for tensor in report.tensors]
+
+
+@pytest.fixture
+def wide():
+    """Its products are large enough to be shared."""
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(300, 300), nn.Tanh(), nn.Linear(300, 300))
+
+
+def test_products_of_equal_operands_are_computed_once(wide, monkeypatch):
+    evaluated = noted(monkeypatch, Observer, "_evaluate", lambda _, call, *rest: call.plan.family)
+    x = torch.randn(300, 300)
+    shared = closecall.compare(lambda x: wide(x * 1), lambda x: wide(x / 3 * 3), x)
+    once = evaluated.count("addmm"), evaluated.count("mm")
+    monkeypatch.setattr(sharing, "_PRODUCTS", ())
+    evaluated.clear()
+    alone = closecall.compare(lambda x: wide(x * 1), lambda x: wide(x / 3 * 3), x)
+    assert shared.verdict == alone.verdict == "rounding"
+    assert (once, (evaluated.count("addmm"), evaluated.count("mm"))) == ((2, 3), (4, 6))
+    assert errors(shared) == pytest.approx(errors(alone))
+
+
+def _in_a_tiny_row(x):
+    return torch.cat([x[:1] + x[:1] * 1e-9, x[1:]])
+
+
+def _in_one_tiny_element(x):
+    return x.clamp(min=2e-30)
+
+
+@pytest.mark.parametrize(
+    "fault", [lambda x: x + x * 1e-12, _in_a_tiny_row, _in_one_tiny_element, lambda x: x.flip(0)]
+)
+def test_a_fault_in_an_operand_survives_the_sharing(fault):
+    torch.manual_seed(0)
+    x, picks = torch.rand(300, 300) + 1, torch.eye(300)
+    x[0] *= 1e-20
+    x[5, 7] = 1e-30
+    report = closecall.compare(
+        lambda x: (x * 1 @ picks).log(), lambda x: (fault(x) @ picks).log(), x
+    )
+    assert report.verdict == "different"
+
+
+def test_a_shared_product_can_be_written_to(wide):
+    def in_place(x):
+        return wide[2](wide[0](x).mul_(3).div_(3).tanh_()).add_(1)
+
+    assert closecall.compare(in_place, lambda x: wide(x) + 1, torch.randn(300, 300)).passed
+    assert not closecall.compare(in_place, wide, torch.randn(300, 300)).passed
+
+
+def test_one_changed_weight_is_not_shared(wide):
+    other, x = copy.deepcopy(wide), torch.randn(4, 300)
+    weight = other[0].weight.detach().clone()
+    weight[7, [1, 2]] = weight[7, [2, 1]]
+    report = closecall.compare(wide[0], lambda x: F.linear(x, weight, other[0].bias.detach()), x)
+    assert report.verdict == "different"
+
+
+_LARGE_OPS = {
+    "broadcast": lambda x, w: (x * w[0] + x[:, :1]).tanh(),
+    "transposed": lambda x, w: F.gelu(x.T) * 2,
+    "softmax": lambda x, w: x.softmax(0) + x.log_softmax(1),
+    "products": lambda x, w: F.linear(x, w, w[:, 0]) @ x[:9] + (x.T @ x)[0],
+    "convolution": lambda x, w: F.conv2d(x.view(10, 2, 6, 10), w.view(5, 2, 9, 3), w[0, :5], 1, 4),
+}
+
+
+@pytest.mark.parametrize("op", _LARGE_OPS.values(), ids=_LARGE_OPS)
+def test_pieces_give_the_exact_values_of_the_whole(op, monkeypatch):
+    torch.manual_seed(0)
+    args = torch.randn(40, 30, requires_grad=True), torch.randn(9, 30, requires_grad=True)
+    whole = closecall.compare(op, lambda x, w: op(x / 3 * 3, w), args)
+    monkeypatch.setattr(piecewise, "_PIECE", 250)
+    monkeypatch.setattr(piecewise, "block_length", lambda _: 0)
+    monkeypatch.setattr(routine, "CACHED_ELEMENTS", 0)
+    made = noted(monkeypatch, piecewise.allocation, "empty_like", lambda like, dtype: dtype)
+    pieces = closecall.compare(op, lambda x, w: op(x / 3 * 3, w), args)
+    assert made
+    assert pieces.verdict == whole.verdict == "rounding"
+    assert "every op has a float64 shadow" in str(pieces)
+    assert errors(pieces) == pytest.approx(errors(whole))
+
+
+@pytest.fixture
+def as_on_an_accelerator(monkeypatch):
+    monkeypatch.setattr(devices, "is_accelerator", lambda _: True)
+
+
+def _reads_in_shadow_runs(depth, monkeypatch):
+    reads, inside = [], []
+    with monkeypatch.context() as patch:
+        for name in ("cpu", "item", "tolist", "equal", "__bool__", "__int__", "__float__"):
+            noted(patch, Tensor, name, lambda *_, name=name: inside and reads.append(name))
+        dispatch = Observer.__torch_dispatch__
+
+        def counted(*args, **kwargs):
+            inside.append(None)
+            try:
+                return dispatch(*args, **kwargs)
+            finally:
+                inside.pop()
+
+        patch.setattr(Observer, "__torch_dispatch__", counted)
+        transfers = noted(patch, devices, "fetched", len)
+        torch.manual_seed(0)
+        layers = [nn.TransformerEncoderLayer(16, 2, 32, 0.0, "gelu") for _ in range(depth)]
+        model = nn.Sequential(*layers)
+        report = closecall.compare(model, lambda x: model(x / 3 * 3), torch.randn(5, 2, 16))
+    assert report.verdict == "rounding"
+    return len(reads), sum(map(bool, transfers))
+
+
+def test_an_accelerator_is_read_once_a_run_and_not_once_an_op(as_on_an_accelerator, monkeypatch):
+    # For each side, one transfer has the fingerprints and one the checks for raw writes.
+    assert _reads_in_shadow_runs(1, monkeypatch) == _reads_in_shadow_runs(3, monkeypatch) == (0, 4)
+
+
+def test_a_fault_is_placed_from_values_that_were_read_late(as_on_an_accelerator):
+    torch.manual_seed(0)
+    model = nn.TransformerEncoderLayer(16, 2, 32, 0.0)
+    port = copy.deepcopy(model)
+    port.norm1.eps = 1e-6
+    mask = nn.Transformer.generate_square_subsequent_mask(5)
+    assert closecall.compare(model, port, (torch.randn(5, 2, 16), mask)).culprit.module == "norm1"
+
+
+@pytest.mark.parametrize("on_accelerator", [False, True])
+def test_a_raw_write_leaves_the_other_exact_values(on_accelerator, monkeypatch):
+    monkeypatch.setattr(devices, "is_accelerator", lambda _: on_accelerator)
+
+    def side(x, factor):
+        y = x * factor
+        ctypes.memset(torch._C.TensorBase.data_ptr(y), 0, 4)
+        return y + 1
+
+    x = torch.randn(64)
+    report = closecall.compare(lambda x: side(x, 3), lambda x: side(x / 7 * 7, 3), x)
+    assert report.passed
+    assert "a write through a raw pointer" in str(report)
+    assert not closecall.compare(lambda x: x * 3 + 1, lambda x: side(x, 3), x).passed
+
+
+@settings(max_examples=25, derandomize=True, deadline=None)
+@given(st.integers(2, 5000), st.sampled_from([torch.float32, torch.float64, torch.half]), st.data())
+def test_the_sums_of_an_accelerator_show_a_swap_and_a_sign(length, dtype, data):
+    values = torch.arange(length).remainder(1999).add(1).to(dtype)
+    first = data.draw(st.integers(0, length - 2))
+    before = checksums._column_sums(values.untyped_storage())
+    swapped = values.clone()
+    swapped[[first, first + 1]] = values[[first + 1, first]]
+    for changed in (swapped, -values):
+        assert not checksums._column_sums(changed.untyped_storage()).equal(before)
+    assert checksums._column_sums(values.clone().untyped_storage()).equal(before)
+
+
+def test_weights_are_put_back_from_disk(monkeypatch):
+    monkeypatch.setattr(copies, "_ON_DISK_FROM", 0)
+    written = noted(monkeypatch, copies, "_on_disk", len)
+    weights = [torch.randn(301, 300).T, torch.randn(70_001).bfloat16()]
+    expected = [weight.clone() for weight in weights]
+    snapshot = Snapshot([], weights)
+    for weight in weights:
+        assert not snapshot.changed(weight, weight)
+        weight.data.mul_(2)
+        assert snapshot.changed(weight, weight)
+    snapshot.restore()
+    assert written == [2]
+    assert all(map(torch.equal, weights, expected))
+
+
+def test_without_a_disk_the_copies_stay_in_memory(monkeypatch, tmp_path):
+    monkeypatch.setattr(copies, "_ON_DISK_FROM", 0)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
+    weight = torch.randn(300, 300)
+    assert Snapshot([], [weight]).before(weight).equal(weight)
+
+
+def test_results_that_cannot_fit_are_refused_before_any_shadow(monkeypatch):
+    monkeypatch.setattr(free_memory, "free_bytes", lambda: 2e7)
+    shadows = noted(monkeypatch, Observer, "watching", id)
+    x = torch.randn(3_000_000)
+    with pytest.raises(closecall.Error, match=r"at least 0.04 GB .* 0.02 GB is free.*backward="):
+        closecall.compare(lambda x: x / 3, lambda x: x * (1 / 3), x)
+    assert not shadows
+
+
+def test_a_shadow_that_outgrows_the_memory_is_stopped(monkeypatch):
+    monkeypatch.setattr(free_memory, "free_bytes", lambda: 2e7)
+
+    def side(x):
+        return (x[:, None] * x).mean()
+
+    with pytest.raises(closecall.Error, match="GB is free"):
+        closecall.compare(side, lambda x: side(x / 3 * 3), torch.randn(2000))
+
+
+def test_the_limit_of_an_outer_cgroup_counts(monkeypatch, tmp_path):
+    (tmp_path / "job" / "step").mkdir(parents=True)
+    for group, limit in (("job", 9000), ("job/step", "max")):
+        (tmp_path / group / "memory.max").write_text(f"{limit}\n")
+        (tmp_path / group / "memory.stat").write_text("anon 2000\nfile 6000\n")
+    (tmp_path / "memberships").write_text("3:cpu:/\n0::/job/step\n")
+    monkeypatch.setattr(free_memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(free_memory, "_MEMBERSHIPS", tmp_path / "memberships")
+    assert list(free_memory._left_in_cgroups()) == [7000]
+
+
+@pytest.mark.parametrize("shape", [(40_000,), (2000, 2)])
+def test_a_long_list_of_numbers_is_one_result(shape):
+    x = torch.randn(shape)
+
+    def with_one_wrong(x):
+        return (x / 3).flatten().index_fill(0, torch.tensor(77), 9).view(shape).tolist()
+
+    report = closecall.compare(lambda x: (x / 3).tolist(), lambda x: (x * (1 / 3)).tolist(), x)
+    assert (report.verdict, [t.shape for t in report.tensors]) == ("rounding", [shape])
+    assert closecall.compare(lambda x: (x / 3).tolist(), with_one_wrong, x).verdict == "different"
+
+
+def test_a_long_list_of_numbers_meets_one_of_tensors():
+    x = torch.randn(1000)
+    assert closecall.compare(lambda x: (x / 3).tolist(), lambda x: list(x / 3), x).passed
+    assert not closecall.compare(lambda x: (x / 3).tolist(), lambda x: list(x / 4), x).passed
