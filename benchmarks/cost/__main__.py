@@ -2,10 +2,10 @@
 
 import argparse
 
-from benchmarks.cost.parts import billion, growth, models, small
+from benchmarks.cost.parts import billion, folders, growth, large, models, small
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (models, small, growth, billion)}
+    parts = {part.__name__: part for part in (models, small, growth, large, billion, folders)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help="all of them, if none is named")
     chosen = parser.parse_args().parts or parts

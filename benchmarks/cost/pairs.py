@@ -1,6 +1,8 @@
 """The pairs that are timed. Each builder returns the arguments of `compare` for a verdict."""
 
 import copy
+import json
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -83,3 +85,28 @@ def encoder(depth: int, batch: int) -> Case:
     candidate = copy.deepcopy(reference)
     candidate[depth // 2].norm2.eps = 1e-6
     return {"reference": reference, "candidate": candidate, "args": torch.randn(batch, 64, 128)}
+
+
+def save_seven_billion(folder: Path, layers: int = 32) -> None:
+    """A Llama 2 7B with random weights, written block by block. It has no room to be built."""
+    from safetensors.torch import save_file
+    from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    config = LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=layers, dtype="bfloat16")
+    with torch.device("meta"):
+        shapes = AutoModelForCausalLM.from_config(config).state_dict()
+    # Drawing seven billion numbers takes minutes, so each matrix is a window on fewer.
+    pool = torch.randn(2 * max(map(torch.numel, shapes.values()))).mul_(0.02).bfloat16()
+    files: dict[str, dict[str, torch.Tensor]] = {}
+    for index, (name, like) in enumerate(shapes.items()):
+        values = pool[index * 100_003 :][: like.numel()].view(like.shape)
+        file = f"model-{index // 30}.safetensors"
+        files.setdefault(file, {})[name] = values if like.ndim > 1 else values + 1
+    config.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    for file, tensors in files.items():
+        save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / file)
+    where = {name: file for file, tensors in files.items() for name in tensors}
+    index_file = folder / "model.safetensors.index.json"
+    index_file.write_text(json.dumps({"metadata": {}, "weight_map": where}))

@@ -1,19 +1,26 @@
 """The parts of the cost benchmark. Each yields the lines that it prints."""
 
+import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 
+import closecall
 from benchmarks.cost import pairs, tools
 from benchmarks.cost.meter import compared, in_new_process, peak_gigabytes, seconds
 
 PLAIN, FLOAT64 = "Plain", "Native float64 (F)"
 VERDICTS = {"identical": "`identical`", "rounding": "`rounding`", "different": "A fault, located"}
 CHAIN = 1000
+# With the tokens that are generated after it, that makes 32.
+_EIGHT_TOKENS = "The ferry left the island before the fog"
 
 
 def _time_on_model(build: Callable[[str], pairs.Case], what: str) -> tuple[float, float, float]:
@@ -88,3 +95,46 @@ def billion() -> Iterator[str]:
     for dtype in (torch.bfloat16, torch.float32):
         elapsed, peak = in_new_process(_time_billion, dtype)
         yield f"1.24 billion parameters, {dtype} against bfloat16: {elapsed:.0f} s, {peak:.1f} GB"
+
+
+def _time_folders(reference: Path, candidate: Path) -> tuple[float, float]:
+    def work() -> None:
+        report = closecall.compare_models(
+            reference, candidate, prompts=_EIGHT_TOKENS, attention=("eager", "sdpa")
+        )
+        if report.verdict != "rounding":
+            raise RuntimeError(f"The pair is meant to be rounding, but:\n{report}")
+
+    return seconds(work), peak_gigabytes()
+
+
+def folders(layers: int = 32) -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as root:
+        reference, candidate = Path(root, "reference"), Path(root, "candidate")
+        in_new_process(pairs.save_seven_billion, reference, layers)
+        shutil.copytree(reference, candidate)
+        size = sum(file.stat().st_size for file in reference.iterdir()) / 1e9
+        elapsed, peak = in_new_process(_time_folders, reference, candidate)
+    yield f"closecall models, two folders of {size:.1f} GB: {elapsed:.0f} s, {peak:.1f} GB"
+
+
+def _memory_of_gelu(approximate: str, verdict: str) -> float:
+    def candidate(x: torch.Tensor) -> torch.Tensor:
+        return F.gelu(x, approximate=approximate).mul_(3).div_(3)
+
+    before, x = peak_gigabytes(), torch.randn(40_000_000)
+    compared({"reference": F.gelu, "candidate": candidate, "args": x}, verdict)
+    return (peak_gigabytes() - before) * 1e9 / x.nbytes
+
+
+def _time_list(length: int) -> float:
+    sides = {"reference": lambda x: (x / 3).tolist(), "candidate": lambda x: (x * (1 / 3)).tolist()}
+    return seconds(partial(compared, sides | {"args": torch.randn(length)}, "rounding"), 2)
+
+
+def large() -> Iterator[str]:
+    for approximate, verdict in (("none", "rounding"), ("tanh", "different")):
+        times = in_new_process(_memory_of_gelu, approximate, verdict)
+        yield f"One GELU on 160 MB, {verdict}: {times:.1f} times the input's size"
+    for length in (4000, 40_000):
+        yield f"A result of {length:,} Python floats: {in_new_process(_time_list, length):.2f} s"

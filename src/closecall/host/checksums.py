@@ -13,11 +13,10 @@ _COLUMNS = 1021
 _ROWS_AT_A_TIME = 2**14
 
 
-def checksum(storage: UntypedStorage) -> int | Tensor:
-    """A tensor stays on its accelerator, so that the host need not wait for it."""
-    if devices.is_accelerator(storage):
-        return _column_sums(storage)
-    return host_checksum(storage)
+def checksum(tensor: Tensor) -> int | Tensor:
+    """Of its whole storage. That of an accelerator stays there, so that the host need not wait."""
+    storage = tensor.untyped_storage()
+    return _column_sums(storage) if devices.is_accelerator(tensor) else host_checksum(storage)
 
 
 def host_checksum(storage: UntypedStorage) -> int:

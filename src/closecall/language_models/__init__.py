@@ -7,6 +7,7 @@ from typing import Any
 from closecall.backends.dump import Dump
 from closecall.backends.files import as_path
 from closecall.comparison.arguments import make_options
+from closecall.host.mapped_files import left_in_files
 from closecall.host.progress import Progress
 from closecall.language_models.checks import Checks
 from closecall.language_models.conclusion import run_checks
@@ -19,6 +20,7 @@ from closecall.language_models.samplers import SamplerChecks
 from closecall.language_models.server import Server, is_url
 from closecall.language_models.torch_models import TorchChecks
 from closecall.report.report import Report
+from closecall.shadow import private
 from closecall.types.errors import Error
 from closecall.types.roles import CANDIDATE, REFERENCE, ROLES
 
@@ -82,7 +84,14 @@ def compare_models(
             progress.say("loading the candidate")
             other = load_model(ROLES[CANDIDATE], candidate, loadings[CANDIDATE])
             checks = TorchChecks(model, other, texts, options)
-        return Report(run_checks(checks, progress))
+        # Remote code, or a caller's own module, might write to its weights.
+        own = [
+            m
+            for m, given in zip(checks.models, (reference, candidate), strict=False)
+            if as_path(given) and not trust
+        ]
+        with left_in_files(w for m in own for w in m.module.parameters() if private.has_storage(w)):
+            return Report(run_checks(checks, progress))
 
 
 def _is_engine(given: object) -> bool:

@@ -85,7 +85,9 @@ def _bytes(tensor: Tensor, like: Tensor) -> bytes:
     """Not through `Tensor.numpy`, which would forbid the program ever to resize the storage."""
     if tensor.is_neg() or not (like.is_contiguous() and tensor.is_contiguous()):
         tensor = in_memory_order(tensor, like).resolve_neg().contiguous()
-    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+    # `Tensor.data_ptr` is watched while a side runs, which takes time.
+    start = tensor.untyped_storage().data_ptr() + int(tensor.storage_offset()) * tensor.itemsize
+    return ctypes.string_at(start, tensor.nbytes)
 
 
 def _measure_rows(real: NDArray[Any], exact: NDArray[Any]) -> list[Measure]:

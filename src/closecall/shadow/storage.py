@@ -162,7 +162,7 @@ class ShadowStorage:
 
     def remember_checksum(self, real: Tensor) -> None:
         if self.snapshot is None and covers_storage(real):
-            self.checksum = checksum(real.untyped_storage())
+            self.checksum = checksum(real)
         else:
             self.remember(real)
 
@@ -191,7 +191,7 @@ class ShadowStorage:
         """The answer of an accelerator is left there."""
         storage = real.untyped_storage()
         if self.checksum is not None:
-            changed = _differ(self.checksum, checksum(storage))
+            changed = _differ(self.checksum, checksum(real))
             if not covers_storage(real) and changed is not True:
                 # A loop over slices must not read the whole storage for each of them.
                 self.remember(real)

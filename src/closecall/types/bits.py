@@ -91,7 +91,7 @@ def _is_plain_memory(tensor: Tensor) -> bool:
 
 def same_memory(first: int, second: int, size: int) -> bool:
     """By address. `torch.equal` does not use vector instructions on a CPU."""
-    return not _memcmp()(first, second, size)
+    return first == second or not _memcmp()(first, second, size)
 
 
 @functools.cache

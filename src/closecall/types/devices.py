@@ -14,9 +14,9 @@ def float64_device(device: torch.device) -> torch.device:
     return torch.device("cpu") if lacks else device
 
 
-def is_accelerator(held: torch.Tensor | torch.UntypedStorage) -> bool:
+def is_accelerator(tensor: torch.Tensor) -> bool:
     """Whether reading it makes the host wait for a device."""
-    return not held.is_cpu if isinstance(held, torch.Tensor) else held.device.type != "cpu"
+    return not tensor.is_cpu
 
 
 def fetched(tensors: list[torch.Tensor]) -> list[torch.Tensor]:

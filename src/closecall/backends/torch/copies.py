@@ -11,6 +11,7 @@ from torch import Tensor
 
 from closecall.host.allocation import copy_of
 from closecall.host.checksums import host_checksum, memory_of
+from closecall.host.mapped_files import is_fixed
 from closecall.shadow import private
 from closecall.shadow.storage import covers_storage, geometry
 from closecall.types.bits import CACHED_ELEMENTS, same_bits
@@ -37,7 +38,7 @@ def copies_of(tensors: Sequence[Tensor]) -> list[Copy]:
     keys = {
         index: (geometry(tensor), host_checksum(tensor.untyped_storage()))
         for index, tensor in enumerate(tensors)
-        if _is_large_block(tensor)
+        if _is_large_block(tensor) and not is_fixed(tensor)
     }
     known = {key: copy for key in keys.values() if (copy := _COPIES.get(key)) is not None}
     new = {key: tensors[index] for index, key in keys.items() if key not in known}
@@ -63,6 +64,8 @@ def _is_large_block(tensor: Tensor) -> bool:
 def _any_copy(tensor: Tensor) -> Tensor:
     if not private.has_storage(tensor) or tensor.numel() <= CACHED_ELEMENTS:
         return tensor.clone()
+    if is_fixed(tensor):
+        return tensor
     middle = tuple(length // 2 for length in tensor.shape)
     key = geometry(tensor), tensor.device, tensor[middle].item()
     copy = _COPIES.get(key)

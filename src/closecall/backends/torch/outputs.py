@@ -156,7 +156,8 @@ def _as_table(value: Any) -> Table | None:
     else:
         # Beside a float, a larger whole number would be rounded.
         fits = all(
-            isinstance(n, _NUMBERS) and not (isinstance(n, int | np.integer) and abs(int(n)) > 2**53)
+            isinstance(n, _NUMBERS)
+            and not (isinstance(n, int | np.integer) and abs(int(n)) > 2**53)
             for n in items
         )
     return Table(tuple(shape), items) if fits else None
