@@ -124,6 +124,23 @@ def test_a_gradient_that_was_asked_for_is_a_gap(model, dumped):
     assert report.verdict == "inconclusive"
 
 
+def test_a_control_leaves_counts_alone(dumped):
+    """As a mixture of experts counts its tokens. A count that moved down would be cut to less."""
+
+    class Routed(nn.Linear):
+        def forward(self, x):
+            counts = torch.histc((x[:, 0] > 0).float(), bins=2, min=0, max=1)
+            ends = counts.cumsum(0, dtype=torch.int32)
+            return super().forward(x[(torch.arange(len(x)) + ends.sum()) % len(x)])
+
+    torch.manual_seed(0)
+    model = Routed(32, 32)
+    for seed in range(4):
+        x = torch.randn(64, 32, generator=torch.Generator().manual_seed(seed))
+        dump = dumped({"logits": model(x).detach().half()})
+        assert closecall.compare(model, dump, x).verdict == "rounding"
+
+
 def test_bad_dumps_are_errors(model, dumped, tmp_path):
     taps = run_port(model, IDS)
 

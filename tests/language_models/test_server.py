@@ -114,6 +114,20 @@ def test_faults_of_a_server(reference):
     assert compared(reference, half, precision="float32").verdict == "different"
 
 
+def test_a_float16_server_is_held_to_float16(reference):
+    report = compared(reference, engine(copy.deepcopy(reference[0]).half(), reference[1]))
+    assert report.verdict == "rounding"
+    assert "held to float16" in report.to_dict()["summary"]
+
+
+def test_noise_that_would_hide_a_gross_fault_rules_out_a_pass(reference):
+    sharp = copy.deepcopy(reference[0])
+    sharp.lm_head.weight.data *= 4
+    report = compared((sharp, reference[1]), engine(sharp, reference[1]), precision="int3")
+    assert report.verdict == "inconclusive"
+    assert "int3 noise could hide a bug" in str(report)
+
+
 def test_what_a_server_does_not_show_cannot_pass(reference):
     sound = engine(*reference)
     for path, reply in (("/v1/completions", (200, {"choices": []})), ("/tokenize", (404, {}))):

@@ -19,7 +19,7 @@ from closecall.checkpoints.tensors import compare_parts
 from closecall.judge.comparison import Options
 from closecall.language_models import running, tokenizers
 from closecall.language_models.checks import is_fault
-from closecall.language_models.control import control_logits
+from closecall.language_models.expected import control_logits, rounding_of
 from closecall.language_models.files import FileChecks, results_of
 from closecall.language_models.loading import Model
 from closecall.language_models.measures import Scores
@@ -165,7 +165,9 @@ class GgufChecks(FileChecks):
             got = (results_of(self._side, ids)[0] if known is None else known)[0, -len(wanted) :]
             # For a quantised file the judge has the better control, with the file's own grids.
             control = (
-                None if self._file.quantised else control_logits(self.reference, ids, precision)
+                None
+                if self._file.quantised
+                else control_logits(self.reference, ids, rounding_of(precision))
             )
             yield Scores(prompt, wanted, got, control)
 

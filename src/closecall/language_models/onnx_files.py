@@ -13,7 +13,7 @@ from closecall.backends.onnx import FILE_KIND
 from closecall.judge.comparison import Options
 from closecall.language_models import padding, running
 from closecall.language_models.checks import is_fault
-from closecall.language_models.control import control_logits
+from closecall.language_models.expected import control_logits, rounding_of
 from closecall.language_models.files import FileChecks, results_of
 from closecall.language_models.loading import Model
 from closecall.language_models.measures import Scores
@@ -99,7 +99,9 @@ class OnnxChecks(FileChecks):
                 wanted = running.full_pass(self.reference.module, ids)[0].cpu()
             got = results_of(self.path, **self._inputs(ids, mask))[0][0, -len(wanted) :]
             precision = self.options.precision or precision_of(got.dtype)
-            yield Scores(prompt, wanted, got, control_logits(self.reference, ids, precision))
+            yield Scores(
+                prompt, wanted, got, control_logits(self.reference, ids, rounding_of(precision))
+            )
 
 
 def _reference(

@@ -2,7 +2,8 @@
 
 import dataclasses
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,14 +11,21 @@ from torch import Tensor
 from closecall.backends.dump import Dump, read_dump
 from closecall.judge.comparison import Options
 from closecall.judge.damage import relative_error
+from closecall.judge.steps.measuring import Measured
 from closecall.language_models import running
 from closecall.language_models.checks import Checks
-from closecall.language_models.control import control_logits
+from closecall.language_models.expected import (
+    DEFAULT_PRECISION,
+    in_nats,
+    measure_logprobs,
+    rms,
+    rounding_of,
+)
 from closecall.language_models.loading import Model
 from closecall.language_models.measures import PASSAGES_SHOWN, Measures, Scores, passage
-from closecall.language_models.picked import DEFAULT_PRECISION, Picked, judge_picked, rms
 from closecall.language_models.prompts import Prompt
 from closecall.language_models.weights import drawn_at_random
+from closecall.measure import sizes
 from closecall.types.coverage import Coverage
 from closecall.types.errors import Error
 from closecall.types.finding import Damage, Finding
@@ -50,31 +58,16 @@ class SamplerChecks(Checks):
         return [prompt for prompt, _ in self._rows]
 
     @cached_property
-    def _picked(self) -> list[Picked]:
-        """For each row, with NaN where the sampler gave nothing."""
-        found = []
-        for prompt, given in self._rows:
-            ids, sampled = torch.tensor([prompt.ids[:-1]]), torch.tensor(prompt.ids[-len(given) :])
-            with running.plainly(self.reference.role):
-                exact = running.full_pass(self.reference.module, ids, kept=len(given))[0].cpu()
-                control = control_logits(self.reference, ids, self._precision, len(given))
-                old, expected = (
-                    (own.double() / self._temperature)
-                    .log_softmax(-1)
-                    .gather(1, sampled[:, None])[:, 0]
-                    for own in (exact, control)
-                )
-            found.append(Picked(old, given.double(), expected))
-        return found
-
-    @cached_property
-    def _all(self) -> Picked:
-        joined = Picked(*map(torch.cat, zip(*self._picked, strict=True)))
-        return Picked(*(own[~joined.candidate.isnan()] for own in joined))
+    def _measured(self) -> Measured:
+        """Of all rows in one vector, without the tokens that the sampler gave nothing for."""
+        given = torch.cat([values[~values.isnan()] for _, values in self._rows])
+        results = partial(_sampled, rows=self._rows, temperature=self._temperature)
+        rounding = rounding_of(self._precision)
+        return measure_logprobs(self.reference, results, {"logprobs": given}, rounding)[0]
 
     def logits(self) -> Finding:
-        finding = judge_picked(self._all, self._precision)
-        ratios = (self._all.reference - self._all.candidate).exp()
+        finding = in_nats(self._measured, self._precision)
+        ratios = (self._measured.exact - self._measured.step.values).exp()
         low, high = (f"{float(own):.3g}" for own in torch.aminmax(ratios))
         note = f"importance ratios, reference over candidate, lie between {low} and {high}"
         advice = f"if the sampler divided its logits, store the divisor as {_TEMPERATURE}"
@@ -88,27 +81,36 @@ class SamplerChecks(Checks):
         return iter(())
 
     def measures(self) -> Measures:
-        exact, given, control = self._all
+        exact, noise, given = self._measured.exact, self._measured.noise, self._measured.step.values
         damage = Damage(
             output="the sampled log-probabilities",
             error=relative_error(given, exact),
-            expected_error=relative_error(control, exact),
+            expected_error=sizes.relative(noise, exact),
             kl=_estimated_kl(exact - given),
-            expected_kl=_estimated_kl(exact - control),
+            # The noise has no sign.
+            expected_kl=_estimated_kl(torch.cat([noise, -noise])),
             log_ratio=rms(exact - given),
-            expected_log_ratio=rms(exact - control),
+            expected_log_ratio=rms(noise),
         )
-        tokenizer = self.reference.tokenizer
-        passages = (
-            passage(
-                prompt,
-                len(prompt.ids) - len(own.reference),
-                own.candidate - own.reference,
-                tokenizer,
-            )
-            for prompt, own in zip(self.given_prompts[:PASSAGES_SHOWN], self._picked, strict=False)
-        )
-        return Measures(damage, None, 0, tuple(passages) if tokenizer else ())
+        tokenizer, passages = self.reference.tokenizer, []
+        gaps = (given - exact).split([int((~own.isnan()).sum()) for _, own in self._rows])
+        for (prompt, values), own in zip(self._rows[:PASSAGES_SHOWN], gaps, strict=False):
+            if tokenizer:
+                spread = values.masked_scatter(~values.isnan(), own)
+                passages.append(passage(prompt, len(prompt.ids) - len(values), spread, tokenizer))
+        return Measures(damage, None, 0, tuple(passages))
+
+
+def _sampled(
+    module: Any, *, rows: list[tuple[Prompt, Tensor]], temperature: float
+) -> dict[str, Tensor]:
+    found = []
+    for prompt, given in rows:
+        logits = running.full_pass(module, torch.tensor([prompt.ids[:-1]]), kept=len(given))[0]
+        logprobs = (logits.float() / temperature).log_softmax(-1).cpu()
+        sampled = torch.tensor(prompt.ids[-len(given) :])
+        found.append(logprobs.gather(1, sampled[:, None])[~given.isnan(), 0])
+    return {"logprobs": torch.cat(found)}
 
 
 def _estimated_kl(log_ratios: Tensor) -> float:

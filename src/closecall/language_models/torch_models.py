@@ -13,7 +13,7 @@ from closecall.checkpoints.settings import changes
 from closecall.judge.comparison import Options
 from closecall.language_models import padding, prompts, running, tokenizers
 from closecall.language_models.checks import Checks, is_fault
-from closecall.language_models.control import control_logits
+from closecall.language_models.expected import control_logits, rounding_of
 from closecall.language_models.loading import Model
 from closecall.language_models.measures import Scores
 from closecall.language_models.settings import compare_configs, judged_changes
@@ -134,5 +134,7 @@ class TorchChecks(Checks):
             for model in self.models:
                 with running.plainly(model.role):
                     results.append(running.full_pass(model.module, ids)[0].cpu())
-            control = None if quantised else control_logits(self.reference, ids, precision)
+            control = (
+                None if quantised else control_logits(self.reference, ids, rounding_of(precision))
+            )
             yield Scores(prompt, results[0], results[1], control)

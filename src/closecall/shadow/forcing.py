@@ -29,6 +29,9 @@ from closecall.types.trace import State
 
 # These pick a few elements of a large table, which is not worth widening as a whole.
 _LOOK_UPS = frozenset({"embedding", "index", "index_select", "gather"})
+# Engines keep norms and activations in float32 registers. Products read values that were stored in
+# the narrow format, and so do these: the residual sums, and what takes the scores.
+_READ_STORED = frozenset({"add", "_softmax", "_log_softmax"})
 _PRODUCTS = ("mm", "mv", "dot", "convolution", "attention", "rnn", "linear", "transformer")
 # These compare their operands' dtypes before they reach the dispatcher.
 _CHECK_DTYPES = re.compile(r"conv|_norm|lstm|gru|rnn|attention|bilinear|prelu|tensordot")
@@ -127,7 +130,9 @@ class Forcer(private.TorchDispatchMode):
         written = call.written()
         if call.plan.family in _LOOK_UPS:
             return map_tensors(self._widened, call.run())
-        precision = self._forcing.precisions.get(site, FLOAT32) if live else FLOAT32
+        least, quantise = self._forcing.rounding
+        least = least if _multiplies(call) or call.plan.family in _READ_STORED else FLOAT32
+        precision = self._forcing.precisions.get(site, least) if live else FLOAT32
         round_input = next(
             filter(None, (self._round_inputs.get(_storage(t)) for t in call.tensors())), None
         )
@@ -139,6 +144,9 @@ class Forcer(private.TorchDispatchMode):
             if self._noise is None or self._is_whole(tensor):
                 return wide
             if (name := self._names.get(_storage(tensor))) in self._parameters:
+                if quantise and wide.ndim > 1 and _multiplies(call):
+                    # As the second factor, a weight has a column for each output.
+                    wide = quantise(wide.mT.flatten(0, -2)).reshape_as(wide.mT).mT
                 return self._noise.weight(wide, precision)
             if name is not None:
                 wide = self._noise.table(wide, precision_of(tensor.dtype))

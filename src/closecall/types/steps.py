@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from closecall.types.finding import Verdict
 from closecall.types.graph import Place
-from closecall.types.precision import Precision
+from closecall.types.precision import FLOAT32, Precision
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -62,6 +62,14 @@ class Intermediates:
     main_output_only: bool = False
 
 
+class Rounding(NamedTuple):
+    """How a control rounds, for a candidate that does not show its ops."""
+
+    least: Precision = FLOAT32
+    # Puts the weight of a product on a grid. It gets a matrix with a row for each output.
+    quantise: Callable[[Tensor], Tensor] | None = None
+
+
 class Site(NamedTuple):
     """One result of one op. It stays the same where a decision changes the ops around it."""
 
@@ -100,3 +108,4 @@ class Forcing:
     # For a control: it seeds the noise. Each op's operands move as its precision would move them.
     seed: int | None = None
     precisions: Mapping[Site, Precision] = field(default_factory=dict)
+    rounding: Rounding = field(default_factory=Rounding)

@@ -13,7 +13,7 @@ from closecall.judge.asks import Ask, Inquiry
 from closecall.judge.steps.plan import Layout, Step
 from closecall.measure import sizes
 from closecall.types.precision import BFLOAT16, FLOAT16, Precision, is_float
-from closecall.types.steps import Forcing, Substitute
+from closecall.types.steps import Forcing, Rounding, Substitute
 from closecall.types.trace import Key, Kind, RunRequest, Side, Trace
 
 # One control's error in fewer elements than this can be small by luck. Then more are run.
@@ -52,6 +52,7 @@ class Reference:
     side: Side
     request: RunRequest
     substitutes: Mapping[str, Substitute]
+    rounding: Rounding = dataclasses.field(default_factory=Rounding)
 
     def run(self, forcing: Forcing, purpose: str) -> Inquiry[Trace]:
         forcing = dataclasses.replace(forcing, substitutes=forcing.substitutes or self.substitutes)
@@ -68,6 +69,7 @@ class Reference:
             forced={site: step.values for site, step in zip(sites, steps, strict=True) if site},
             seed=seed,
             precisions={} if seed is None else layout.precisions(steps),
+            rounding=self.rounding,
         )
         trace = yield from self.run(forcing, "step by step" if seed is None else "control")
         return [
