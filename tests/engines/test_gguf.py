@@ -158,6 +158,26 @@ def test_nonsense_settings_are_an_error(made, tmp_path):
         closecall.compare(model, tmp_path / "faulty.gguf", IDS)
 
 
+def test_an_abort_in_llama_cpp_is_an_error(made, tmp_path):
+    model, _, path = made("qwen3moe")
+
+    def too_many_experts(file, block):
+        field = file.fields["qwen3moe.expert_used_count"]
+        field.parts[field.data[0]][0] = 9
+
+    faults.plant(too_many_experts, path, tmp_path / "faulty.gguf", 0)
+    with pytest.raises(closecall.Error, match=r"(?s)llama\.cpp on faulty\.gguf.*SIGABRT"):
+        closecall.compare(model, tmp_path / "faulty.gguf", IDS)
+
+
+def test_a_long_prompt_raises_no_false_alarm(made):
+    """Flash attention, the default of recent builds, may add up its values in float16."""
+    model, _, path = made("llama")
+    ids = torch.randint(small_models.WORDS, (1, 400), generator=torch.Generator().manual_seed(0))
+    report = closecall.compare(model, path, ids)
+    assert report.verdict == "rounding", report
+
+
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     (tmp_path / "model.gguf").write_bytes(b"GGUF")
     monkeypatch.setitem(sys.modules, "llama_cpp", None)

@@ -84,17 +84,18 @@ def _judge_call(
     sides: tuple[Side, Side], options: Options, *, warm: bool
 ) -> Inquiry[tuple[Finding, bool]]:
     """The finding, and whether a side's next call would give other results."""
-    backward = options.backward
-    if steps.can_step(sides) and Capability.GRADIENTS not in sides[CANDIDATE].capabilities:
+    backward, able = options.backward, sides[CANDIDATE].capabilities
+    steps_first = steps.can_step(sides) and Capability.SHADOW_FIRST not in able
+    if steps_first and Capability.GRADIENTS not in able:
         backward = bool(backward)
     request, traces = yield from plain_runs.first_runs(sides, backward, warm=warm)
     gradients.require_some(options.backward, *traces)
-    if steps.can_step(sides):
+    if steps_first:
         finding = yield from steps.judge_steps(sides, request, traces, options.precision)
         # The steps are those of the forward pass. Gradients are left to the other tests.
         if not (finding.passed and traces[CANDIDATE].backward):
             return gradients.forward_only(finding, traces, options.backward), False
-    elif Capability.RERUNS not in sides[CANDIDATE].capabilities:
+    elif Capability.RERUNS not in able:
         raise Error("A dump is judged against torch code. Pass the torch model as the reference.")
     if mismatch := summary.unlike_results(traces):
         return mismatch, False
@@ -106,6 +107,10 @@ def _judge_call(
         with contextlib.suppress(SideError):
             if fit := (yield from steps.fit_of_outputs(sides[REFERENCE], request, evidence)):
                 finding = undeclared(finding, fit)
+    has_holes = evidence and any(evidence.sides[CANDIDATE].unshadowed)
+    # What the steps add lies within the noise, and `min_effect=1` accepts that much.
+    if has_holes and steps.can_step(sides) and not steps_first and options.min_effect < 1:
+        finding = yield from steps.sharpened(finding, sides, request, traces, options.precision)
     finding = finding.covering(coverage.of_results(pairing, traces))
     for runs in evidence.sides if evidence else ():
         finding = finding.covering(Coverage(scope=tuple(runs.pinned.scope)))

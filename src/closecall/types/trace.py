@@ -239,6 +239,8 @@ class Capability(Flag):
     FORCING = auto()
     # It runs in this process, and so can use `RunRequest.shared`.
     SHARING = auto()
+    # Its shadow is the sharper evidence. The intermediates serve where that has holes.
+    SHADOW_FIRST = auto()
 
     # What torch code gives.
     TORCH = GRADIENTS | EXACT_VALUES | RERUNS | WIDER_DTYPE

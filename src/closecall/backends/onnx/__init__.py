@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from pathlib import Path
 
 from closecall.backends.files import FileKind, as_path
@@ -16,6 +17,12 @@ FILE_KIND = FileKind("ONNX", (".onnx",), needs=("onnx", "onnxruntime"), extra="o
 def as_onnx_file(given: object) -> OnnxFile | None:
     if isinstance(given, OnnxFile):
         return given
+    runtime = sys.modules.get("onnxruntime")
+    if runtime and isinstance(given, runtime.InferenceSession):
+        require_runtime("session")
+        from closecall.backends.onnx.own_session import file_of
+
+        return file_of(given)
     path = FILE_KIND.path_of(given) or _by_content(given)
     return OnnxFile(path) if path else None
 

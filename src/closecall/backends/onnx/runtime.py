@@ -16,9 +16,13 @@ from closecall.backends.onnx.file import OnnxFile
 from closecall.backends.onnx.graph import read_model
 from closecall.backends.onnx.machines import Shadowed, Stepwise
 from closecall.backends.onnx.sessions import Kernels
+from closecall.backends.onnx.values import rewritten, taps_of
 from closecall.backends.onnx.walk import plain, walk
 from closecall.backends.recorder import Recorder, Value
 from closecall.types.errors import Error, SideError
+from closecall.types.precision import FLOAT32, coarsest, precision_of
+from closecall.types.steps import Intermediates
+from closecall.types.trace import Capability, State
 
 # ONNX Runtime's messages run to paragraphs.
 _REASON_SHOWN = 120
@@ -30,7 +34,7 @@ class OnnxRuntime(Runtime):
     def __init__(self, file: OnnxFile) -> None:
         self.file, self.model = file, read_model(file.path)
         try:
-            self._session = sessions.open_session(file.path, file.level, file.passes_off)
+            self._session = file.session or self._opened(file.path)
         except Exception as error:
             raise Error(
                 f"ONNX Runtime cannot load {file.path}: {error}. "
@@ -50,6 +54,18 @@ class OnnxRuntime(Runtime):
         self._reloaded: Any = None
         self._cleanup = contextlib.ExitStack()
         self.notes: list[str] = []
+
+    @property
+    def capabilities(self) -> Capability:
+        found = super().capabilities
+        # A quantised graph has a test of its own, which knows what its steps may lose.
+        if self.file.stepwise or self.buffers:
+            return found & ~Capability.INTERMEDIATES
+        return found | Capability.SHADOW_FIRST
+
+    def _opened(self, path: Path) -> Any:
+        file = self.file
+        return sessions.open_session(path, file.level, file.passes_off, providers=file.providers)
 
     def bind(self, args: tuple[Any, ...], kwargs: Any) -> dict[str, Tensor]:
         bound, self.notes = feeds.bind(self.file.path.name, self.ports, args, kwargs)
@@ -74,7 +90,7 @@ class OnnxRuntime(Runtime):
         try:
             folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="closecall-"))
             path = save_with_weights(file.path, changed, Path(folder))
-            self._reloaded = sessions.open_session(path, file.level, file.passes_off)
+            self._reloaded = self._opened(path)
         except Exception as error:
             self._cleanup.close()
             raise SideError(f"{file.path.name} cannot run with other weights: {error}") from error
@@ -88,6 +104,20 @@ class OnnxRuntime(Runtime):
             ]
         names = (port.name for port in self.ports)
         return sessions.run_session(session, dict(zip(names, inputs, strict=True)))
+
+    def tapped_forward(
+        self, inputs: list[Tensor], reference: State
+    ) -> tuple[list[Tensor], Intermediates]:
+        feeds = {port.name: tensor for port, tensor in zip(self.ports, inputs, strict=True)}
+        try:
+            graph = rewritten(self.file, feeds)
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise SideError(f"The values in {self.file.path.name} cannot be read.") from error
+        least = coarsest((FLOAT32, *(precision_of(t.dtype) for t in self.parameters.values())))
+        outputs = [graph.values[port.name] for port in self._session.get_outputs()]
+        return outputs, Intermediates(taps=taps_of(graph, least))
 
     def exact_forward(self, inputs: list[Value], recorder: Recorder) -> list[Value] | None:
         try:

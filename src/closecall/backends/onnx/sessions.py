@@ -10,7 +10,7 @@ import onnxruntime
 import torch
 from torch import Tensor
 
-from closecall.backends.onnx.file import Level
+from closecall.backends.onnx.file import Level, Providers
 from closecall.backends.onnx.graph import Model, Step
 from closecall.types.arrays import to_numpy, to_tensor
 from closecall.types.wording import dtype_name
@@ -18,7 +18,8 @@ from closecall.types.wording import dtype_name
 # A tensor, a sequence of them, or an optional input that is left out.
 Operand = Tensor | list[Tensor] | None
 
-_LEVELS = {
+CPU = "CPUExecutionProvider"
+LEVELS = {
     Level.NONE: onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL,
     Level.BASIC: onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC,
     Level.EXTENDED: onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED,
@@ -33,11 +34,12 @@ def open_session(
     level: Level,
     passes_off: Sequence[str] = (),
     *,
+    providers: Providers | None = None,
     threads: int | None = None,
     save_to: Path | None = None,
 ) -> Any:
     options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = _LEVELS[level]
+    options.graph_optimization_level = LEVELS[level]
     options.log_severity_level = _LOG_ONLY_FATAL
     options.intra_op_num_threads = threads or torch.get_num_threads()
     # Idle sessions must leave their cores and memory to the other side.
@@ -51,7 +53,7 @@ def open_session(
     return onnxruntime.InferenceSession(
         str(model) if isinstance(model, Path) else model.SerializeToString(),
         options,
-        providers=["CPUExecutionProvider"],
+        providers=list(providers or [CPU]),
         disabled_optimizers=set(passes_off),
     )
 

@@ -20,11 +20,12 @@ from closecall.judge.damage import measure_damage, relative_error
 from closecall.judge.evidence import Evidence
 from closecall.judge.steps import wording
 from closecall.judge.steps.measuring import Measured, Reference, fitting_half_precision, measure
+from closecall.judge.steps.outputs import outputs_of
 from closecall.judge.steps.plan import Layout
 from closecall.measure import sizes
 from closecall.types.coverage import Coverage, Gap
-from closecall.types.errors import Error
-from closecall.types.finding import Finding
+from closecall.types.errors import Error, SideError
+from closecall.types.finding import Finding, Verdict
 from closecall.types.precision import Precision, is_float
 from closecall.types.roles import CANDIDATE, REFERENCE
 from closecall.types.steps import Forcing, Intermediates
@@ -51,8 +52,8 @@ def judge_steps(
     given = tapped.intermediates or Intermediates()
     if not given.main_output_only and (mismatch := summary.unlike_results(traces)):
         return mismatch
-    wanted = _outputs(traces[REFERENCE])
-    outputs = _paired(wanted, _outputs(tapped), given.main_output_only)
+    wanted = outputs_of(traces[REFERENCE])
+    outputs = _paired(wanted, outputs_of(tapped), given.main_output_only)
     reference = Reference(sides[REFERENCE], request, given.substitutes)
     counts = frozenset(tap.values.numel() for tap in given.taps)
     survey = yield from reference.run(Forcing(sample=functools.partial(sample, counts)), "survey")
@@ -67,15 +68,36 @@ def judge_steps(
         fit = yield from fitting_half_precision(reference, layout, measured)
     finding = wording.conclude(layout, measured, given, wanted, fit)
     if finding.passed:
-        plain = _paired(wanted, _outputs(traces[CANDIDATE]), given.main_output_only)
-        finding = _unless_taps_changed_it(finding, _outputs(survey), outputs, plain, measured)
+        plain = _paired(wanted, outputs_of(traces[CANDIDATE]), given.main_output_only)
+        finding = _unless_taps_changed_it(finding, outputs_of(survey), outputs, plain, measured)
     if finding.passed and given.controls:
         name = next(iter(outputs))
         forcing = Forcing(substitutes=given.controls, seed=0)
-        control = _outputs((yield from reference.run(forcing, "control")))[name]
+        control = outputs_of((yield from reference.run(forcing, "control")))[name]
         damage = measure_damage(name, wanted[name], outputs[name], control)
         finding = dataclasses.replace(finding, damage=damage)
     return finding.covering(_left_out(traces, wanted, outputs))
+
+
+def sharpened(
+    finding: Finding,
+    sides: tuple[Side, Side],
+    request: RunRequest,
+    traces: Traces,
+    declared: Precision | None,
+) -> Inquiry[Finding]:
+    """For a finding on a candidate whose shadow has holes, beyond which it saw only outputs."""
+    if not (finding.verdict.safe or finding.verdict is Verdict.INCONCLUSIVE):
+        return finding
+    try:
+        stepped = yield from judge_steps(sides, request, traces, declared)
+    except SideError:
+        return finding
+    if stepped.verdict is Verdict.DIFFERENT:
+        return stepped
+    if not (stepped.passed and finding.verdict is Verdict.ROUNDING):
+        return finding
+    return finding.covering(Coverage(checked=stepped.coverage.checked))
 
 
 def fit_of_outputs(
@@ -84,7 +106,7 @@ def fit_of_outputs(
     """For a candidate with outputs only, which is one long step: see `fitting_half_precision`."""
     reference = Reference(side, dataclasses.replace(request, backward=False), {})
     survey = yield from reference.run(Forcing(), "survey")
-    layout = _layout(survey, Intermediates(), _outputs(evidence.plain[CANDIDATE]), None)
+    layout = _layout(survey, Intermediates(), outputs_of(evidence.plain[CANDIDATE]), None)
     # The judge took the dtypes at their word, so what the values show is left aside here too.
     own = evidence.sides[CANDIDATE].precision
     steps = [dataclasses.replace(step, precision=own) for step in layout.steps([])]
@@ -132,12 +154,6 @@ def _without_false_matches(
     inside = set(first.step.nodes)
     shorter = [m for m in measured if m.failed and inside.intersection(m.step.nodes[-1:])]
     return [own for item in again for own in ((shorter or [item]) if item is first else [item])]
-
-
-def _outputs(trace: Trace) -> dict[str, Tensor]:
-    return {
-        k.name: result.real.cpu() for k, result in trace.results.items() if k.kind is Kind.OUTPUT
-    }
 
 
 def _paired(

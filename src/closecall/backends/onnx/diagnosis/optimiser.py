@@ -1,22 +1,19 @@
 """A rewrite of the graph by ONNX Runtime that changes the result."""
 
-import tempfile
-from collections.abc import Callable, Iterable
-from pathlib import Path
-
-import onnx
-from torch import Tensor
+import dataclasses
+from collections.abc import Callable
 
 from closecall.backends.onnx.diagnosis.suspect import Suspect, blamed
 from closecall.backends.onnx.file import Level
 from closecall.backends.onnx.graph import Step
-from closecall.backends.onnx.sessions import open_session, run_session
+from closecall.backends.onnx.values import Rewritten, rewritten
 from closecall.backends.symptom import Outcome, Symptom, find_symptom
 from closecall.judge.end_to_end import Baseline
 from closecall.measure import sizes
 from closecall.types.errors import Error
 from closecall.types.finding import Finding
 from closecall.types.trace import RunRequest
+from closecall.types.wording import some
 
 # ONNX Runtime does not list its passes, and ignores a name that it does not know. Clean-ups that
 # only open the way for a fusion come last, so that the fusion is named first.
@@ -73,8 +70,10 @@ def blame(finding: Finding, suspect: Suspect) -> Finding | None:
         culprit = f"ONNX Runtime's optimiser, at its {level.name.lower()} level,"
         fix = "without it"
         advice = f"set the session's graph_optimization_level to {_LEVEL_BELOW[level]} or lower"
-    step = _first_changed(suspect, level, symptom)
+    earlier = _fused_nodes(suspect, level, name, symptom)
+    step = earlier.pop() if earlier else None
     what = f"the result of node {step.name}" if step else "the result"
+    what += f", which it fuses with {some(own.name for own in earlier)}" if earlier else ""
     cause = (
         f"the {suspect.role}'s graph is right, but {culprit} changes {what}; {fix} the sides agree"
     )
@@ -92,34 +91,43 @@ def _needed_pass(shows: Callable[[tuple[str, ...]], bool]) -> str | None:
     return _PASSES[too_few]
 
 
-def _first_changed(suspect: Suspect, level: Level, symptom: Symptom) -> Step | None:
-    """The first node whose value, which keeps its name, is further off than the results may be."""
-    steps = {name: step for step in suspect.runtime.model.body.steps for name in step.proto.output}
+def _fused_nodes(suspect: Suspect, level: Level, name: str | None, symptom: Symptom) -> list[Step]:
+    """The nodes that the rewriting replaced on the way to the first value that it changed."""
+    right = {"level": level, "passes_off": (name,)} if name else {"level": Level(level - 1)}
     try:
-        before, after = (_values(suspect, rewriting, steps) for rewriting in (Level.NONE, level))
+        before, after = (
+            rewritten(dataclasses.replace(suspect.file, **changes), suspect.feeds)
+            for changes in (right, {"level": level})
+        )
     except Exception:
         # ONNX Runtime cannot save every graph that it can run.
-        return None
+        return []
+    steps = suspect.runtime.model.body.steps
+    makers = {output: step for step in steps for output in step.proto.output}
+    kept = {own for own in makers if own in before.values and own in after.values}
+    changed = _first_changed([own for own in makers if own in kept], before, after, symptom)
+    # Back from there, as far as values that both graphs have.
+    inside, pending = set[Step](), [changed] if changed else []
+    while pending:
+        if (step := makers.get(pending.pop())) and step not in inside:
+            inside.add(step)
+            pending += (own for own in step.inputs if own not in kept)
+    old, new = before.ops, after.ops
+    ordered = [step for step in steps if step in inside]
+    return [step for step in ordered if old.get(step.key) != new.get(step.key)] or ordered
+
+
+def _first_changed(
+    names: list[str], before: Rewritten, after: Rewritten, symptom: Symptom
+) -> str | None:
+    """The first value that is further off than the results may be, or else the one that is most."""
     baselines = (symptom.baselines[key] for key in symptom.wrong)
     noise = max(sizes.relative(sizes.finite(base.noise), base.exact) for base in baselines)
-    for name, step in steps.items():
-        if name in before and name in after:
-            baseline = Baseline(before[name], sizes.finite(sizes.wide(before[name])).abs() * noise)
-            if baseline.excess(after[name]) > symptom.line:
-                return step
-    return None
-
-
-def _values(suspect: Suspect, level: Level, names: Iterable[str]) -> dict[str, Tensor]:
-    """An output stops the fusions around it, so values are made outputs after the rewriting."""
-    with tempfile.TemporaryDirectory(prefix="closecall-") as folder:
-        path = Path(folder, "rewritten.onnx")
-        open_session(suspect.file.path, level, save_to=path)
-        model = onnx.load_model(path, load_external_data=False)
-        made = {name for node in model.graph.node for name in node.output if name}
-        hidden = made.intersection(names) - {output.name for output in model.graph.output}
-        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in sorted(hidden))
-        path.write_bytes(model.SerializeToString())
-        session = open_session(path, Level.NONE)
-        named = zip(session.get_outputs(), run_session(session, suspect.feeds), strict=True)
-        return {port.name: result for port, result in named if isinstance(result, Tensor)}
+    excesses = {}
+    for name in names:
+        values = before.values[name]
+        baseline = Baseline(values, sizes.finite(sizes.wide(values)).abs() * noise)
+        excesses[name] = baseline.excess(after.values[name])
+        if excesses[name] > symptom.line:
+            return name
+    return max(filter(excesses.get, names), key=excesses.__getitem__, default=None)
