@@ -234,3 +234,8 @@ def test_unshadowed_code_that_is_wrong_at_one_call_only(wrong_call):
         return torch.from_numpy(np.tanh(x.numpy()) * (1.1 if next(calls) == wrong_call else 1))
 
     assert not compare(torch.tanh, kernel, torch.randn(64)).passed
+
+
+def test_a_result_on_the_meta_device():
+    report = compare(lambda x: (x, x.to("meta")), lambda x: (x, (2 * x).to("meta")), torch.ones(3))
+    assert report.verdict == "inconclusive"

@@ -213,3 +213,10 @@ def test_judge_state_goes_by_the_references_names():
 def test_bad_arguments(sides, options, words):
     with pytest.raises(Error, match=words):
         compare_state(*sides, **options)
+
+
+@pytest.mark.parametrize("tensor", [torch.empty(0), torch.full((9,), torch.nan)])
+def test_a_state_without_a_single_number_is_no_pass(tensor):
+    assert compare_state({"a": tensor}, {"a": tensor}).verdict == "inconclusive"
+    beside = {"a": tensor, "b": torch.ones(2)}
+    assert compare_state(beside, beside).verdict == "identical"

@@ -132,3 +132,11 @@ def test_a_workspace_is_no_new_program_but_a_setting_in_a_tensor_is():
     assert "not judged" in train(model, rewritten(model)).to_dict()["checked"][0]
     report = train(model, rewritten(model, act=Scaled(0.500002)), data(7))
     assert place(report)[:2] == ("different", 6)
+
+
+@pytest.mark.parametrize(("rate", "decay"), [(1e-5, 0.0), (1e-3, 0.0101)])
+def test_a_weight_decay_below_the_last_place_of_the_weights(rate, decay):
+    optimizers = tuple(partial(optim.AdamW, lr=rate, weight_decay=own) for own in (0.01, decay))
+    model = net()
+    report = train(model, copy.deepcopy(model), data(2), optimizer=optimizers)
+    assert place(report)[:3] == ("different", 0, "update")

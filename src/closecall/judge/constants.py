@@ -14,6 +14,8 @@ from closecall.types.graph import Node, Origin
 # With fewer digits than this a number is meant as it stands, as 0.044715 is. With more than the
 # upper bound it came from a formula in double precision. In between it was typed or was a float32.
 _TYPED_DIGITS = range(7, 14)
+# A factor this near to one, such as 1 - lr * weight_decay, has its digits from the subtraction.
+_NEAR_ONE = 1e-3
 
 
 class Loose(NamedTuple):
@@ -94,7 +96,8 @@ def _was_rounded(value: float) -> bool:
         with np.errstate(over="ignore"):
             is_float32 = float(np.float32(number)) == number
         was_float32 = is_float32 and digits(number) >= _TYPED_DIGITS.start
-        return not power_of_two and (was_float32 or digits(number) in _TYPED_DIGITS)
+        typed = digits(number) in _TYPED_DIGITS and abs(number - 1) > _NEAR_ONE
+        return not power_of_two and (was_float32 or typed)
 
     if value == round(value) or digits(value) < _TYPED_DIGITS.start:
         return False

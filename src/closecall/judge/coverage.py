@@ -87,7 +87,7 @@ def _nothing_to_compare(pairing: Pairing, traces: Traces, chooser: str) -> Itera
         """As in `best_loss = inf`, beside other outputs."""
         return len(outputs) > 1 and reals[pair].numel() == 1 and bool(reals[pair].isinf())
 
-    lost = [pair for pair, real in reals.items() if _has_no_finite_element(real)]
+    lost = [pair for pair, real in reals.items() if real.numel() and not has_finite_element(real)]
     if titles := [pair.title for pair in lost if pair not in outputs or not is_sentinel(pair)]:
         what = f"every element of {some(titles)} is NaN or infinite"
         yield Gap(
@@ -95,12 +95,12 @@ def _nothing_to_compare(pairing: Pairing, traces: Traces, chooser: str) -> Itera
         )
 
 
-def _has_no_finite_element(tensor: Tensor) -> bool:
+def has_finite_element(tensor: Tensor) -> bool:
     if not (is_float(tensor) and tensor.numel()):
-        return False
+        return bool(tensor.numel())
     # One finite element settles it, and that is nearly always the first.
     first = tensor[(0,) * tensor.ndim]
-    return not (sizes.wide(first).isfinite().any() or sizes.wide(tensor).isfinite().any())
+    return bool(sizes.wide(first).isfinite().any() or sizes.wide(tensor).isfinite().any())
 
 
 def _unpaired_attributes(traces: Traces) -> Iterator[str]:

@@ -84,7 +84,9 @@ class Outputs:
                 return
         pytrees.check_depth(name, len(trail))
         trail = (*trail, id(value))
-        if isinstance(value, Tensor) or _is_numeric_array(value):
+        if isinstance(value, Tensor) and value.is_meta:
+            self.unread.append(name)
+        elif isinstance(value, Tensor) or _is_numeric_array(value):
             self.numbers[name] = value
         elif (text := _as_text(value)) is not None:
             if (

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from closecall.align.names import Names, pair_names
+from closecall.judge.coverage import has_finite_element
 from closecall.judge.pictures import illustrated_state
 from closecall.judge.weights.blocks import plain
 from closecall.judge.weights.common import in_common
@@ -17,6 +18,7 @@ from closecall.judge.weights.memory import explain_ties
 from closecall.judge.weights.renamed import Matching, match_values
 from closecall.judge.weights.statistics import array_tables
 from closecall.judge.weights.summary import Entry, is_damage, summarise
+from closecall.types.coverage import Coverage, Gap
 from closecall.types.finding import Finding, TensorFinding, Verdict
 from closecall.types.wording import count, dtype_name
 
@@ -85,6 +87,11 @@ def judge_state(
         damaged = [at for at in old if at in explanations and is_damage(explanations[at])]
         files = {at: shards[name] for name, at in pairs.items() if shards and name in shards}
         finding = summarise(entries, in_common(damaged, old, paired, files), notes)
+        if not any(map(has_finite_element, old.values())):
+            what = "every tensor is empty, NaN or infinite, so no values were compared"
+            finding = finding.covering(
+                Coverage(gaps=(Gap(what, "check how it was saved"),) * bool(old))
+            )
         if outputs:
             for at, tensor in paired.items():
                 if at in explanations and tensor.shape == old[at].shape:
