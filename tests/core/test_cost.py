@@ -156,6 +156,15 @@ def test_a_fault_is_placed_from_values_that_were_read_late(as_on_an_accelerator)
     assert closecall.compare(model, port, (torch.randn(5, 2, 16), mask)).culprit.module == "norm1"
 
 
+def test_a_raw_write_to_an_input_before_any_op_has_read_it():
+    def side(x):
+        ctypes.memset(torch._C.TensorBase.data_ptr(x), 0, 4)
+        return x * 2
+
+    report = closecall.compare(lambda x: x * 2, side, torch.randn(64))
+    assert (report.verdict, report.culprit.op) == ("different", "a write through a raw pointer")
+
+
 @pytest.mark.parametrize("on_accelerator", [False, True])
 def test_a_raw_write_leaves_the_other_exact_values(on_accelerator, monkeypatch):
     monkeypatch.setattr(devices, "is_accelerator", lambda _: on_accelerator)

@@ -15,6 +15,7 @@ from closecall.shadow.inspection import Inspector
 from closecall.shadow.measure import UNMEASURED, hash_values, measure
 from closecall.shadow.perturbation import Perturber, moved_off_ties
 from closecall.shadow.provenance import Prior, Provenance
+from closecall.shadow.raw_writes import RawWrites
 from closecall.shadow.sharing import Sharing
 from closecall.shadow.storage import (
     ShadowStorage,
@@ -25,7 +26,6 @@ from closecall.shadow.storage import (
     laid_over,
     whole,
 )
-from closecall.types import devices
 from closecall.types.graph import Node, Origin, Place
 from closecall.types.precision import FLOAT32, is_float, precision_of
 from closecall.types.trace import RunRequest
@@ -58,7 +58,6 @@ class ShadowMemory:
     def __init__(
         self, request: RunRequest, named: Iterable[Named], *, keeps_copies: bool = True
     ) -> None:
-        """Without copies a write through a raw pointer is noticed, but cannot be followed."""
         self.nodes: list[Node] = []
         self.constants: dict[int, Tensor] = {}
         self.perturber = Perturber(request.perturbation) if request.perturbation else None
@@ -67,8 +66,7 @@ class ShadowMemory:
         self.latest_unshadowed: UnshadowedOp | None = None
         self.provenance = Provenance(Prior())
         self.sharing = Sharing(request.shared, self.shadow_of) if request.shared else None
-        self._keeps_copies = keeps_copies
-        self._raw_writes: list[bool | Tensor] = []
+        self.raw_writes = RawWrites(keeps_copies=keeps_copies)
         self._request, self._backlog = request, Backlog()
         self._shadows: weakref.WeakKeyDictionary[UntypedStorage, ShadowStorage] = (
             weakref.WeakKeyDictionary()
@@ -78,11 +76,9 @@ class ShadowMemory:
         self.name(named)
         # Raw kernels write into buffers and inputs, even before any op has read them.
         # Weights are too large to keep twice.
-        self._at_start: dict[UntypedStorage, ShadowStorage] = {}
         for storage, (first, *_) in self._named.items():
             if first.origin is not Origin.PARAMETER:
-                self._at_start[storage] = ShadowStorage(torch.uint8)
-                self._remember(whole(storage, torch.uint8), self._at_start[storage])
+                self.raw_writes.remember_start(storage)
 
     def name(self, named: Iterable[Named]) -> None:
         """A name counts only if it is given before an op first reads its tensor."""
@@ -95,11 +91,6 @@ class ShadowMemory:
         """The latest of `nodes` may still lack their sums, error and bits; these do not."""
         self._backlog.settle()
         return self.nodes
-
-    def needed_copies(self) -> bool:
-        """Whether a write through a raw pointer could not be followed. Ask once the run is over."""
-        late = [answer for answer in self._raw_writes if isinstance(answer, Tensor)]
-        return any(answer is True for answer in self._raw_writes) or any(devices.fetched(late))
 
     def shadow_of(self, tensor: Tensor) -> ShadowStorage:
         return self._shadows[tensor.untyped_storage()]
@@ -120,7 +111,7 @@ class ShadowMemory:
         shadow = self._shadows.get(tensor.untyped_storage()) or self._first_sight(tensor, place)
         if verify and shadow.dtype != component(tensor.dtype):
             return self._reinterpreted(tensor, shadow, place)
-        if verify and self._was_overwritten(tensor, shadow):
+        if verify and self.raw_writes.happened(tensor, shadow):
             shadow.restart(tensor)
             made = self.nodes[shadow.node]
             earlier = (shadow.node, len(self.nodes) - 1)
@@ -135,18 +126,6 @@ class ShadowMemory:
                 tensor, self.nodes[shadow.node].op, self.nodes[shadow.node].place, shadow.node
             )
         return shadow.views.get(geometry(tensor), shadow.node) if shadow.views else shadow.node
-
-    def _remember(self, tensor: Tensor, shadow: ShadowStorage) -> None:
-        (shadow.remember if self._keeps_copies else shadow.remember_checksum)(tensor)
-
-    def _was_overwritten(self, tensor: Tensor, shadow: ShadowStorage) -> bool:
-        answer = shadow.was_overwritten(tensor)
-        if self._keeps_copies or answer is False:
-            return bool(answer)
-        # A checksum does not say which of the exact values are still good.
-        if answer is not True or (shadow.snapshot is None and shadow.exact is not None):
-            self._raw_writes.append(answer)
-        return answer is True
 
     def is_unread_slice(self, tensor: Tensor) -> bool:
         """Whether it shares the storage of a stored tensor, and no op of this run made it."""
@@ -230,7 +209,7 @@ class ShadowMemory:
             tensor, self._add(tensor, op, origin, place, parents, **details)
         )
         shadow.views.clear()
-        self._remember(tensor, shadow)
+        self.raw_writes.remember(tensor, shadow)
 
     def viewed(self, view: Tensor, op: str, place: Place, parent: int) -> None:
         shadow, base = self.shadow_of(view), self.nodes[parent]
@@ -289,15 +268,12 @@ class ShadowMemory:
 
     def _first_sight(self, tensor: Tensor, place: Place) -> ShadowStorage:
         storage = tensor.untyped_storage()
-        named, start = self._named.get(storage), self._at_start.pop(storage, None)
+        named, at_start = self._named.get(storage), self.raw_writes.copy_from_start(storage)
         maker = self._maker_of(tensor, named, place)
         shadow = self.start(tensor)
         if maker:
             self.restart(tensor, maker)
             return shadow
-        at_start = start.snapshot if start else None
-        if start and at_start is None:
-            self._raw_writes.append(start.was_overwritten(whole(storage, torch.uint8)))
         if at_start is not None and at_start.nbytes() == storage.nbytes():
             shadow.snapshot = at_start
             if named and shadow.was_overwritten(whole(storage, torch.uint8)):
@@ -314,7 +290,7 @@ class ShadowMemory:
             shadow.views[geometry(tensor)] = self._add_stored(tensor, "", Origin.CONSTANT, place)
         shadow.node = next(iter(shadow.views.values()))
         if shadow.snapshot is None and self.nodes[shadow.node].origin is not Origin.PARAMETER:
-            self._remember(tensor, shadow)
+            self.raw_writes.remember(tensor, shadow)
         return shadow
 
     def _maker_of(

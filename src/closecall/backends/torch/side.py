@@ -186,7 +186,7 @@ class TorchSide:
         trace.gaps += filter(None, [compilation.gap])
         self._checks.missed_the_compiler = compilation.unwatched
         run.describe(trace)
-        self._checks.needed_copies = bool(observer and observer.memory.needed_copies())
+        self._checks.needed_copies = bool(observer and observer.memory.raw_writes.needed_copies())
         return trace
 
     def _prior(self) -> Prior:
