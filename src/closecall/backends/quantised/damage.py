@@ -23,6 +23,7 @@ class FloatRun(NamedTuple):
     """The float form, with the original weights."""
 
     results: dict[str, Tensor]
+    inputs: Calls[Tensor]
     outputs: Calls[Tensor]
     # How much the main result depends on each element of those outputs.
     gradients: dict[tuple[str, int], Tensor]
@@ -36,10 +37,12 @@ def main_output(results: Mapping[str, Tensor]) -> str | None:
 def run_in_floats(
     model: QuantisedModel, tensors: Mapping[str, Tensor], names: tuple[str, ...]
 ) -> FloatRun:
+    inputs: Calls[Tensor] = {}
     outputs: Calls[Tensor] = {}
     gradients: dict[tuple[str, int], Tensor] = {}
 
     def visit(call: Call) -> Tensor:
+        inputs.setdefault(call.layer.name, []).append(call.input)
         own = outputs.setdefault(call.layer.name, [])
         key, tap = (call.layer.name, len(own)), torch.zeros_like(call.output, requires_grad=True)
         own.append(call.output.detach().to(torch.float32, copy=True))
@@ -48,7 +51,7 @@ def run_in_floats(
 
     results = model.run_in_floats(visit, names, tensors, _random_projection)
     results.pop(LOSS, None)
-    return FloatRun(results, outputs, gradients)
+    return FloatRun(results, inputs, outputs, gradients)
 
 
 def _random_projection(results: Mapping[str, Tensor]) -> Tensor:

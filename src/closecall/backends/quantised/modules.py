@@ -13,16 +13,14 @@ from closecall.backends.job import Job
 from closecall.backends.quantised.float_modules import call_in_floats, dequantised, holding
 from closecall.backends.quantised.float_ops import QuantisedOps
 from closecall.backends.quantised.model import Call, Layer, Loss, Visit, outputs_of
+from closecall.backends.quantised.steps import beyond_rounding
 from closecall.backends.torch.discovery import Holdings, find_roots
 from closecall.backends.torch.side import TorchSide
-from closecall.judge.accuracy import IMPRECISE, WITHIN_NOISE
-from closecall.measure import sizes
 from closecall.quantisation.libraries import LIBRARIES
 from closecall.quantisation.libraries.found import Found, comes_from
 from closecall.shadow import pytrees
 from closecall.shadow.escapes import uncompiled
 from closecall.types.coverage import Gap
-from closecall.types.precision import precision_of
 from closecall.types.trace import RunRequest, Trace
 
 # By module name: the module, and each thing that is quantised in it.
@@ -92,7 +90,8 @@ class QuantisedModules:
         real = self._trace(self._given, self.floats(), names)
         self._compiled, self.gaps = real.compiled, list(real.gaps)
         results = outputs_of(real)
-        if real.compiled and (apart := _beyond_rounding(watched, results)):
+        both = watched.keys() & results.keys() if real.compiled else ()
+        if apart := max((beyond_rounding(watched[n], results[n]) for n in both), default=0.0):
             what = (
                 f"the layers were checked uncompiled, and compiling moves the output by {apart:.2g}"
             )
@@ -188,17 +187,6 @@ class QuantisedModules:
                 stack.enter_context(module.register_forward_pre_hook(before, prepend=True))
                 stack.enter_context(module.register_forward_hook(functools.partial(after, name)))
             yield
-
-
-def _beyond_rounding(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> float:
-    """The largest relative difference that another order of float arithmetic does not explain."""
-    errors = [0.0]
-    for name in first.keys() & second.keys():
-        precision = precision_of(first[name].dtype)
-        limit = (WITHIN_NOISE if precision.is_half else IMPRECISE**2) * precision.roundoff
-        error = sizes.relative(sizes.distance(first[name], second[name]), first[name])
-        errors.append(error if error > limit else 0.0)
-    return max(errors)
 
 
 def _layer(module: str, found: Found) -> Layer:

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from closecall.align.names import Names, names_that_fit, pair_by_name
 from closecall.align.weights import Relation, relate
-from closecall.backends.quantised.damage import Calls, main_output
+from closecall.backends.quantised.damage import FloatRun, main_output
 from closecall.backends.quantised.layers import Checked
 from closecall.backends.quantised.model import Call, QuantisedModel
-from closecall.judge.damage import relative_error
+from closecall.backends.quantised.steps import beyond_rounding
 from closecall.measure import sizes
 from closecall.quantisation.cancelling import opposed
 from closecall.quantisation.smoothing import UNIFORM
@@ -39,41 +39,52 @@ def _is_undone(item: Checked, checked: list[Checked]) -> bool:
     return any(opposed(o.scales.columns.flatten().log(), rows) for o in checked if o.scales)
 
 
-def uncancelled(
-    model: QuantisedModel,
-    checked: list[Checked],
-    outputs: Calls[Tensor],
-    results: Mapping[str, Tensor],
-) -> Checked | None:
-    """The first layer whose scales nothing makes up for. `outputs` and `results` are without any.
+def _has_column_scales(item: Checked) -> bool:
+    return bool(item.scales and (item.scales.columns != 1).any())
+
+
+def uncancelled(model: QuantisedModel, checked: list[Checked], plain: FloatRun) -> Checked | None:
+    """The first layer whose scales nothing makes up for. `plain` is a run without any scales.
 
     The float form runs with the scaled originals and the candidate's own norms. Each layer's output
     is then set right, so that the noise of the estimated scales does not add up.
     """
-    by_name = {item.layer.name: item for item in checked}
-    remaining, faults = {name: iter(own) for name, own in outputs.items()}, list[Checked]()
-    steps = {item.layer.name: iter(item.steps) for item in checked}
+    remaining = {
+        item.layer.name: (item, zip(item.steps, inputs, plain.outputs[name], strict=False))
+        for item in checked
+        if (inputs := plain.inputs.get(name := item.layer.name))
+    }
     # The layers since the last one that was seen to be right, whose outputs are scaled.
     scaled: list[Checked] = []
-    tolerances = [0.0]
+    faults, tolerances = list[Checked](), [0.0]
+
+    def lacks_a_partner(item: Checked, moved: bool) -> bool:
+        """That noise may hide a wrong scale, but it needs two sets of scales to cancel at all."""
+        if _has_column_scales(item):
+            return not moved
+        # The rows of two layers may cancel each other, as those of queries and keys do.
+        return moved and len(scaled) == 1 and bool(item.layer.weight) and not item.calibrated
 
     def visit(call: Call) -> Tensor | None:
-        name = call.layer.name
-        item, step = by_name.get(name), next(steps.get(name, iter(())), None)
-        right, output = next(remaining.get(name, iter(())), None), call.output.float()
-        if not (item and step and step.size) or right is None or right.shape != output.shape:
+        item, calls = remaining.get(call.layer.name, (None, iter(())))
+        if item is None or (known := next(calls, None)) is None:
+            return None
+        (step, input, right), output = known, call.output.float()
+        if not step.size or (input.shape, right.shape) != (call.input.shape, output.shape):
             return None
         rows = item.scales.rows.flatten() if item.scales else output.new_ones(1)
         due = right * (rows if output.ndim < 4 else rows[:, None, None])
         # Only the product of a weight's row and column scales could be estimated.
         gain = float((output * due).sum() / due.square().sum()) if (rows != 1).any() else 1.0
         tolerances.append(max(sizes.norm(step.expected) / step.size / 2, UNIFORM))
-        if not sizes.norm(output - gain * due) <= tolerances[-1] * sizes.norm(output):
-            strays = [earlier for earlier in scaled if not _is_undone(earlier, checked)]
+        moved = bool(beyond_rounding(input, call.input))
+        is_right = sizes.norm(output - gain * due) <= tolerances[-1] * sizes.norm(output)
+        if not is_right or lacks_a_partner(item, moved):
+            strays = [earlier for earlier in scaled if moved and not _is_undone(earlier, checked)]
             faults.append(
                 strays[0] if strays else item if item.scales or not scaled else scaled[-1]
             )
-        elif item.scales and (item.scales.columns != 1).any():
+        elif _has_column_scales(item) or (moved and item.calibrated):
             scaled.clear()
         if (rows != 1).any():
             scaled.append(item)
@@ -86,10 +97,11 @@ def uncancelled(
         for item in checked
         if item.layer.weight_name and item.original is not None
     }
-    ends = model.run_in_floats(visit, tuple(results), weights)
-    name = main_output(results)
-    if not faults and name and relative_error(ends[name], results[name]) > max(tolerances):
-        faults += scaled[-1:] or checked[-1:]
+    ends = model.run_in_floats(visit, tuple(plain.results), weights)
+    if not faults and (name := main_output(plain.results)):
+        allowed = 0.0 if len(scaled) == 1 else max(tolerances)
+        if beyond_rounding(plain.results[name], ends[name]) > allowed:
+            faults += scaled[-1:] or checked[-1:]
     if not faults:
         return None
     cause = "the scales that were moved into its weight and its neighbours do not cancel"

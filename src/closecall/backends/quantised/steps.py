@@ -74,6 +74,14 @@ def check_step(
     return Step(verdict, cause, sizes.norm(exact), error, expected, times - _luck(exact))
 
 
+def beyond_rounding(first: Tensor, second: Tensor) -> float:
+    """Their relative difference, or zero if another order of float arithmetic explains it."""
+    precision = precision_of(first.dtype)
+    limit = (WITHIN_NOISE if precision.is_half else IMPRECISE**2) * precision.roundoff
+    error = sizes.relative(sizes.distance(first, second), first)
+    return error if error > limit else 0.0
+
+
 def _mistake(call: Call, values: Tensor | None, outputs: _Outputs) -> str | None:
     """How the layer fails to do what its own weight and grids say."""
     real, unrounded, size = outputs.real, outputs.unrounded, sizes.norm(outputs.unrounded)

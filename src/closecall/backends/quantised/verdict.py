@@ -128,7 +128,7 @@ def _judge(trial: Trial, models: Models, runs: tuple[_Run, _Run]) -> Finding:
         code = in_floats.diagnosed(in_floats.judge_as_given())
     outputs = tuple(other.results)
     float_run = damage.run_in_floats(model, tensors, outputs)
-    if smoothed and (fault := uncancelled(model, checked, float_run.outputs, float_run.results)):
+    if smoothed and (fault := uncancelled(model, checked, float_run)):
         checked = [fault if item.layer is fault.layer else item for item in checked]
     measured, name = None, damage.main_output(other.results)
     if name and name in run.results:

@@ -40,7 +40,8 @@ def concluded(
     # A reference is not held to a good grid, only to doing what its own weights say.
     faults += [item for item in baseline if item.verdict is Verdict.DIFFERENT]
     faults = [item for item in faults if side == CANDIDATE or item.verdict is Verdict.DIFFERENT]
-    fault = max(faults, key=lambda item: item.verdict.severity, default=None)
+    # Scales do not cancel if the neighbour that should undo them is broken, so that goes first.
+    fault = max(faults, key=lambda item: (item.verdict.severity, not item.scales), default=None)
     if fault and (code.passed or fault.verdict.severity > code.verdict.severity):
         finding = _of_fault(fault, faults)
     elif not code.verdict.safe:
