@@ -1,6 +1,7 @@
 """Quantisation by hand, which `precision=` declares, and calibrated methods."""
 
 import copy
+import dataclasses
 import math
 
 import pytest
@@ -65,6 +66,29 @@ def test_blocks_whose_scales_are_powers_of_two(name, to_exponent):
     assert (report := compare(model, candidate, x, precision=name)).verdict == "rounding", report
     candidate.middle.weight.data[:2] *= 2
     assert compare(model, candidate, x, precision=name).culprit.module == "middle"
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2"])
+def test_in_float_codes_a_scale_is_told_from_a_rounding_mode(name):
+    weight = torch.randn(64, 256)
+    grid = Grid(NAMED[name], (1, 0)).fitted(weight)
+    for factor in (0.8, 0.97, 1.1):
+        scaled = dataclasses.replace(grid, scale=factor * grid.scale)
+        sound = check_weight(weight, Quantised(factor * grid.nearest(weight), scaled))
+        assert "scale is wrong" in sound.cause
+    codes = (weight / grid.scale).to(getattr(torch, name))
+    too_large = codes.float().abs() > (weight / grid.scale).abs()
+    truncated = (codes.view(torch.uint8) - too_large.byte()).view(codes.dtype).float() * grid.scale
+    assert "towards zero" in check_weight(weight, Quantised(truncated, grid)).cause
+
+
+def test_a_tie_may_go_either_way():
+    """Half-precision originals have many. They must not look like a direction of rounding."""
+    weight = torch.randn(64, 256).bfloat16()
+    grid = Grid(NAMED["float6_e2m3"], (1, 32), power_of_two=True).fitted(weight.float())
+    values = -grid.nearest(-weight.float())
+    values[0, 0] = grid.nearest(values + 1.2 * grid.step(values))[0, 0]
+    assert check_weight(weight, Quantised(values, grid)).verdict == "rounding"
 
 
 def test_quantisation_that_nothing_declares_declares_nothing():
@@ -159,6 +183,28 @@ def test_a_wrong_scale_before_a_smoothed_layer_is_not_put_down_to_it():
     candidate.middle.bias.data[WIDTH // 2 :] *= 1.2
     report = compare(model, candidate, tokens(), precision="int4")
     assert (report.verdict, report.culprit.module) == ("different", "middle"), report
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("name", ["middle", "down"])
+def test_a_wrong_scale_that_hardly_moves_the_next_output_is_no_smoothing(name, axis):
+    model = network()
+    # Outliers, in channels that the fault leaves alone, make up most of each output.
+    model.up.bias.data[0] = model.middle.bias.data[0] = model.down.bias.data[0] = 300
+    candidate = with_weights(model, lambda _, weight: rounded(weight))
+    candidate.get_submodule(name).weight.data.chunk(2, axis)[1].mul_(1.2)
+    report = compare(model, candidate, tokens(), precision="int4")
+    assert (report.verdict, report.culprit.module) == ("different", name), report
+
+
+def test_a_broken_layer_is_blamed_and_not_the_one_whose_scales_it_should_undo():
+    model, x, scales = network(), tokens(), torch.rand(2 * WIDTH) * 1.5 + 0.5
+    model.act, factors = nn.ReLU(), {"up": 1 / scales[:, None], "middle": scales, "down": 1}
+    candidate = with_weights(model, lambda name, weight: rounded(weight * factors[name]))
+    candidate.up.bias.data /= scales
+    assert (report := compare(model, candidate, x, precision="int4")).passed, report
+    candidate.middle.weight.data = candidate.middle.weight.data.roll(1, 1)
+    assert compare(model, candidate, x, precision="int4").culprit.module == "middle"
 
 
 class OnePlusNorm(nn.LayerNorm):

@@ -20,6 +20,8 @@ _NOT_CHANCE = 36
 # A block's pattern must stand this far, squared, above the rest of its error. Chance does that
 # once in 1e11 blocks of 32.
 _BLOCK_NOT_CHANCE = 100
+# Clipping and half-precision scales break a rounding mode's rule for fewer values than this.
+_EXCEPTIONS = 0.03
 # Below this cosine, two weights have nothing to do with each other. Two bits give about 0.9.
 RELATED = 0.6
 
@@ -62,10 +64,18 @@ def _whole_tensor(misfit: Misfit) -> Iterator[tuple[float, str]]:
     yield cosine(steps, torch.ones_like(steps)) ** 2, cause
     outwards = cosine(steps, original.sign())
     direction = "away from" if outwards > 0 else "towards"
-    yield outwards**2, f"it rounds {direction} zero, not to the nearest code"
-    factor = 1 + float(((misfit.values - original) * original).sum() / original.square().sum())
-    cause = f"the values are {factor:.3g} times the original's, so the scale is wrong"
-    yield cosine(steps, original / misfit.step) ** 2, cause
+    rounding = f"it rounds {direction} zero, not to the nearest code"
+    error = misfit.values - original
+    factor = 1 + float((error * original).sum() / original.square().sum())
+    scaling = f"the values are {factor:.3g} times the original's, so the scale is wrong"
+    if misfit.grid.codes.spacing:
+        # Steps that grow with the values give both mistakes one pattern. Only a rounding mode
+        # keeps each value on one side of its original, and within a step of it.
+        moves = error.mul_(original.sign()).div_(misfit.step if outwards > 0 else -misfit.step)
+        others = float(((moves < 0) | (moves > 1)).float().mean())
+        rounding = scaling = rounding if others < _EXCEPTIONS else scaling
+    yield outwards**2, rounding
+    yield cosine(steps, original / misfit.step) ** 2, scaling
 
 
 def _in_runs(order: tuple[int, ...]) -> Callable[[Tensor], Tensor | None]:

@@ -128,6 +128,8 @@ def _strays(
     steps = (values - nearest).div_(step).nan_to_num_(0.0, 0.0, 0.0)
     # Where the slack is several steps, a distance within it says nothing.
     steps.masked_fill_(~strays & (slack > step), 0.0)
+    # Half-precision originals often lie exactly between two grid points, and either is right.
+    steps.masked_fill_(values - exact == exact - nearest, 0.0)
     if cause := find_mistake(Misfit(exact, values, nearest, step, steps, grid)):
         return share, cause
     if share < _CALIBRATED and (far := beyond > 1).any():
