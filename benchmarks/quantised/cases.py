@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-import pickle
+import io
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -78,8 +78,10 @@ def _replaced(model, modules):
 
 def _copied(module):
     """quanto's tensors refuse deepcopy."""
-    is_quanto = hasattr(module, "weight_qtype")
-    return pickle.loads(pickle.dumps(module)) if is_quanto else copy.deepcopy(module)
+    if not hasattr(module, "weight_qtype"):
+        return copy.deepcopy(module)
+    torch.save(module, saved := io.BytesIO())
+    return torch.load(io.BytesIO(saved.getvalue()), weights_only=False)
 
 
 def _of_modules(setup, rng):
