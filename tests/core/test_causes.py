@@ -161,6 +161,25 @@ def test_a_chunk_that_takes_the_wrong_rows_of_a_table():
     assert "[5:9, :]" in report.cause, report
 
 
+def test_a_strided_reader_does_not_clear_the_rows_that_it_skips():
+    def downsampled(h):
+        return F.avg_pool1d(h.mT, 1, 2).mT + F.avg_pool1d(h.mT, 2).mT
+
+    kept = torch.arange(12)[:, None] < 11
+    report = between_layers(lambda h: downsampled(h.sin()), lambda h: downsampled(h.sin() * kept))
+    assert report.culprit.op == "aten.mul", report
+
+
+def test_a_random_loss_is_no_cause_of_a_lost_gradient():
+    model, x = named(up=nn.Linear(8, 8), down=nn.Linear(8, 4)), torch.randn(6, 8)
+
+    def loss(output):
+        return (output * torch.rand(6, 4, generator=torch.Generator().manual_seed(0))).sum()
+
+    report = compare(model, lambda x: model.down(model.up(x).detach()), x, loss=loss)
+    assert "a gradient flows back through" in report.cause, report
+
+
 def test_a_write_over_a_saved_tensor():
     class Reusing(torch.autograd.Function):
         @staticmethod

@@ -95,7 +95,7 @@ def _state(evidence: Evidence, damaged: Sequence[Match]) -> Blame:
     damage = {tensor.name: tensor.detail for tensor in told.tensors if tensor.detail}
     advice = ("check how this tensor was saved, converted or loaded",)
     cause, own = told.cause, damage.get(name)
-    if own and len(damage) > 1:
+    if own and len(damage) > 1 and not (cause or "").startswith(f"{name}:"):
         cause = f"{name}: {own.rstrip('.')}. {cause or ''}".rstrip()
     blame = Blame(tensor_culprit(name), cause or own, advice, damage=damage)
     # The reference's tensors might be the candidate's, saved in a narrower type.

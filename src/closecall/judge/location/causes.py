@@ -133,7 +133,11 @@ def _gelu_forms(found: Divergence) -> str | None:
 
 
 def _random_draws(found: Divergence) -> str | None:
-    candidate, reference = draws_of(found.candidate), draws_of(found.reference)
+    # If the fault is in backward, whatever the forward passes drew has done no harm.
+    candidate, reference = (
+        [node for node in draws_of(nodes) if node.place.phase == found.node.place.phase]
+        for nodes in (found.candidate, found.reference)
+    )
     if bool(candidate) == bool(reference):
         return None
     role, other = ("candidate", "reference") if candidate else ("reference", "candidate")
@@ -215,7 +219,7 @@ def _ops(found: Divergence) -> str | None:
                 f"the {ROLES[side]} {runs} {ops} here, and the {ROLES[1 - side]} has no such step"
             )
     swapped = all(own.total() == 1 for own in extra) and not is_hand_written(found.node)
-    if swapped and same_library(reference[-1], candidate[-1]):
+    if swapped and found.span.comparable and same_library(reference[-1], candidate[-1]):
         (expected,), (got,) = extra
         return f"the reference runs {expected} here, and the candidate {got}"
     return None

@@ -104,7 +104,7 @@ def unshared(reference: Tensor, candidate: Tensor, known: Known = Known.NOTHING)
     where = extent(_missing_from(both[smaller], both[1 - smaller]))
     if where:
         return f"{shapes}; the smaller one's elements differ {where}"
-    return None if known >= Known.OPS else shapes
+    return None if known else shapes
 
 
 def _missing_from(own: Tensor, other: Tensor) -> Tensor:

@@ -8,12 +8,13 @@ from closecall.judge.evidence import Evidence, exact_gap, rounding_error
 from closecall.judge.exact import EXACT
 from closecall.judge.location import causes
 from closecall.judge.location.descriptions import described
-from closecall.judge.location.divergence import Divergence
+from closecall.judge.location.divergence import Divergence, Fault
 from closecall.judge.location.locator import Locator
 from closecall.judge.location.patching import (
     Patched,
     with_fingerprints,
 )
+from closecall.judge.location.suspects import only_moves
 from closecall.measure import sizes
 from closecall.types.roles import CANDIDATE, REFERENCE
 from closecall.types.trace import Kind
@@ -61,6 +62,9 @@ def _next_fault(
     later = locator.divergence(left, also=result.later_inputs)
     lines = {node.place.source for node in (*found.candidate, *found.reference, found.node)}
     if later is None or later.node.place.source in lines or locator.may_be_rounding(later):
+        return None
+    if not left and later.fault is Fault.OMITTED and only_moves(later.node):
+        # One side alone copies a value on its way to the patch, as it repeats keys for each head.
         return None
     blame = described(patched, left, later)
     assert blame.culprit is not None

@@ -152,7 +152,9 @@ class Suspects:
 def _takes_part_of(node: Node, source: Node) -> bool:
     """In backward that includes sums: a bias gradient can stay right while its terms are wrong."""
     selects = only_moves(node) or node.place.phase == "backward"
-    gathers = node.op in _GATHERS
+    # A convolution or a pool with a stride can step over rows.
+    stride = dict(node.settings).get("stride")
+    gathers = node.op in _GATHERS or (isinstance(stride, tuple) and max(stride, default=1) > 1)
     return (
         gathers or node.partial or (selects and node.fingerprint.numel < source.fingerprint.numel)
     )
