@@ -73,7 +73,9 @@ def test_a_side_that_raises_shows_the_users_lines_only(case_file):
 def test_help_and_import_leave_torch_alone():
     code = "import sys, closecall.cli; closecall.Error; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
-    assert "Exit codes" in closecall("--help").stdout
+    shown = closecall("--help").stdout
+    assert "Exit codes" in shown
+    assert not any(line.endswith("...") for line in shown.partition("Commands:")[2].splitlines())
 
 
 def run_here(capfd, *arguments):

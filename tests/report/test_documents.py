@@ -123,3 +123,10 @@ def test_nothing_is_drawn_where_nothing_was_measured(values):
     (line,) = Scale(series).lines(range(len(values)), series)
     assert [x for x, _, _ in line.dots] == [0, len(values) - 1]
     assert not line.path
+
+
+@pytest.mark.parametrize(("candidate", "hidden"), [(torch.sin, 25), (torch.cos, 10)])
+def test_a_long_table_is_cut_shorter_under_a_pass(candidate, hidden):
+    finding = closecall.compare(torch.sin, candidate, torch.ones(3))._finding
+    table = Table(title="Steps", columns=("step",), rows=tuple((n,) for n in range(30)))
+    assert str(Report(dataclasses.replace(finding, tables=(table,)))).endswith(f"and {hidden} more")

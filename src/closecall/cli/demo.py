@@ -7,7 +7,7 @@ from closecall.cli.output import JsonOption, show
 
 
 def demo(as_json: JsonOption = False) -> None:
-    """Compare two small pairs: one harmless, one with a bug that allclose cannot see."""
+    """Compare a harmless pair, and a bug that allclose cannot see."""
     from closecall.cli import demo_models
 
     reports = []

@@ -28,7 +28,7 @@ def diff(
     as_json: JsonOption = False,
     output: OutputOption = None,
 ) -> None:
-    """Compare two checkpoints or arrays tensor by tensor, or two recorded runs."""
+    """Compare two checkpoints, arrays or recorded runs."""
 
     def study() -> "Report":
         from closecall.recordings import is_recorded

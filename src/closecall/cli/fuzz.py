@@ -27,7 +27,7 @@ def fuzz(
         str | None, typer.Option(metavar="ADDRESS", help="Run the trials on this Dask scheduler.")
     ] = None,
 ) -> None:
-    """Vary a case's sizes, layouts, values and weights, and say when the sides part."""
+    """Vary a case's inputs and weights, and say when it fails."""
     from closecall.fuzzing.case_file import fuzz_case_file
 
     options = {} if budget is None else {"budget": budget}

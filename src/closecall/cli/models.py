@@ -37,7 +37,10 @@ def models(
     as_json: JsonOption = False,
     output: OutputOption = None,
 ) -> None:
-    """Compare two language models: settings, tokenizer, weights, logits, cache and batching."""
+    """Compare two language models.
+
+    It checks their settings, tokenizer, weights, logits, cache and batching.
+    """
 
     def study() -> "Report":
         return closecall.compare_models(

@@ -44,7 +44,7 @@ def sweep(
         ),
     ] = None,
 ) -> None:
-    """Run a case over its axes, and say under which conditions each verdict occurs."""
+    """Run a case over its axes, and say when each verdict occurs."""
     from closecall.sweeps.case_file import sweep_case_file
 
     done: list[Sweep] = []

@@ -10,6 +10,8 @@ from closecall.types.wording import printable
 
 _WIDTH = 100
 _LABEL_WIDTH = 16
+# Under a pass, a long table shows only its head, or two of them would push the verdict off screen.
+_ROWS_UNDER_A_PASS = 5
 _COLOURS = {
     Verdict.IDENTICAL: "green",
     Verdict.ROUNDING: "green",
@@ -31,7 +33,8 @@ def styled(finding: Finding, width: int = _WIDTH) -> Text:
         text.append(("\n" + " " * _LABEL_WIDTH).join(pieces))
     for table in finding.tables:
         text.append(f"\n\n  {printable(table.title)}", style="bold")
-        header, *rows = aligned(table)
+        is_aside = finding.passed and len(table.rows) > TABLE_ROWS_SHOWN
+        header, *rows = aligned(table, _ROWS_UNDER_A_PASS if is_aside else TABLE_ROWS_SHOWN)
         text.append(f"\n  {header}", style="dim")
         text.append("".join(f"\n  {row}" for row in rows))
     return text
