@@ -16,10 +16,11 @@ from closecall.judge.steps.measuring import Measured
 from closecall.judge.steps.plan import Layout, Step
 from closecall.judge.summary import SUMMARIES, WORTH_WIDENING
 from closecall.measure import sizes
+from closecall.types.bits import same_bits
 from closecall.types.coverage import Coverage, Gap
 from closecall.types.finding import Culprit, Finding, Table, TensorFinding, Verdict
 from closecall.types.precision import Precision
-from closecall.types.steps import Intermediates, StoredWeight
+from closecall.types.steps import Intermediates, StoredWeight, Tap
 from closecall.types.wording import count, dtype_name, size, some
 
 # A near-tie falls the other way in few rows. A fault in more than this share is no near-tie.
@@ -214,7 +215,11 @@ def _coverage(
     checked = [f"{count(len(real), 'step')} on the candidate's own inputs ({told})"]
     checked += [count(len(weights), "quantised weight")] if weights else []
     matched = {item.step.match.tap for item in measured if item.step.match}
-    offered = [index for index, tap in enumerate(layout.taps) if usable(tap)]
+    offered = [
+        index
+        for index, tap in enumerate(layout.taps)
+        if index in matched or (usable(tap) and not _is_copy(tap, layout.taps))
+    ]
     alone = [layout.taps[index].name for index in offered if index not in matched]
     bluntest = max(measured, key=lambda item: item.limit)
     scope, skipped, gaps = [], [], []
@@ -236,6 +241,10 @@ def _coverage(
     return Coverage(
         checked=tuple(checked), scope=tuple(scope), skipped=tuple(skipped), gaps=tuple(gaps)
     )
+
+
+def _is_copy(tap: Tap, taps: Sequence[Tap]) -> bool:
+    return any(same_bits(tap.values, taps[index].values) for index in tap.inputs)
 
 
 def _output(name: str, exact: Tensor, values: Tensor, verdict: Verdict) -> TensorFinding:
