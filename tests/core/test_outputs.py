@@ -88,7 +88,6 @@ def test_a_container_is_read(wrap):
         (Result(colour=Colour.RED), PortedResult(colour=Colour.BLUE)),
         (Result(count=1), PortedResult(count=2)),
     ],
-    ids=str,
 )
 def test_a_plain_value_is_compared(first, second):
     assert beside(first, first).verdict == "identical"

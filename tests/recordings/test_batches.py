@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import closecall
+from closecall.measure.fingerprints import measure
 from closecall.recordings.judging.batches import gap_of_sums
-from closecall.shadow.measure import measure
 from tests.recordings.programs import mlp
 
 LENGTHS = (3, 9, 4, 7, 12, 2, 5, 6)

@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from closecall.measure.fingerprints import hash_values, measure
 from closecall.shadow.backlog import Backlog
-from closecall.shadow.measure import hash_values, measure
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 

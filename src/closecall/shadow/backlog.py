@@ -12,8 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from closecall.shadow import measure as measuring
-from closecall.shadow.measure import Measure, measure
+from closecall.measure import fingerprints
+from closecall.measure.fingerprints import Measure, measure
 from closecall.types import devices
 from closecall.types.bits import CACHED_ELEMENTS, in_memory_order
 from closecall.types.graph import Fingerprint, Node
@@ -42,7 +42,7 @@ class Backlog:
         numel = real.numel()
         if numel and devices.is_accelerator(real):
             node.fingerprint = Fingerprint(numel * (1 + real.is_complex()), 0.0, 0.0, 0.0, 0)
-            self._on_device.append((node, measuring.packed(real, exact)))
+            self._on_device.append((node, fingerprints.packed(real, exact)))
             return
         if not (0 < numel <= _SMALL and real.is_floating_point()):
             fill(node, measure(real, exact))
@@ -71,7 +71,7 @@ class Backlog:
                 fill(node, found)
         numbers = devices.fetched([numbers for _, numbers in self._on_device])
         for (node, _), own in zip(self._on_device, numbers, strict=True):
-            fill(node, measuring.unpacked(own))
+            fill(node, fingerprints.unpacked(own))
         for view, base in self._views:
             fill(view, Measure(base.fingerprint, base.ordering, base.bits, base.error, base.sample))
         self._groups, self._views, self._on_device, self._elements = {}, [], [], 0
@@ -93,7 +93,7 @@ def _bytes(tensor: Tensor, like: Tensor) -> bytes:
 def _measure_rows(real: NDArray[Any], exact: NDArray[Any]) -> list[Measure]:
     numel = real.shape[1]
     if real.itemsize == 8:
-        words = real.view(np.int64) ^ (real.view(np.int64) >> measuring.FOLD)
+        words = real.view(np.int64) ^ (real.view(np.int64) >> fingerprints.FOLD)
     else:
         words = real.view(np.int32).astype(np.int64)
     with np.errstate(all="ignore"):
@@ -102,15 +102,15 @@ def _measure_rows(real: NDArray[Any], exact: NDArray[Any]) -> list[Measure]:
             exact.sum(1),
             abs(exact).sum(1),
             *(np.einsum("ij,ij->i", values, values) for values in (exact, error)),
-            measuring.ordering(exact[:, :: numel // measuring.ORDER_SAMPLES + 1]),
+            fingerprints.ordering(exact[:, :: numel // fingerprints.ORDER_SAMPLES + 1]),
             np.einsum("ij,ij->i", words, words).view(np.uint64),
         )
-        step = numel // measuring.KEPT_SAMPLES + 1
+        step = numel // fingerprints.KEPT_SAMPLES + 1
         samples = np.hstack((real[:, ::step], exact[:, ::step]))
     found = []
     for row, sums in enumerate(zip(*(column.tolist() for column in columns), strict=True)):
         total, magnitude, energy, squared_error, ordering, bits = sums
-        if energy < measuring.ORDINARY_ENERGY and squared_error < math.inf:
+        if energy < fingerprints.ORDINARY_ENERGY and squared_error < math.inf:
             fingerprint = Fingerprint(numel, total, magnitude, energy, 0)
             rms = math.sqrt(squared_error / numel)
             found.append(Measure(fingerprint, ordering, bits, rms, samples[row].tobytes()))

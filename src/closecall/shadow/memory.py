@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils.weak import WeakIdKeyDictionary
 
+from closecall.measure.fingerprints import UNMEASURED, hash_values, measure
 from closecall.shadow import private
 from closecall.shadow.backlog import Backlog, fill
 from closecall.shadow.call import widen
 from closecall.shadow.inspection import Inspector
-from closecall.shadow.measure import UNMEASURED, hash_values, measure
 from closecall.shadow.perturbation import Perturber, moved_off_ties
 from closecall.shadow.provenance import Prior, Provenance
 from closecall.shadow.raw_writes import RawWrites

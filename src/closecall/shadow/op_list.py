@@ -12,10 +12,10 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
+from closecall.measure.fingerprints import hash_values
 from closecall.shadow import families, private
 from closecall.shadow.call import Call, map_tensors, tensors_in
 from closecall.shadow.escapes import noticing_escapes, noticing_reads, uncompiled
-from closecall.shadow.measure import hash_values
 from closecall.shadow.provenance import Prior, Provenance
 from closecall.shadow.storage import geometry
 from closecall.types.bits import CACHED_ELEMENTS

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from closecall.host.checksums import host_checksum
+from closecall.measure.fingerprints import Measure, measure
 from closecall.shadow.call import Call, widen
-from closecall.shadow.measure import Measure, measure
 from closecall.shadow.storage import ShadowStorage, covers_storage, geometry
 from closecall.types import devices
 from closecall.types.bits import CACHED_ELEMENTS

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from closecall.measure.fingerprints import measure
 from closecall.shadow.call import plan_for, widen
-from closecall.shadow.measure import measure
 from closecall.shadow.tape import Tape, TapeStep
 from closecall.shrinking.program import cone, is_dense, replay
 from closecall.types.graph import Node, Origin, Place

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from closecall.align.names import unwrapped
 from closecall.backends.compile.bench import Bench
 from closecall.backends.compile.graphs import FxOp, Graph, Plan, Recompiler
-from closecall.shadow.measure import hash_values
+from closecall.measure.fingerprints import hash_values
 from closecall.shadow.places import TORCH_FOLDER
 from closecall.types.bits import same_bits
 from closecall.types.finding import Culprit, Phase

@@ -16,7 +16,7 @@ from closecall.align.alignment import Alignment
 from closecall.align.values import Graph, Matching, ancestors
 from closecall.judge.location.divergence import Divergence, Fault
 from closecall.judge.location.op_words import op_name
-from closecall.shadow.measure import measure
+from closecall.measure.fingerprints import measure
 from closecall.types.graph import Node, Origin
 from closecall.types.roles import CANDIDATE, REFERENCE
 

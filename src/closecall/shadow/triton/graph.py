@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from closecall.measure.fingerprints import UNMEASURED, measure
 from closecall.shadow import families
 from closecall.shadow.backlog import fill
-from closecall.shadow.measure import UNMEASURED, measure
 from closecall.shadow.observer import Observer
 from closecall.shadow.storage import covers_storage, distinct, laid_over
 from closecall.shadow.triton.buffers import Argument, Buffer, host_copy

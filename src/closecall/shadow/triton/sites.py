@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from closecall.shadow.measure import UNMEASURED, Measure, measure
+from closecall.measure.fingerprints import UNMEASURED, Measure, measure
 from closecall.shadow.triton.values import Array, Value, torch_dtype
 from closecall.types.graph import Fingerprint, Origin
 
