@@ -158,7 +158,7 @@ def test_a_fault_is_placed_from_values_that_were_read_late(as_on_an_accelerator)
 
 def test_a_raw_write_to_an_input_before_any_op_has_read_it():
     def side(x):
-        ctypes.memset(torch._C.TensorBase.data_ptr(x), 0, 4)
+        ctypes.memset(torch._C.TensorBase.data_ptr(x), 0, x.element_size())
         return x * 2
 
     report = closecall.compare(lambda x: x * 2, side, torch.randn(64))

@@ -98,9 +98,9 @@ def uncancelled(model: QuantisedModel, checked: list[Checked], plain: FloatRun) 
         if item.layer.weight_name and item.original is not None
     }
     ends = model.run_in_floats(visit, tuple(plain.results), weights)
-    if not faults and (name := main_output(plain.results)):
+    if not faults and (main := main_output(plain.results)):
         allowed = 0.0 if len(scaled) == 1 else max(tolerances)
-        if beyond_rounding(plain.results[name], ends[name]) > allowed:
+        if beyond_rounding(plain.results[main], ends[main]) > allowed:
             faults += scaled[-1:] or checked[-1:]
     if not faults:
         return None

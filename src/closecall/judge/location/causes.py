@@ -44,6 +44,8 @@ def explain(found: Divergence, shared: Container[str] = ()) -> str | None:
         return f"{node.op} writes over a tensor that an earlier op had saved for its backward pass"
     if found.fault is Fault.COMBINES:
         return "the results for the slices do not combine to the reference's result for the whole"
+    if found.fault is Fault.SELECTS:
+        return f"{node.op} takes other elements of the right value than the reference does"
     if found.fault is Fault.REARRANGES:
         return (
             f"the values are right, but {node.op} arranges them in another order than the reference"

@@ -70,7 +70,7 @@ def described(evidence: Evidence, pairs: list[Pair], found: Divergence | None) -
 
 
 def writer(alignment: Alignment, found: Divergence) -> Writer:
-    return Writer(alignment, found.steps, views=found.fault is Fault.REARRANGES)
+    return Writer(alignment, found.steps, views=found.fault in (Fault.REARRANGES, Fault.SELECTS))
 
 
 def at_result(evidence: Evidence, pair: Pair) -> Blame:

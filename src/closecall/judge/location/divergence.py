@@ -28,6 +28,8 @@ class Fault(Enum):
     OMITTED = auto()
     # It moves the right values to the wrong positions.
     REARRANGES = auto()
+    # It takes another part of the right value.
+    SELECTS = auto()
     # It writes over a tensor that autograd has saved.
     OVERWRITES = auto()
     # It puts together what the same op gave for each slice, and gets another whole.
@@ -70,6 +72,9 @@ def find_divergence(
     writers = (_overwriter(candidate.nodes, reader) for _, reader in readers)
     if (writer := next(filter(None, writers), None)) is not None:
         index, fault, match = writer, Fault.OVERWRITES, None
+    elif spans and match is None and (parts := orderings.other_part(reference, candidate)):
+        (match, index), fault = parts, Fault.SELECTS
+        span, steps = spans.at(parts), ((match,), (index,))
     elif spans and match is None and (moved := orderings.misordered_input(candidate)):
         (match, index), fault = moved, Fault.REARRANGES
         span, steps = spans.at(moved), orderings.moves_to(candidate.matching, moved)

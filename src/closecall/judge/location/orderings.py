@@ -1,7 +1,10 @@
 """The right values in a wrong order. Their sums match, so the fault shows only at a later op."""
 
+import itertools
+
 from closecall.align.structure import NodePair, is_copy
 from closecall.align.values import Matching
+from closecall.judge.location.op_words import op_name
 from closecall.judge.location.suspects import Suspects, only_moves
 from closecall.types.graph import Node, Origin
 
@@ -63,8 +66,31 @@ def misordered_input(candidate: Suspects) -> NodePair | None:
             continue
         equal = [(other, matching.other.nodes[other]) for other in matching.equal_to(index)]
         laid_out = [i for i, n in equal if (n.shape, n.strides) == (node.shape, node.strides)]
-        if laid_out and not any(_same_order(node, other) for _, other in equal):
+        # Orders are those in memory, so a transposed view of a square may equal a transposed copy.
+        viewed = any(n.shape == node.shape and n.strides != node.strides for _, n in equal)
+        if laid_out and not viewed and not any(_same_order(node, other) for _, other in equal):
             return min(laid_out), index
+    return None
+
+
+def other_part(reference: Suspects, candidate: Suspects) -> NodePair | None:
+    """Unequal parts of one right value, on which both sides then run the same op."""
+    if reference.first is None or candidate.first is None:
+        return None
+    other, node = reference.nodes[reference.first], candidate.nodes[candidate.first]
+    if (op_name(node.op), node.shape) != (op_name(other.op), other.shape):
+        return None
+    for expected, own in itertools.product(other.parents, node.parents):
+        parts = reference.nodes[expected], candidate.nodes[own]
+        if (
+            expected in reference
+            and own in candidate
+            and all(only_moves(part) and part.parents for part in parts)
+            and parts[0].shape == parts[1].shape
+            and candidate.matching.same_value(parts[1].parents[0], parts[0].parents[0])
+            and parts[1].fingerprint.numel < candidate.nodes[parts[1].parents[0]].fingerprint.numel
+        ):
+            return expected, own
     return None
 
 
