@@ -117,7 +117,7 @@ def test_an_operator_without_a_trusted_float64_form_is_named(port, tail, verdict
     # MXNet's hard sigmoid has a slope of 1/5 and torch's of 1/6.
     report = port(tail=tail)
     assert report.verdict == verdict, report
-    assert f"MXNet ({tail})" in str(report)
+    assert f"MXNet ({tail})" in str(report) if report.passed else report.culprit.module == "tail"
 
 
 @slow

@@ -2,7 +2,8 @@ import pytest
 
 pytestmark = pytest.mark.slow
 
-_TARGET = 0.99
+# They return a Python bool, which has no shadow.
+_PYTHON_RESULTS = {"allclose", "equal"}
 # They start from `torch.tensor([...])`, which rounds its digits before any op sees them.
 _ROUNDED_CONSTANTS = {
     f"signal.windows.{name}"
@@ -31,4 +32,6 @@ def test_coverage_of_pytorchs_own_databases():
         assert not tally[sweep.Outcome.CRASHED], report
         assert not tally[sweep.Outcome.DISTURBED], report
         assert tally[sweep.Outcome.WRONG].keys() <= _ROUNDED_CONSTANTS, report
-        assert sweep.covered_share(tally) >= _TARGET, report
+        assert tally[sweep.Outcome.UNSHADOWED].keys() <= _PYTHON_RESULTS, report
+        assert not tally[sweep.Outcome.ADRIFT], report
+        assert tally[sweep.Outcome.COVERED], report

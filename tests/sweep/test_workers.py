@@ -52,7 +52,8 @@ def is_running(pid):
 
 @contextlib.contextmanager
 def unusual_flags():
-    with seeded_and_restored(0):
+    # Importing PyTorch's test helpers freezes the public setters.
+    with seeded_and_restored(0), getattr(torch.backends, "__allow_nonbracketed_mutation")():
         torch.backends.mkldnn.enabled = False
         torch.backends.mha.set_fastpath_enabled(False)
         torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)

@@ -1,7 +1,7 @@
 """In a rank: its process group, and its side."""
 
 import datetime
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,6 @@ from closecall.backends.torch.snapshot import Snapshot
 from closecall.shadow import pytrees
 from closecall.shadow.collectives.dtensors import in_pieces
 from closecall.shadow.collectives.observer import RankObserver
-from closecall.shadow.memory import Named
 from closecall.types.errors import Error
 from closecall.types.trace import Capability, RunRequest, Side, Trace
 
@@ -74,10 +73,8 @@ class _RankSide:
             return returned
 
         class Listed(RankObserver):
-            def __init__(
-                self, request: RunRequest, named: Iterable[Named], modules: Mapping[int, str]
-            ) -> None:
-                super().__init__(request, named, modules)
+            def __init__(self, *args: Any, **kwargs: Any) -> None:
+                super().__init__(*args, **kwargs)
                 observers.append(self)
 
         self._backward = False
