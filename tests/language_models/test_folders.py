@@ -1,7 +1,9 @@
 """`compare_models` on models that transformers runs."""
 
+import copy
 import json
 import re
+import shutil
 
 import pytest
 import torch
@@ -189,6 +191,58 @@ def test_text_encoders(tmp_path):
     report = compared(folder, folder, attention=("eager", "sdpa"))
     assert report.verdict == "rounding"
     assert list(verdicts(report)) == [check for check in CHECKS if check != "cache"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("head", ["Model", "ForQuestionAnswering", "ForSequenceClassification"])
+def test_every_result_of_an_encoder_is_compared(head):
+    encoder, words = model("Bert", head), tokenizer()
+    assert compared((encoder, words), (copy.deepcopy(encoder), words)).verdict == "identical"
+    other = copy.deepcopy(encoder)
+    last = [module for module in other.modules() if isinstance(module, torch.nn.Linear)][-1]
+    last.register_forward_hook(lambda _, __, out: torch.cat([out[..., :-1], -out[..., -1:]], -1))
+    assert verdicts(compared((encoder, words), (other, words)))["logits"] == "different"
+
+
+@pytest.mark.slow
+def test_an_encoder_that_ignores_the_second_segment():
+    encoder, words = model("Bert", "Model"), tokenizer()
+    other = copy.deepcopy(encoder)
+    other.embeddings.token_type_embeddings.register_forward_pre_hook(lambda _, args: args[0] * 0)
+    assert verdicts(compared((encoder, words), (other, words)))["logits"] == "different"
+
+
+@pytest.mark.slow
+def test_the_pooling_of_sentence_transformers(tmp_path):
+    from huggingface_hub import snapshot_download
+    from safetensors.torch import save_file
+
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    patterns = ["*.json", "*.txt", "model.safetensors"]
+    folder = shutil.copytree(snapshot_download(name, allow_patterns=patterns), tmp_path / "a")
+    assert verdicts(compared(name, folder))["pooling"] == "identical"
+    edit(folder / "1_Pooling/config.json", pooling_mode_cls_token=True)
+    assert_fails(compared(name, folder), "pooling", "pooling_mode_cls_token")
+    for seed in (0, 1):
+        own = saved(tmp_path / str(seed), model("Bert", "Model"))
+        (own / "modules.json").write_text(json.dumps([{"path": ""}, {"path": "2_Dense"}]))
+        (own / "2_Dense").mkdir()
+        save_file({"linear.weight": torch.eye(8) + seed}, own / "2_Dense/model.safetensors")
+    assert compared(tmp_path / "0", tmp_path / "1").culprit.stage == "pooling"
+    (tmp_path / "1/modules.json").unlink()
+    assert "Not compared: the pooling" in str(compared(tmp_path / "0", tmp_path / "1"))
+
+
+@pytest.mark.slow
+def test_an_adapter_that_was_merged_in_half_precision(tmp_path):
+    import peft
+
+    config = peft.LoraConfig(r=2, lora_alpha=8, init_lora_weights=False, target_modules=["q_proj"])
+    inner = type(model()).from_pretrained(saved(tmp_path / "base", model().bfloat16()))
+    adapted = peft.get_peft_model(inner, config)
+    adapted.save_pretrained(tmp_path / "adapter")
+    merged = saved(tmp_path / "merged", adapted.bfloat16().merge_and_unload())
+    assert verdicts(compared(tmp_path / "adapter", merged))["weights"] == "rounding"
 
 
 @pytest.mark.slow

@@ -41,6 +41,9 @@ class Checks(ABC):
     def chat_template(self) -> Finding | None:
         return None
 
+    def pooling(self) -> Finding | None:
+        return None
+
     def weights(self) -> Finding | None:
         return None
 

@@ -31,6 +31,7 @@ ORDER = (
     Check("settings", "The settings differ.", is_final=False),
     Check("tokenizer", "The tokenizers differ.", is_final=False),
     Check("chat template", "The same conversation becomes other tokens.", is_final=False),
+    Check("pooling", "Token vectors become a sentence's in another way.", is_final=False),
     Check("weights", "The weights differ."),
     Check("logits", "The same tokens give other results."),
     Check("cache", "Decoding with the cache differs from the full pass.", is_internal=True),

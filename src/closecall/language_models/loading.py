@@ -7,11 +7,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import import_module
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 
 from closecall.checkpoints.library_defaults import has_vocabulary, quiet
+from closecall.language_models.pooling import pooling_files
 from closecall.types.coverage import Gap
 from closecall.types.errors import Error
 from closecall.types.precision import Precision, coarsest, precision_of
@@ -56,6 +58,8 @@ class Model:
     missing: frozenset[str] = frozenset()
     unused: frozenset[str] = frozenset()
     gaps: tuple[Gap, ...] = ()
+    # The files that make it a model of sentence-transformers.
+    pooling: dict[str, Path] | None = None
 
     @property
     def base(self) -> Any:
@@ -167,7 +171,8 @@ def _load(role: str, name: str, loading: Loading) -> Model:
         what = f"the {role} brings its own code, and the library's ran in its place"
         gaps.append(Gap(what, "pass --trust, if you trust that code"))
     missing, unused = frozenset(outcome["missing_keys"]), frozenset(outcome["unexpected_keys"])
-    return Model(role, module.eval(), _tokenizer(name, loading), missing, unused, tuple(gaps))
+    tokenizer, pooling = _tokenizer(name, loading), pooling_files(library, name)
+    return Model(role, module.eval(), tokenizer, missing, unused, tuple(gaps), pooling)
 
 
 def _load_adapter(role: str, name: str, loading: Loading) -> Model:

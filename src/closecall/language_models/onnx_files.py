@@ -17,11 +17,15 @@ from closecall.language_models.expected import control_logits, rounding_of
 from closecall.language_models.files import FileChecks, results_of
 from closecall.language_models.loading import Model
 from closecall.language_models.measures import Scores
-from closecall.types.coverage import Coverage
+from closecall.types.coverage import Coverage, Gap
 from closecall.types.errors import Error
 from closecall.types.finding import Finding
 from closecall.types.precision import precision_of
 from closecall.types.roles import CANDIDATE, ROLES
+from closecall.types.wording import some
+
+# Exports of sentence-transformers add this output, which is not the model's pooler.
+_SENTENCE = "sentence_embedding"
 
 
 class OnnxChecks(FileChecks):
@@ -30,12 +34,39 @@ class OnnxChecks(FileChecks):
         self.coverage |= Coverage(scope=("The graph only: it holds no settings or tokenizer.",))
 
     @cached_property
-    def _ports(self) -> list[Any]:
+    def _graph(self) -> tuple[list[Any], list[str]]:
+        """Its inputs, and the names of its outputs."""
         FILE_KIND.require(ROLES[CANDIDATE])
         from closecall.backends.onnx.file import OnnxFile
         from closecall.backends.onnx.runtime import OnnxRuntime
 
-        return OnnxRuntime(OnnxFile(self.path)).ports
+        runtime = OnnxRuntime(OnnxFile(self.path))
+        return runtime.ports, list(runtime.model.body.outputs)
+
+    @property
+    def _ports(self) -> list[Any]:
+        return self._graph[0]
+
+    @cached_property
+    def _paired_outputs(self) -> dict[str, int]:
+        """By the model's name for a result, which of the graph's outputs holds it."""
+        if self.reference.is_causal:
+            return {"logits": 0}
+        with running.plainly(self.reference.role):
+            ids = torch.tensor([self.given_prompts[0].ids[: running.SHORT]])
+            names = list(running.encoded(self.reference.module, ids))
+        outputs = self._graph[1]
+        paired = {name: outputs.index(name) for name in names if name in outputs}
+        # Exporters make up the names that they are not given, and keep the order.
+        unnamed = (n for n, own in enumerate(outputs) if own not in (*paired, _SENTENCE))
+        paired |= zip((name for name in names if name not in paired), unnamed, strict=False)
+        if lacking := [name for name in names if name not in paired]:
+            self.coverage |= Coverage(skipped=(f"{some(lacking)}, which the graph leaves out",))
+        if extra := [own for n, own in enumerate(outputs) if n not in paired.values()]:
+            what = f"the graph also returns {some(extra)}, which the model does not"
+            advice = "pass the file and a function that computes all its outputs to compare"
+            self.coverage |= Coverage(gaps=(Gap(what, advice),))
+        return paired
 
     def _inputs(self, ids: Tensor, mask: Tensor) -> dict[str, Tensor]:
         """By the names that exporters give them. The first input takes the ids."""
@@ -43,7 +74,7 @@ class OnnxChecks(FileChecks):
             "attention_mask": mask,
             "position_ids": (mask.cumsum(1) - 1).clamp(min=0),
             "token_type_ids": torch.zeros_like(ids),
-        }
+        } | running.segments([self.reference.config], ids)
         inputs = {self._ports[0].name: ids}
         for port in self._ports[1:]:
             if port.name in known:
@@ -63,8 +94,11 @@ class OnnxChecks(FileChecks):
         module, inputs = self.reference.module, self._inputs(ids, mask)
         extra = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)} if not mask.all() else {}
         extra = extra if self.reference.is_causal else {}
+        if "token_type_ids" in inputs:
+            extra |= running.segments([self.reference.config], ids)
         reference = partial(_reference, module, self._ports[0].name, mask, extra)
-        return self.judged(reference, self.path, select=partial(_real_positions, mask), **inputs)
+        select = partial(_real_positions, self._paired_outputs, mask)
+        return self.judged(reference, self.path, select=select, **inputs)
 
     def logits(self) -> Finding:
         return self.on_every_prompt(
@@ -88,9 +122,10 @@ class OnnxChecks(FileChecks):
         )
 
     def _last_real_rows(self, ids: Tensor, mask: Tensor) -> dict[str, Tensor]:
-        result = results_of(self.path, **self._inputs(ids, mask))[0]
-        causal = self.reference.is_causal
-        return {"logits": result[:, -1:] if causal else running.real_positions(result, mask)}
+        results = results_of(self.path, **self._inputs(ids, mask))
+        if self.reference.is_causal:
+            return {"logits": results[0][:, -1:]}
+        return _real_positions(self._paired_outputs, mask, results)
 
     def scores(self) -> Iterator[Scores]:
         for prompt in self.continued_prompts if self.reference.is_causal else ():
@@ -106,10 +141,15 @@ class OnnxChecks(FileChecks):
 
 def _reference(
     module: Any, name: str, mask: Tensor, extra: dict[str, Tensor], /, **inputs: Tensor
-) -> Tensor:
-    ids = inputs[name]
-    return running.full_pass(module, ids, kept=ids.shape[1], attention_mask=mask, **extra)
+) -> dict[str, Tensor]:
+    ids, given = inputs[name], extra | {"attention_mask": mask}
+    if module.can_generate():
+        return {"logits": running.full_pass(module, ids, kept=ids.shape[1], **given)}
+    return running.encoded(module, ids, **given)
 
 
-def _real_positions(mask: Tensor, result: Any) -> dict[str, Tensor]:
-    return {"logits": running.real_positions(running.main_result(result), mask)}
+def _real_positions(paired: dict[str, int], mask: Tensor, result: Any) -> dict[str, Tensor]:
+    """Of the model's results, which have names, or of the graph's."""
+    results: Any = (result,) if isinstance(result, Tensor) else result
+    named = {name: results[name if isinstance(result, dict) else n] for name, n in paired.items()}
+    return running.real_positions(named, mask)

@@ -38,8 +38,8 @@ def explained(
 
 def _cause(models: Sequence[Model], batched: Batched, ids: Tensor, mask: Tensor) -> str | None:
     with running.plainly("padded batch"):
-        (got,) = batched(ids, mask).values()
-        (refilled,) = batched(ids.where(mask.bool(), ids[0, -1]), mask).values()
+        got = running.main_result(batched(ids, mask))
+        refilled = running.main_result(batched(ids.where(mask.bool(), ids[0, -1]), mask))
         if relative_error(refilled, got) > 0:
             return "the padding is attended to: results change with the token that fills it"
         row = running.unpadded(ids, mask)[-1][None]

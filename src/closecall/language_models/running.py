@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from closecall.types.errors import Error, SideError
 KEPT = 256
 # Tokens that are enough to check padding, and a cache that has no window to slide.
 SHORT = 16
+# A question answerer's results have one number for each token.
+_SPAN_ENDS = ("start_logits", "end_logits")
 # Whatever the model's own generation settings say, take exactly the steps that are asked for.
 _STEP_BY_STEP = {
     "do_sample": False,
@@ -44,25 +46,39 @@ def plainly(role: str) -> Iterator[None]:
 
 
 def main_result(result: Any) -> Tensor:
-    """The logits, or an encoder's last hidden state."""
     while not isinstance(result, Tensor):
         result = next(iter(result.values())) if isinstance(result, Mapping) else result[0]
     return result
 
 
 def full_pass(module: Any, ids: Tensor, *, kept: int = KEPT, **inputs: Tensor) -> Tensor:
-    """`ids` is [batch, tokens]."""
+    """A causal model's logits. `ids` is [batch, tokens]."""
     options: dict[str, Any] = {name: tensor.to(module.device) for name, tensor in inputs.items()}
-    if not module.can_generate():
-        return main_result(module(input_ids=ids.to(module.device), **options))
     if "logits_to_keep" in inspect.signature(type(module).forward).parameters:
         options["logits_to_keep"] = kept
     result = module(input_ids=ids.to(module.device), use_cache=False, **options)
     return main_result(result)[:, -kept:]
 
 
-def logits(module: Any, ids: Tensor) -> dict[str, Tensor]:
-    return {"logits" if module.can_generate() else "values": full_pass(module, ids)}
+def encoded(module: Any, ids: Tensor, **inputs: Tensor) -> dict[str, Tensor]:
+    """Every result of an encoder, such as its hidden state and its pooler's output."""
+    moved = {name: tensor.to(module.device) for name, tensor in inputs.items()}
+    result = module(input_ids=ids.to(module.device), return_dict=True, **moved)
+    return {name: own for name, own in result.items() if isinstance(own, Tensor)}
+
+
+def logits(module: Any, ids: Tensor, **inputs: Tensor) -> dict[str, Tensor]:
+    if module.can_generate():
+        return {"logits": full_pass(module, ids, kept=KEPT, **inputs)}
+    return encoded(module, ids, **inputs)
+
+
+def segments(configs: Iterable[Any], ids: Tensor) -> dict[str, Tensor]:
+    """For encoders that take a pair of texts, the second half of the tokens is the second text."""
+    if not all((getattr(config, "type_vocab_size", None) or 0) > 1 for config in configs):
+        return {}
+    second = torch.arange(ids.shape[1]) >= ids.shape[1] / 2
+    return {"token_type_ids": second.long().repeat(len(ids), 1)}
 
 
 def padded(rows: Sequence[Sequence[int]], filler: int, *, left: bool) -> tuple[Tensor, Tensor]:
@@ -117,15 +133,19 @@ def unpadded(ids: Tensor, mask: Tensor) -> list[Tensor]:
     return [row[own.bool()] for row, own in zip(ids, mask, strict=True)]
 
 
-def real_positions(values: Tensor, mask: Tensor) -> Tensor:
-    """Without the rows of the padding, where there is a row for each token."""
-    return values[mask.to(values.device).bool()] if values.ndim == 3 else values
+def real_positions(results: Mapping[str, Tensor], mask: Tensor) -> dict[str, Tensor]:
+    """Without the padding, in the results that have an entry for each token."""
+    return {
+        name: own[mask.to(own.device).bool()] if own.ndim == 3 or name in _SPAN_ENDS else own
+        for name, own in results.items()
+    }
 
 
 def encoded_together(module: Any, ids: Tensor, mask: Tensor) -> dict[str, Tensor]:
-    return {"values": real_positions(full_pass(module, ids, attention_mask=mask), mask)}
+    return real_positions(encoded(module, ids, attention_mask=mask), mask)
 
 
 def encoded_one_by_one(module: Any, ids: Tensor, mask: Tensor) -> dict[str, Tensor]:
-    rows = [full_pass(module, row[None]).flatten(0, -2) for row in unpadded(ids, mask)]
-    return {"values": torch.cat(rows)}
+    rows = (row[None] for row in unpadded(ids, mask))
+    alone = [real_positions(encoded(module, row), torch.ones_like(row)) for row in rows]
+    return {name: torch.cat([own[name] for own in alone]) for name in alone[0]}

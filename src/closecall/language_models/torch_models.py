@@ -16,6 +16,7 @@ from closecall.language_models.checks import Checks, is_fault
 from closecall.language_models.expected import control_logits, rounding_of
 from closecall.language_models.loading import Model
 from closecall.language_models.measures import Scores
+from closecall.language_models.pooling import compare_pooling
 from closecall.language_models.settings import compare_configs, judged_changes
 from closecall.language_models.weights import compare_weights, drawn_at_random, is_quantised
 from closecall.types.coverage import Coverage
@@ -76,12 +77,30 @@ class TorchChecks(Checks):
         found = (c for c in changes(old, new) if template or "chat_template" not in c.name)
         return combined([finding, judged_changes(found)])
 
+    def pooling(self) -> Finding | None:
+        old, new = (model.pooling for model in self.models)
+        if old and new:
+            return compare_pooling(old, new)
+        if old or new:
+            role = (self.reference if old else self.candidate).role
+            scope = (
+                f"Not compared: the pooling of sentence-transformers, which only the {role} has."
+            )
+            self.coverage |= Coverage(scope=(scope,))
+        return None
+
     def weights(self) -> Finding | None:
         return compare_weights(self.reference, self.candidate)
 
     def logits(self) -> Finding:
         sides = [partial(running.logits, model.module) for model in self.models]
-        return self.on_every_prompt(lambda own: self.judged(*sides, torch.tensor([own.ids])))
+        configs = [model.config for model in self.models]
+
+        def judged(prompt: prompts.Prompt) -> Finding:
+            ids = torch.tensor([prompt.ids])
+            return self.judged(*sides, ids, **running.segments(configs, ids))
+
+        return self.on_every_prompt(judged)
 
     def cache(self) -> Finding | None:
         if not self.reference.is_causal:

@@ -3,10 +3,12 @@
 import copy
 import dataclasses
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from torch import Tensor
 
 from closecall.checkpoints import state_finding
+from closecall.judge.summary import SUMMARIES
 from closecall.language_models.loading import Model
 from closecall.measure import sizes
 from closecall.quantisation.libraries import LIBRARIES
@@ -30,13 +32,9 @@ def compare_weights(reference: Model, candidate: Model) -> Finding | None:
     if old.keys() != new.keys() and type(reference.base) is not type(candidate.base):
         return None
     finding = state_finding(old, new, names=None)
-    name = finding.culprit and finding.culprit.tensor
-    if not finding.passed and name and reference.is_adapter != candidate.is_adapter:
-        adapter, right, got = (
-            (reference, old, new) if reference.is_adapter else (candidate, new, old)
-        )
-        if cause := _wrong_merge(adapter, name, right, got):
-            finding = dataclasses.replace(finding, cause=cause)
+    if not finding.passed and reference.is_adapter != candidate.is_adapter:
+        sides = (reference, old, new) if reference.is_adapter else (candidate, new, old)
+        finding = _as_a_merge(finding, *sides)
     checked = (count(len(old), "tensor"),)
     return dataclasses.replace(
         finding, coverage=dataclasses.replace(finding.coverage, checked=checked)
@@ -73,10 +71,46 @@ def merged_weights(model: Model) -> dict[str, Tensor]:
     return dict(module.state_dict())
 
 
-def _wrong_merge(
+class _Merge(NamedTuple):
+    """What the other side added to a base weight, as a multiple of the adapter's update."""
+
+    factor: float
+    transposed: bool
+    scaling: float
+
+    @property
+    def is_right(self) -> bool:
+        return not self.transposed and abs(self.factor - 1) < _SAME_FACTOR
+
+    def cause(self, name: str) -> str:
+        if not self.factor:
+            return f"the adapter was not merged: {name} is the base model's"
+        how = "transposed, and " if self.transposed else ""
+        known = ((1 / self.scaling, "without its scale, alpha / r"), (2, "twice"), (-1, "negated"))
+        guesses = [text for value, text in known if abs(self.factor / value - 1) < _SAME_FACTOR]
+        guess = f", as if merged {' or '.join(guesses)}" if guesses and not how else ""
+        return f"the adapter's update to {name} was merged {how}times {self.factor:.2g}{guess}"
+
+
+def _as_a_merge(
+    finding: Finding, adapter: Model, right: Mapping[str, Tensor], got: Mapping[str, Tensor]
+) -> Finding:
+    name = finding.culprit and finding.culprit.tensor
+    if name and (merge := _merge(adapter, name, right, got)) and not merge.is_right:
+        return dataclasses.replace(finding, cause=merge.cause(name))
+    # Stored values alone cannot tell a merge in half precision from a small change. The update can.
+    undecided = [own.name for own in finding.tensors if not own.verdict.safe]
+    merges = (_merge(adapter, own, right, got) for own in undecided)
+    if finding.verdict is not Verdict.INCONCLUSIVE or finding.coverage.gaps or not undecided:
+        return finding
+    if not all(merge and merge.is_right for merge in merges):
+        return finding
+    return Finding(verdict=Verdict.ROUNDING, summary=SUMMARIES[Verdict.ROUNDING])
+
+
+def _merge(
     adapter: Model, name: str, right: Mapping[str, Tensor], got: Mapping[str, Tensor]
-) -> str | None:
-    """What the other side added to the base weight, set against the adapter's update."""
+) -> _Merge | None:
     layer = dict(adapter.base.named_modules()).get(name.removesuffix(".weight"))
     if not (layer and hasattr(layer, "get_base_layer") and name in right and name in got):
         return None
@@ -84,16 +118,10 @@ def _wrong_merge(
     if got[name].shape != base.shape:
         return None
     update, added = (sizes.wide(own[name], base) - base for own in (right, got))
-    if not added.any():
-        return f"the adapter was not merged: {name} is the base model's"
-    for form, how in ((update, ""), (update.mT, "transposed, and ")):
-        if form.shape != added.shape:
-            continue
-        factor = sizes.ratio(float((added * form).sum()), sizes.norm(form) ** 2)
-        if sizes.norm(added - factor * form) < _LEFT_OVER * sizes.norm(added):
-            scaling = next(iter(getattr(layer, "scaling", {}).values()), 1.0)
-            known = ((1 / scaling, "without its scale, alpha / r"), (2, "twice"), (-1, "negated"))
-            guesses = [text for value, text in known if abs(factor / value - 1) < _SAME_FACTOR]
-            guess = f", as if merged {' or '.join(guesses)}" if guesses and not how else ""
-            return f"the adapter's update to {name} was merged {how}times {factor:.2g}{guess}"
+    scaling = next(iter(getattr(layer, "scaling", {}).values()), 1.0)
+    for form, transposed in ((update, False), (update.mT, True)):
+        if form.shape == added.shape:
+            factor = sizes.ratio(float((added * form).sum()), sizes.norm(form) ** 2)
+            if sizes.norm(added - factor * form) <= _LEFT_OVER * sizes.norm(added):
+                return _Merge(factor, transposed, scaling)
     return None
