@@ -174,3 +174,42 @@ def test_half_precision_weights_that_nothing_declares(dumped, dtype, as_dump):
     assert f'precision="{str(dtype).removeprefix("torch.")}"' in str(report)
     assert closecall.compare(net, candidate, x, precision=dtype).verdict == "rounding"
     assert closecall.compare(net, candidate, x, precision="float32").verdict == "different"
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.trunk, self.policy, self.value = nn.Linear(8, 32), nn.Linear(32, 6), nn.Linear(32, 5)
+
+    def forward(self, x):
+        hidden = self.trunk(x).tanh()
+        return {"policy": self.policy(hidden), "value": self.value(hidden)}
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "verdict"),
+    [
+        ("value", lambda value: value, "rounding"),
+        ("v", lambda value: value, "rounding"),
+        ("value", lambda value: value.flip(1), "different"),
+        ("v", lambda value: value * 1.01, "different"),
+        ("v", lambda value: value.flip(1), "inconclusive"),
+    ],
+)
+@torch.no_grad()
+def test_a_second_output_in_a_dump_is_judged(dumped, name, change, verdict):
+    heads, x = TwoHeads(), torch.randn(12, 8)
+    taps = {"hidden": heads.trunk(x).tanh(), "logits": heads(x)["policy"]}
+    report = closecall.compare(heads, dumped(taps | {name: change(heads(x)["value"])}), x)
+    assert report.verdict == verdict, report
+    assert "only the reference returns" not in str(report) or not report.passed
+    assert "only the reference returns" in str(closecall.compare(heads, dumped(taps), x))
+
+
+@torch.no_grad()
+def test_a_long_step_is_not_blamed_on_its_start_for_one_stray_tap(dumped):
+    layers, x = nn.Sequential(*(nn.Linear(16, 16) for _ in range(5))), torch.randn(12, 16)
+    taps = {"first": layers[0](x), "logits": layers[4](-layers[:4](x)), "scratch": torch.randn(50)}
+    report = closecall.compare(layers, dumped(taps), x)
+    assert not report.passed
+    assert report.culprit.module != "1", report

@@ -8,7 +8,7 @@ pass, the candidate's result is one that the reference's program gives with that
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
@@ -23,12 +23,13 @@ from closecall.judge.steps.measuring import Measured, Reference, fitting_half_pr
 from closecall.judge.steps.outputs import outputs_of
 from closecall.judge.steps.plan import Layout
 from closecall.measure import sizes
+from closecall.types.bits import same_bits
 from closecall.types.coverage import Coverage, Gap
 from closecall.types.errors import Error, SideError
 from closecall.types.finding import Finding, Verdict
 from closecall.types.precision import Precision, is_float
 from closecall.types.roles import CANDIDATE, REFERENCE
-from closecall.types.steps import Forcing, Intermediates
+from closecall.types.steps import Forcing, Intermediates, Tap
 from closecall.types.trace import Capability, Key, Kind, RunRequest, Side, Trace
 from closecall.types.wording import size, some
 
@@ -54,12 +55,13 @@ def judge_steps(
         return mismatch
     wanted = outputs_of(traces[REFERENCE])
     outputs = _paired(wanted, outputs_of(tapped), given.main_output_only)
+    outputs |= _named_as_outputs(given.taps, {n: t for n, t in wanted.items() if n not in outputs})
     reference = Reference(sides[REFERENCE], request, given.substitutes)
     counts = frozenset(tap.values.numel() for tap in given.taps)
     survey = yield from reference.run(Forcing(sample=functools.partial(sample, counts)), "survey")
     layout = _layout(survey, given, outputs, declared)
-    leading = layout.upstream((node for _, node in layout.outputs.values()), {})
-    matches = match_taps(layout.taps, layout.nodes, leading)
+    ends = {name: survey.results[Key(Kind.OUTPUT, name)].node for name in wanted}
+    matches = match_taps(layout.taps, layout.nodes, layout.upstream(ends.values(), {}))
     if not matches and Capability.RERUNS not in sides[CANDIDATE].capabilities:
         _require_related(wanted, outputs)
     measured = yield from _without_false_matches(reference, layout, matches)
@@ -68,7 +70,7 @@ def judge_steps(
         fit = yield from fitting_half_precision(reference, layout, measured)
     finding = wording.conclude(layout, measured, given, wanted, fit)
     if finding.passed:
-        plain = _paired(wanted, outputs_of(traces[CANDIDATE]), given.main_output_only)
+        plain = outputs | _paired(wanted, outputs_of(traces[CANDIDATE]), given.main_output_only)
         finding = _unless_taps_changed_it(finding, outputs_of(survey), outputs, plain, measured)
     if finding.passed and given.controls:
         name = next(iter(outputs))
@@ -76,7 +78,8 @@ def judge_steps(
         control = outputs_of((yield from reference.run(forcing, "control")))[name]
         damage = measure_damage(name, wanted[name], outputs[name], control)
         finding = dataclasses.replace(finding, damage=damage)
-    return finding.covering(_left_out(traces, wanted, outputs))
+    others = _other_outputs(layout, measured, wanted, ends)
+    return finding.covering(others | _left_out(traces, wanted, outputs))
 
 
 def sharpened(
@@ -163,9 +166,7 @@ def _paired(
     paired = {}
     for name, values in given.items():
         if main_only:
-            fitting = [
-                n for n, own in wanted.items() if own.squeeze().shape == values.squeeze().shape
-            ]
+            fitting = [n for n, own in wanted.items() if _fits(values, own)]
             if not fitting:
                 shapes = some(f"{own} {list(tensor.shape)}" for own, tensor in wanted.items())
                 raise Error(
@@ -179,6 +180,48 @@ def _paired(
             values = values.reshape_as(wanted[name])
         paired[name] = values
     return paired
+
+
+def _fits(values: Tensor, output: Tensor) -> bool:
+    return values.squeeze().shape == output.squeeze().shape
+
+
+def _named_as_outputs(taps: Sequence[Tap], others: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        name: tap.values.reshape_as(own)
+        for name, own in others.items()
+        for tap in taps
+        if name in (tap.name, f"output.{tap.name}") and _fits(tap.values, own)
+    }
+
+
+def _other_outputs(
+    layout: Layout, measured: list[Measured], wanted: dict[str, Tensor], ends: dict[str, int | None]
+) -> Coverage:
+    """A dump names one result. Its other tensors may hold the rest, rightly or wrongly."""
+    matches = [item.step.match for item in measured if item.step.match]
+    judged = {layout.nodes[match.node].owner for match in matches}
+    leading = layout.upstream((node for _, node in layout.outputs.values()), {})
+    used = [layout.taps[match.tap].values for match in matches]
+    used += [values for values, _ in layout.outputs.values()]
+    alone, gaps = [], []
+    for name, end in ends.items():
+        owner = None if end is None else layout.nodes[end].owner
+        if name in layout.outputs or owner in judged:
+            continue
+        alone.append(name)
+        alike = [
+            tap.name
+            for tap in (layout.taps if owner not in leading else ())
+            if _fits(tap.values, wanted[name])
+            and not any(same_bits(tap.values.flatten(), own.flatten()) for own in used)
+        ]
+        if alike:
+            what = f"{some(alike)} has the shape of {name}, and matches no value of the reference"
+            advice = f'if it stands for that output, name it "{name}"; if not, leave it out'
+            gaps.append(Gap(what, advice))
+    skipped = (f"{some(alone)}, which only the reference returns",) if alone else ()
+    return Coverage(skipped=skipped, gaps=tuple(gaps))
 
 
 def _require_related(wanted: dict[str, Tensor], outputs: dict[str, Tensor]) -> None:
@@ -202,7 +245,7 @@ def _unless_taps_changed_it(
     """A runtime fuses less when it must show its values. The user gets the run that shows none."""
     floors = {item.step.name: item.limit for item in measured if item.step.match is None}
     for name, values in tapped.items():
-        change = relative_error(plain[name], values) if name in plain else math.inf
+        change = relative_error(plain[name], values)
         if not change:
             continue
         limit = max(IMPRECISE * relative_error(values, survey[name]), floors[name])
@@ -222,8 +265,6 @@ def _left_out(traces: Traces, wanted: dict[str, Tensor], outputs: dict[str, Tens
             if is_float(wanted[name]) and not sizes.wide(wanted[name]).isfinite().any():
                 yield Gap(f"{name} has no finite element", "give inputs that keep it finite")
 
-    alone = [name for name in wanted if name not in outputs]
     changed = [key.name for key in traces[REFERENCE].results if key.kind is Kind.AFTER]
-    skipped = [f"{some(alone)}, which only the reference returns"] if alone else []
-    skipped += [f"what the call does to {some(changed)}"] if changed else []
-    return Coverage(skipped=tuple(skipped), gaps=tuple(gaps()))
+    skipped = (f"what the call does to {some(changed)}",) if changed else ()
+    return Coverage(skipped=skipped, gaps=tuple(gaps()))

@@ -123,18 +123,19 @@ def _blamed(
     own = layout.between(step.match.tap if step.match else len(layout.taps) - 1, matched)
     if reads := dict.fromkeys(name for index in own for name in layout.taps[index].reads):
         notes.append(f"in this step the candidate reads {some(reads)}")
-    if first.error > sizes.FAR_OFF and len(matched) < len(layout.taps):
-        step = _start_of(layout, step, every_op=len(own) > 1)
+    if first.error > sizes.FAR_OFF and (unmatched := len(layout.taps) - len(matched)):
+        step = _start_of(layout, step, unmatched, every_op=len(own) > 1)
     advice = "compare this step's weights and settings with the reference's"
     return dataclasses.replace(
         finding, culprit=_place(layout, step), cause=cause, notes=tuple(notes), advice=(advice,)
     )
 
 
-def _start_of(layout: Layout, step: Step, *, every_op: bool) -> Step:
+def _start_of(layout: Layout, step: Step, unmatched: int, *, every_op: bool) -> Step:
     """After a gross fault nothing matches, so its step runs on. The fault is where matches end.
 
-    That is the first product if the runtime shows every op, and otherwise the first block.
+    That is the first product if the runtime shows every op, and the first block if it shows a
+    value of each block. With fewer values than that, the fault may be anywhere in the step.
     """
     nodes = [layout.nodes[index] for index in step.nodes]
     working = [n for n, node in enumerate(nodes) if node.weights or node.multiplies]
@@ -144,6 +145,8 @@ def _start_of(layout: Layout, step: Step, *, every_op: bool) -> Step:
     if not every_op:
         blocks = [_BLOCK.match(nodes[n].place.module or "") for n in working]
         names = [block and block[0] for block in blocks]
+        if unmatched < len(set(names)) - 1:
+            return step
         later = (n for n, name in zip(working, names, strict=True) if name != names[0])
         end = next(later, len(nodes))
     return dataclasses.replace(step, nodes=step.nodes[:end])
