@@ -251,3 +251,49 @@ def test_one_layer_that_rounds_at_random_is_not_taken_for_calibrated():
     page = report._repr_html_()
     assert "Quantised layers" in page
     assert "starts in middle" in page
+
+
+class PerToken(nn.Linear):
+    """Quantises each token to int8 with a scale of its own."""
+
+    rounding = staticmethod(torch.round)
+
+    def forward(self, x):
+        scale = x.abs().amax(-1, keepdim=True) / 127
+        return F.linear(self.rounding(x / scale) * scale, self.weight, self.bias)
+
+
+def per_row(_, weight):
+    return Grid(NAMED["int8"], (1, 0)).nearest(weight)
+
+
+@pytest.mark.parametrize(
+    ("rounding", "cause"), [(torch.round, None), (torch.floor, "moved down"), (torch.ceil, "up")]
+)
+def test_activations_that_are_rounded_one_way(rounding, cause):
+    model, x = network(), tokens()
+    candidate = with_weights(model, per_row)
+    for name in LINEARS:
+        candidate.get_submodule(name).__class__ = PerToken
+    candidate.down.rounding = rounding
+    report = compare(model, candidate, x, precision="int8")
+    assert report.verdict == ("different" if cause else "rounding"), report
+    assert not cause or (report.culprit.module == "down" and cause in report.cause), report
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("float8_e4m3fn", lambda w: w.to(torch.float8_e4m3fn).float()),
+        ("float8_e5m2", lambda w: w.to(torch.float8_e5m2).float()),
+        ("float8_e4m3fn", lambda w: (w * 512).to(torch.float8_e4m3fn).float() / 512),
+        ("int8", Grid(NAMED["int8"], (0, 0), power_of_two=True).nearest),
+        ("int8", Grid(NAMED["int8"], (1, 0), power_of_two=True).nearest),
+    ],
+)
+def test_no_scale_or_a_power_of_two(name, change):
+    model, x = network(), tokens()
+    candidate = with_weights(model, lambda _, weight: change(weight))
+    assert (report := compare(model, candidate, x, precision=name)).verdict == "rounding", report
+    candidate.middle.weight.data *= 1.2
+    assert compare(model, candidate, x, precision=name).culprit.module == "middle"

@@ -18,14 +18,16 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 def test_a_correct_model_is_rounding_and_left_as_it_was(quantiser):
     model, x = network(), tokens()
     candidate = quantised(model, x, quantiser)
-    before = candidate(x)
+    # On some processors, bitsandbytes takes another kernel where a gradient may be wanted.
+    infer = torch.no_grad()(candidate)
+    before = infer(x)
     report = compare(model, candidate, x)
     assert report.verdict == "rounding", report
     damage = report.to_dict()["damage"]
     assert 0.4 < damage["error"] / damage["expected_error"] < 2.5
     assert "Forward only" in str(report).splitlines()[0]
     assert "Damage" in str(report).splitlines()[1]
-    assert torch.equal(candidate(x).dequantize(), before.dequantize())
+    assert torch.equal(infer(x).dequantize(), before.dequantize())
 
 
 @pytest.mark.parametrize("quantiser", [name for name in QUANTISERS if "torch.ao" not in name])
@@ -237,3 +239,20 @@ def test_a_subclass_that_cannot_be_opened():
     candidate.up.weight = nn.Parameter(Packed(model.up.weight), requires_grad=False)
     with pytest.raises(closecall.Error, match=r"up\.weight.*Packed"):
         compare(model, candidate, tokens())
+
+
+def test_dynamic_float16():
+    model, x = network(), tokens()
+    candidate = torch.ao.quantization.quantize_dynamic(model, dtype=torch.float16)
+    assert (report := compare(model, candidate, x)).verdict == "rounding", report
+    model.middle.weight.data *= 1.01
+    assert compare(model, candidate, x).culprit.module == "middle"
+
+
+def test_one_layer_from_an_older_checkpoint_is_not_taken_for_calibrated():
+    model, x = network(), tokens()
+    older = copy.deepcopy(model)
+    older.middle.weight.data += 2e-4 * torch.randn_like(older.middle.weight)
+    report = compare(model, quantised(older, x, "torchao int8"), x)
+    assert report.verdict == "inconclusive", report
+    assert "only the weights of middle" in str(report)

@@ -173,3 +173,18 @@ def test_published_minilm_has_one_scale_for_activations_with_outliers():
         "rounding",
         "imprecise",
     }
+
+
+def test_an_activation_that_is_read_back_with_another_scale(tmp_path):
+    model, x = network(), tokens()[None]
+    proto = onnx.load_model(path := quantise(exported(model, x, tmp_path), x, "QDQ"))
+    stored = {tensor.name: tensor for tensor in proto.graph.initializer}
+    readers = [n for n in proto.graph.node if n.op_type == "DequantizeLinear"]
+    node = [n for n in readers if n.input[0] not in stored][2]
+    scale = onnx.numpy_helper.to_array(stored[node.input[1]])
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(scale * 1.01, "larger"))
+    node.input[1] = "larger"
+    onnx.save_model(proto, path)
+    report = compare(model, path, x)
+    assert report.verdict == "different", report
+    assert "1.01 times" in report.cause

@@ -167,8 +167,8 @@ def _waste(exact: Tensor, grid: Grid, survey: _Survey) -> str | None:
 def describe_waste(grid: Grid, exact: Tensor, times: float) -> str:
     clipped = grid.clamped(exact) - exact
     if 2 * sizes.norm(clipped) > sizes.norm(grid.nearest(exact) - exact):
-        share = float((clipped.abs() > grid.step(exact)).float().mean())
-        return f"its {grid} grid clips {share:.1%} of values: {times:.0f} times the error"
+        lost = f"{int((clipped.abs() > grid.step(exact)).sum()):,} of {exact.numel():,} values"
+        return f"its {grid} grid clips {lost}: {times:.0f} times the error"
     return f"its {grid} grid is far wider than the values: {times:.0f} times the error"
 
 

@@ -12,8 +12,8 @@ from closecall.backends.job import Job
 from closecall.backends.quantised.modules import Finds, QuantisedModules
 from closecall.backends.torch.discovery import Holdings, find_roots
 from closecall.quantisation.codes import NAMED, Codes
-from closecall.quantisation.declared import guess_grid
-from closecall.quantisation.grid import PER_TENSOR, Grid, Quantised
+from closecall.quantisation.declared import declared_weight, guess_grid
+from closecall.quantisation.grid import PER_TENSOR, Grid
 from closecall.quantisation.libraries.found import Found, linear
 
 
@@ -41,7 +41,7 @@ def open_hand_made(
     inputs = Grid(codes if codes.name.startswith("float8") else NAMED["int8"], PER_TENSOR)
     finds = Finds()
     for name, (_, values, bias) in weights.items():
-        module, weight = modules[name], functools.partial(Quantised, values, grid)
+        module, weight = modules[name], functools.partial(declared_weight, values, grid)
         found = Found(weight=weight)
         if not _is_plain(module):
             found = Found(weight=weight, inputs=inputs, forward=linear, floats={"bias": bias}.copy)
@@ -89,4 +89,9 @@ def _in_effect(module: nn.Module, like: Tensor, shape: torch.Size) -> tuple[Tens
         return None
     if not isinstance(output, Tensor) or output.shape != (columns + 1, rows):
         return None
-    return ((output[:-1] - output[-1]) / gain).T.contiguous(), output[-1].clone()
+    bias = output[-1].clone()
+    if not bias.isfinite().all():
+        # A quantiser that scales each token by its largest value divides by zero here.
+        held = getattr(module, "bias", None)
+        bias = held.detach().to(output) if isinstance(held, Tensor) else torch.zeros_like(bias)
+    return ((output[:-1] - bias) / gain).T.contiguous(), bias

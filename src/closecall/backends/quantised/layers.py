@@ -129,7 +129,7 @@ def with_odd_ones(checked: list[Checked]) -> list[Checked]:
             return "its values differ, although the other weights of its format are equal"
         # Where most weights are calibrated, some may suit these inputs badly.
         limit = BEYOND_THE_GRID if 2 * calibrated[item.format] > total[item.format] else _NO_BETTER
-        if item.calibrated and any(step.times_nearest > limit for step in item.steps):
+        if item.calibrated and any(step.times_nearest - step.luck > limit for step in item.steps):
             return "its values are off their nearest codes, and that makes its output worse"
         return None
 
@@ -138,4 +138,19 @@ def with_odd_ones(checked: list[Checked]) -> list[Checked]:
         if item.verdict.safe and (cause := fault(item))
         else item
         for item in checked
+    ]
+
+
+def unvouched(checked: list[Checked]) -> list[str]:
+    """The few weights of a format that are off their nearest codes, and gain nothing by it.
+
+    A calibrated weight does less harm than the nearest codes. A stale one does more.
+    """
+    total = Counter(item.format for item in checked)
+    calibrated = Counter(item.format for item in checked if item.calibrated or item.scales)
+    return [
+        item.layer.name
+        for item in checked
+        if item.calibrated and 2 * calibrated[item.format] <= total[item.format]
+        if any(step.times_nearest >= 1 for step in item.steps)
     ]

@@ -1,5 +1,6 @@
 """Step by step: a layer's real output, against what floats make of its own real input."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,6 +19,8 @@ from closecall.types.precision import FLOAT32, coarsest, precision_of
 BEYOND_THE_GRID = 1.5
 # A static range is set for other inputs than these, and 7 bits may be in use: together 8 times.
 _WASTEFUL_RANGE = 10
+# Rounding has no direction. At this mean cosine, one direction holds half of each token's error.
+_ALIGNED = 0.7
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,8 +32,9 @@ class Step:
     error: Tensor
     expected: Tensor
     # The harm that the quantised weight does this input, over that of rounding to nearest.
-    # What chance can add among so few outputs is taken off.
     times_nearest: float
+    # What chance can add to that among so few outputs.
+    luck: float
 
 
 class _Outputs(NamedTuple):
@@ -65,13 +69,14 @@ def check_step(
         own, best = _on_grids(layer.outputs, own)[0], _on_grids(layer.outputs, best)[1]
     outputs = _Outputs(call.output.detach().float(), unrounded, own, best, before_output_grid)
     verdict, cause = Verdict.DIFFERENT, _mistake(call, values, outputs)
+    cause = cause or _pattern(call, values, outputs, lambda shift: through(input + shift, values))
     if cause is None:
         cause = _waste(call, outputs)
         verdict = Verdict.IMPRECISE if cause else Verdict.ROUNDING
     error = outputs.real - exact if outputs.real.shape == exact.shape else exact
     times = sizes.ratio(sizes.norm(unrounded - exact), sizes.norm(rounded - exact))
     expected = (rounded - exact) + (best - unrounded)
-    return Step(verdict, cause, sizes.norm(exact), error, expected, times - _luck(exact))
+    return Step(verdict, cause, sizes.norm(exact), error, expected, times, _luck(exact))
 
 
 def beyond_rounding(first: Tensor, second: Tensor) -> float:
@@ -90,15 +95,68 @@ def _mistake(call: Call, values: Tensor | None, outputs: _Outputs) -> str | None
     error, of_grids = sizes.norm(real - unrounded), sizes.norm(outputs.on_own_grids - unrounded)
     if error <= (BEYOND_THE_GRID + _luck(real)) * of_grids + _arithmetic(call, values, size):
         return None
-    slope = float((real * unrounded).sum() / unrounded.square().sum())
+    slope = _slope(real, unrounded)
     if sizes.norm(real - slope * unrounded) < error / 2:
-        return f"its output is {slope:.3g} times what its weight gives, so a scale is wrong"
+        return _wrong_scale(slope)
     if of_grids:
         return (
             f"its activations are {error / of_grids:.2g} times as far off as their grid "
             "explains, so their rounding, scale or zero point is wrong"
         )
     return f"its output is {sizes.ratio(error, size):.2g} off what its own weight gives"
+
+
+def _pattern(
+    call: Call, values: Tensor | None, outputs: _Outputs, shifted: Callable[[float], Tensor]
+) -> str | None:
+    """A mistake that is smaller than the noise, but is the same in every token.
+
+    `shifted` gives the float result of the layer's input plus a number.
+    """
+    grids = [grid for grid in (call.layer.inputs, call.layer.outputs) if grid]
+    dynamic = any(grid.scale is None for grid in grids)
+    # Only a static grid is known well enough to take its noise out.
+    wanted = outputs.unrounded if dynamic else outputs.on_own_grids
+    error = outputs.real - wanted
+    if sizes.norm(error) <= _arithmetic(call, values, sizes.norm(wanted)) / 2:
+        return None
+    if _tokens(error).shape[1] < sizes.STEADY_FROM or (dynamic and not _is_dense(call.input)):
+        return None
+    if abs(_mean_cosine(error, wanted)) > _ALIGNED:
+        return _wrong_scale(_slope(outputs.real, wanted))
+    if not (dynamic and call.layer.inputs):
+        return None
+    typical = float(call.input.abs().median())
+    change = shifted(typical / WITHIN_NOISE) - wanted
+    # Values far below one step all round to zero, which shifts them too, and by all that they are.
+    if (
+        sizes.norm(error) < sizes.norm(change)
+        and abs(cosine := _mean_cosine(error, change)) > _ALIGNED
+    ):
+        way = "up" if cosine > 0 else "down"
+        return f"its inputs are all moved {way}, so their rounding or their zero point is wrong"
+    return None
+
+
+def _slope(real: Tensor, wanted: Tensor) -> float:
+    return float((real * wanted).sum() / wanted.square().sum())
+
+
+def _wrong_scale(slope: float) -> str:
+    return f"its output is {slope:.4g} times what its weight gives, so a scale is wrong"
+
+
+def _mean_cosine(first: Tensor, second: Tensor) -> float:
+    first, second = _tokens(first), _tokens(second)
+    lengths = first.norm(dim=1) * second.norm(dim=1)
+    return float(((first * second).sum(1) / lengths).nan_to_num(0.0).mean())
+
+
+def _is_dense(input: Tensor) -> bool:
+    """If a few values rule a token, their rounding errors do scale its whole output."""
+    squares = _tokens(input).double().square()
+    counts = squares.sum(1).square() / squares.square().sum(1)
+    return bool(counts.nanmedian() >= sizes.STEADY_FROM)
 
 
 def _waste(call: Call, outputs: _Outputs) -> str | None:

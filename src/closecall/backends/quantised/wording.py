@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from torch import Tensor
 
 from closecall.backends.quantised.damage import layer_errors
-from closecall.backends.quantised.layers import Checked
+from closecall.backends.quantised.layers import Checked, unvouched
 from closecall.judge.accuracy import WITHIN_NOISE
 from closecall.judge.damage import relative_error
 from closecall.measure import sizes
@@ -141,6 +141,9 @@ def _coverage(
     if unseen := [item.layer.name for item in weights if item.calibrated and not item.steps]:
         what = f"the weights of {some(unseen)} are off their nearest codes, and no call tested them"
         gaps.append(Gap(what, "give inputs that reach these layers"))
+    if odd := unvouched(checked):
+        what = f"only the weights of {some(odd)} are off their nearest codes, to no gain"
+        gaps.append(Gap(what, "check that they were quantised from this version of the reference"))
     if damage and not baseline and not _is_explained(damage, checked):
         what = "the output is far worse than the errors of its layers explain"
         gaps.append(Gap(what, "look for quantised ops outside the layers, or try longer inputs"))

@@ -13,7 +13,7 @@ from torch.nn import functional
 from closecall.quantisation.codes import codebook, integers
 from closecall.quantisation.grid import PER_ROW, Grid, Quantised
 from closecall.quantisation.libraries.found import Found, comes_from, embedding, linear
-from closecall.types.precision import precision_of
+from closecall.types.precision import BFLOAT16, precision_of
 
 
 def find(module: nn.Module) -> Iterator[Found]:
@@ -28,6 +28,9 @@ def find(module: nn.Module) -> Iterator[Found]:
         return
     is_linear, four_bits = isinstance(layer, nn.Linear), hasattr(layer.weight, "quant_state")
     compute = getattr(layer, "compute_dtype", None) if four_bits else "float16"
+    if getattr(layer, "support_avx512bf16_for_cpu", False) and layer.weight.is_cpu:
+        # The kernel for such a processor has no other dtype, whatever was asked for.
+        compute = "bfloat16"
     yield Found(
         weight=functools.partial(_four_bits if four_bits else _eight_bits, layer),
         inputs=Grid(integers(8), PER_ROW) if is_linear and not four_bits else None,
@@ -48,27 +51,38 @@ def _four_bits(layer: Any) -> Quantised:
 def read_four_bits(packed: Tensor, state: Any) -> Quantised:
     library = _library()
     if getattr(state, "packing_format_for_cpu", False):
-        # The first call on a CPU with AVX-512 repacks the weight in place.
+        # The first call on a CPU with AVX-512 repacks the weight in place, with bfloat16 scales.
+        scales = state.absmax.T.flatten().float()
         unpack = library._convert_weight_packed_for_cpu_inverse
         packed, state = unpack(packed.clone(), copy.copy(state))
+        blur = _blur_of_scales(state) + scales * BFLOAT16.roundoff
+        # The library's inverse quantises the scales anew, or leaves them transposed.
+        state.absmax, state.nested = scales, False
+    else:
+        scales, blur = state.absmax, _blur_of_scales(state)
+        if state.nested:
+            scales = library.dequantize_blockwise(state.absmax, state.state2) + state.offset
     values = library.dequantize_4bit(packed, state).view(state.shape)
 
-    def spread(per_block: Tensor, size: int) -> Tensor:
+    def spread(per_block: Tensor) -> Tensor:
         """Blocks run over the flattened weight, across its rows."""
-        return per_block.float().repeat_interleave(size)[: values.numel()].view(values.shape)
+        flat = per_block.float().repeat_interleave(state.blocksize)
+        return flat[: values.numel()].view(values.shape)
 
-    scales, blur = state.absmax, values.new_zeros(())
-    if state.nested:
-        scales = library.dequantize_blockwise(state.absmax, state.state2) + state.offset
-        # The codes were chosen for the exact scales, which are then rounded to a codebook too.
-        inner = state.state2
-        gaps = functional.pad(inner.code.diff(), (1, 1))
-        widest = torch.maximum(gaps[1:], gaps[:-1])[state.absmax.long()]
-        peaks = inner.absmax.repeat_interleave(inner.blocksize)[: len(scales)]
-        blur = spread(widest * peaks, state.blocksize)
     codes = codebook(state.quant_type, state.code.tolist())
-    grid = Grid(codes, (1, state.blocksize), scale=spread(scales, state.blocksize))
-    return Quantised(values, grid, blur)
+    grid = Grid(codes, (1, state.blocksize), scale=spread(scales))
+    return Quantised(values, grid, spread(blur) if isinstance(blur, Tensor) else blur)
+
+
+def _blur_of_scales(state: Any) -> Tensor | float:
+    """The codes were chosen for the exact scales, which may then be rounded to a codebook too."""
+    if not state.nested:
+        return 0.0
+    inner = state.state2
+    gaps = functional.pad(inner.code.diff(), (1, 1))
+    widest = torch.maximum(gaps[1:], gaps[:-1])[state.absmax.long()]
+    peaks: Tensor = inner.absmax.repeat_interleave(inner.blocksize)[: len(widest)]
+    return widest * peaks
 
 
 def _eight_bits(layer: Any) -> Quantised:

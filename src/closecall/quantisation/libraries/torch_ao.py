@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from closecall.quantisation.codes import integers
+from closecall.quantisation.codes import integers, small_float
 from closecall.quantisation.grid import PER_COLUMN, PER_ROW, PER_TENSOR, Grid, Quantised
 from closecall.quantisation.libraries.found import (
     Forward,
@@ -40,16 +40,20 @@ def find(module: nn.Module) -> Iterator[Found]:
         floats = {"weight": layer.weight, "bias": layer.bias}
         yield Found(outputs=_outputs(layer), forward=nn.LayerNorm.forward, floats=lambda: floats)
     elif isinstance(layer, nn.RNNBase | quantized.dynamic.modules.rnn.RNNBase):
-        raise Error(f"the weights of torch.ao's {type(layer).__name__} cannot be read")
+        raise Error(
+            f"The weights of torch.ao's {type(layer).__name__} cannot be read. To check the rest, "
+            "leave the recurrent layers in floats: quantize_dynamic(model, {torch.nn.Linear})."
+        )
 
 
 def _weighted(layer: Any, forward: Forward) -> Found:
     dynamic = comes_from(layer, "torch.ao.nn.quantized.dynamic")
+    in_integers = dynamic and getattr(layer._packed_params, "dtype", None) is not torch.float16
     rectifies = "ReLU" in type(layer).__name__
     return Found(
         weight=functools.partial(_weight, layer),
         # The x86 kernels keep one bit free, so that their 16-bit sums cannot overflow.
-        inputs=Grid(integers(7), PER_TENSOR, symmetric=False) if dynamic else None,
+        inputs=Grid(integers(7), PER_TENSOR, symmetric=False) if in_integers else None,
         outputs=None if dynamic else _outputs(layer),
         forward=(lambda module, input: forward(module, input).relu()) if rectifies else forward,
         floats=lambda: {"bias": layer.bias()},
@@ -74,7 +78,8 @@ def _weight(layer: Any) -> Quantised:
 
 def read_tensor(tensor: Tensor) -> Quantised:
     if not tensor.is_quantized:
-        raise Error("torch.ao's float16 weights cannot be read")
+        unscaled = torch.ones((), device="cpu")
+        return Quantised(tensor, Grid(small_float(torch.float16), PER_TENSOR, scale=unscaled))
     codes = integers(_BITS[tensor.dtype])
     unsigned = 0 if tensor.dtype is torch.qint8 else -codes.low
     if tensor.qscheme() in (torch.per_tensor_affine, torch.per_tensor_symmetric):
