@@ -176,6 +176,15 @@ def test_smoothing_is_cleared_if_the_scales_cancel():
     assert (report.verdict, report.culprit.module) == ("different", "down"), report
 
 
+@pytest.mark.parametrize("factor", [0.97, 1.03])
+def test_one_wrong_factor_in_a_smoothed_layer(factor):
+    model = network()
+    candidate = smoothed(model, divide)
+    candidate.down.weight.data *= factor
+    report = compare(model, candidate, tokens(), precision="int4")
+    assert (report.verdict, report.culprit.module) == ("different", "down"), report
+
+
 def test_a_wrong_scale_before_a_smoothed_layer_is_not_put_down_to_it():
     model = network()
     candidate = smoothed(model, divide)

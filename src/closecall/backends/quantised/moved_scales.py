@@ -75,10 +75,13 @@ def uncancelled(model: QuantisedModel, checked: list[Checked], plain: FloatRun) 
         rows = item.scales.rows.flatten() if item.scales else output.new_ones(1)
         due = right * (rows if output.ndim < 4 else rows[:, None, None])
         # Only the product of a weight's row and column scales could be estimated.
-        gain = float((output * due).sum() / due.square().sum()) if (rows != 1).any() else 1.0
+        slope = float((output * due).sum() / due.square().sum())
+        gain = slope if (rows != 1).any() else 1.0
         tolerances.append(max(sizes.norm(step.expected) / step.size / 2, UNIFORM))
         moved = bool(beyond_rounding(input, call.input))
         is_right = sizes.norm(output - gain * due) <= tolerances[-1] * sizes.norm(output)
+        # That noise averages out over the output, and one wrong factor does not.
+        is_right &= abs(slope - gain) <= UNIFORM or not _has_column_scales(item)
         if not is_right or lacks_a_partner(item, moved):
             strays = [earlier for earlier in scaled if moved and not _is_undone(earlier, checked)]
             faults.append(

@@ -1,7 +1,5 @@
 """Where in a tensor some elements lie, as an index that can be pasted."""
 
-import itertools
-
 from torch import Tensor
 
 # More stretches along one axis are no pattern that a reader can use.
@@ -42,23 +40,25 @@ def _box(marked: Tensor) -> tuple[str | None, int]:
     """The indices that each axis has marked elements at, and how many elements those select."""
     parts, size = [], 1
     for axis, length in enumerate(marked.shape):
-        hit = marked.movedim(axis, 0).reshape(length, -1).any(1).nonzero().flatten().tolist()
-        text = _indices(hit, length)
-        parts.append(text or _stretch(hit[0], hit[-1] + 1, length))
-        size *= len(hit) if text else hit[-1] + 1 - hit[0]
+        hit = marked.movedim(axis, 0).reshape(length, -1).any(1)
+        first, last = int(hit.byte().argmax()), length - 1 - int(hit.byte().flip(0).argmax())
+        text = _indices(hit, first, last)
+        parts.append(text or _stretch(first, last + 1, length))
+        size *= int(hit.count_nonzero()) if text else last + 1 - first
     return (None if size == marked.numel() else f"[{', '.join(parts)}]"), size
 
 
-def _indices(hit: list[int], length: int) -> str | None:
-    steps = {after - before for before, after in itertools.pairwise(hit)}
-    if len(hit) > 2 and len(steps) == 1 and (step := min(steps)) > 1:
-        return f"{hit[0] or ''}:{'' if hit[-1] + step >= length else hit[-1] + 1}:{step}"
-    members = set(hit)
-    starts = [index for index in hit if index - 1 not in members]
-    stops = [index + 1 for index in hit if index + 1 not in members]
-    if len(starts) > _MOST_STRETCHES:
+def _indices(hit: Tensor, first: int, last: int) -> str | None:
+    """`hit` marks the indices of one axis, from `first` to `last`."""
+    length, number = len(hit), int(hit.count_nonzero())
+    step, uneven = divmod(last - first, max(number - 1, 1))
+    if number > 2 and step > 1 and not uneven and hit[first : last + 1 : step].all():
+        return f"{first or ''}:{'' if last + step >= length else last + 1}:{step}"
+    edges = hit.diff(prepend=hit.new_zeros(1), append=hit.new_zeros(1))
+    if edges.count_nonzero() > 2 * _MOST_STRETCHES:
         return None
-    return " and ".join(_stretch(*span, length) for span in zip(starts, stops, strict=True))
+    spans = edges.nonzero().view(-1, 2).tolist()
+    return " and ".join(_stretch(start, stop, length) for start, stop in spans)
 
 
 def _stretch(start: int, stop: int, length: int) -> str:

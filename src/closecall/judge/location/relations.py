@@ -74,14 +74,17 @@ def relation(reference: Tensor, candidate: Tensor, known: Known = Known.NOTHING)
 
 
 def _differs(reference: Tensor, candidate: Tensor) -> Tensor:
+    """In place where it can be, as the values may be the largest that fit."""
     masks = (reference <= -sizes.SENTINEL) & (candidate <= -sizes.SENTINEL)
-    gap = sizes.distance(reference, candidate).masked_fill(masks, 0)
-    ordinary = reference.where(reference.abs() < sizes.SENTINEL, 0).abs()
-    floor = EQUAL_IN_FLOAT64 * (ordinary.mean() + sizes.finite(reference).abs())
-    rounded = _ROUNDED * sizes.finite(reference).abs()
-    if (gap > _FAR_ABOVE * (rounded + _ROUNDED * ordinary.mean())).any():
-        floor += rounded
-    return gap > floor.clamp(min=_CONTRAST * float(gap.where(gap < sizes.SENTINEL, 0).max()))
+    gap = sizes.distance(reference, candidate).masked_fill_(masks, 0)
+    largest = float(gap.where(gap < sizes.SENTINEL, 0).max())
+    magnitudes = reference.abs()
+    usual = float(magnitudes.where(magnitudes < sizes.SENTINEL, 0).mean())
+    magnitudes.nan_to_num_(0.0, 0.0, 0.0)
+    has_outlier = (gap > (magnitudes + usual).mul_(_FAR_ABOVE * _ROUNDED)).any()
+    share = EQUAL_IN_FLOAT64 + (_ROUNDED if has_outlier else 0.0)
+    floor = magnitudes.mul_(share).add_(EQUAL_IN_FLOAT64 * usual)
+    return gap > floor.clamp_(min=_CONTRAST * largest)
 
 
 def _wrong_kind(expected: Tensor, got: Tensor) -> str | None:
