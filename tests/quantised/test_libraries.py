@@ -256,3 +256,9 @@ def test_one_layer_from_an_older_checkpoint_is_not_taken_for_calibrated():
     report = compare(model, quantised(older, x, "torchao int8"), x)
     assert report.verdict == "inconclusive", report
     assert "only the weights of middle" in str(report)
+
+
+def test_tokens_that_one_massive_activation_rounds_to_zero_are_no_wrong_scale():
+    layer, x = nn.Sequential(nn.Linear(128, 128, bias=False)), tokens()
+    x[0, 0] = 5000
+    assert compare(layer, quantised(layer, x, "torch.ao dynamic"), x).verdict == "imprecise"
