@@ -122,19 +122,18 @@ def _pattern(
         return None
     if _tokens(error).shape[1] < sizes.STEADY_FROM or (dynamic and not _is_dense(call.input)):
         return None
-
-    def alignment(direction: Tensor) -> float:
-        """Zero if the grid alone points that way, as when it rounds most values to zero."""
-        cosine = _mean_cosine(error, direction)
-        of_grid = _mean_cosine(outputs.on_own_grids - wanted, direction)
-        return cosine if abs(cosine) > _ALIGNED > 2 * abs(of_grid) else 0.0
-
-    if alignment(wanted):
+    # A grid that loses much of a typical token rounds it towards zero, which looks like a scale.
+    lost = _tokens(outputs.on_own_grids - wanted).norm(dim=1) / _tokens(wanted).norm(dim=1)
+    if lost.nanmedian() > 1 / WITHIN_NOISE:
+        return None
+    if abs(_mean_cosine(error, wanted)) > _ALIGNED:
         return _wrong_scale(_slope(outputs.real, wanted))
     if not (dynamic and call.layer.inputs):
         return None
     change = shifted(float(call.input.abs().median()) / WITHIN_NOISE) - wanted
-    if sizes.norm(error) < sizes.norm(change) and (cosine := alignment(change)):
+    cosine = _mean_cosine(error, change)
+    # Values far below one step all round to zero, which shifts them too, and by all that they are.
+    if abs(cosine) > _ALIGNED and sizes.norm(error) < sizes.norm(change):
         way = "up" if cosine > 0 else "down"
         return f"its inputs are all moved {way}, so their rounding or their zero point is wrong"
     return None
