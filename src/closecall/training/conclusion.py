@@ -9,7 +9,7 @@ from closecall.training.screen import PLAIN_LIMIT, Check
 from closecall.types.coverage import Coverage, Gap
 from closecall.types.finding import Finding, Verdict
 from closecall.types.roles import ROLES
-from closecall.types.wording import count, size
+from closecall.types.wording import count, size, some
 
 # A step in which a near-tie flips is at least this many times noisier than the others.
 _UNEVEN = 100
@@ -63,6 +63,9 @@ def _of_progress(log: Log) -> Coverage:
     if not log.weights_moved:
         gap = Gap("no step changed a weight", "raise the learning rate, or take more steps")
         return Coverage(gaps=(gap,))
+    if log.unlike_state:
+        what = f"the optimizers' {some(log.unlike_state)} differ, although the weights agree"
+        return Coverage(gaps=(Gap(what, "check the settings of averages that they keep"),))
     idle = f"backward and update in {count(log.idle_steps, 'step')} whose gradients are all zero"
     return Coverage(skipped=(idle,) if log.idle_steps else ())
 

@@ -35,6 +35,8 @@ class Log:
     # Steps in which every gradient is zero.
     idle_steps: int = 0
     weights_moved: bool = False
+    # Optimizer state that has one name on both sides, and other values after the latest step.
+    unlike_state: list[str] = field(default_factory=list)
     # How often each side's loss scaler has lowered its scale.
     overflows: tuple[int, int] = (0, 0)
     drift: Drift = field(default_factory=Drift)

@@ -16,6 +16,7 @@ from closecall.backends.torch.snapshot import Snapshot
 from closecall.shadow import pytrees
 from closecall.shadow.op_list import OpList
 from closecall.training.models import Model, user_code
+from closecall.training.screen import within_roundings
 from closecall.types.errors import Error, SideError
 from closecall.types.precision import is_float
 
@@ -31,6 +32,8 @@ class Optimizer:
     def __init__(self, model: Model, other: Model) -> None:
         self._model = model
         self._names = {id(parameter): name for name, parameter in model.parameters.items()}
+        # The gradients that its `zero_grad` leaves in place, to which the next ones are added.
+        self._left: dict[str, Tensor] = {}
         self._made = self._make("optimizer", list(model.parameters.values()))
         self.name = type(self._made).__name__
         # Hooks can make one of PyTorch's own optimizers do anything.
@@ -87,7 +90,7 @@ class Optimizer:
     def apply(self, gradients: Mapping[str, Tensor], *, schedule: bool = True) -> None:
         """All that a training loop does after backward. `gradients` are free of the loss scale."""
         parameters, clip, scaler = self._model.parameters, self._model.recipe.clip, self._scaler
-        with _given_gradients(parameters, gradients, self.loss_scale):
+        with _given_gradients(parameters, gradients, self.loss_scale, self._left):
             if clip and scaler is not None:
                 scaler.unscale_(self._made)
             if clip:
@@ -97,6 +100,14 @@ class Optimizer:
             else:
                 scaler.step(self._made)
                 scaler.update()
+            self._left.clear()
+            if hasattr(self._made, "zero_grad") and (held := self._held()):
+                self._made.zero_grad()
+                self._left.update(
+                    (name, p.grad)
+                    for name, p in parameters.items()
+                    if id(p) in held and p.grad is not None
+                )
         if schedule and self._scheduler is not None:
             self._scheduler.step()
 
@@ -135,13 +146,13 @@ class Optimizer:
         """Its float state, under names such as `.state[fc.weight].exp_avg`."""
         return {
             name: found
-            for name, found in self._reach(self._made)
+            for name, found in self._reach(self._made, self._left)
             if isinstance(found, Tensor) and is_float(found) and not found.is_sparse
         }
 
     def snapshot(self) -> Snapshot:
         holder = nn.Module()
-        found = [value for _, value in self._reach(self._parts())]
+        found = [value for _, value in self._reach(self._parts(), self._left)]
         vars(holder)["held"] = [
             value if isinstance(value, Tensor | dict | list) else getattr(value, "__dict__", None)
             for value in found
@@ -160,6 +171,17 @@ class Optimizer:
                 }
         return {}
 
+    def finer_settings(self, other: "Optimizer") -> dict[str, Tensor]:
+        """For a setting that it holds as a float32 tensor, the number that the other one has."""
+        names = {id(tensor): name for name, tensor in self.tensors().items()}
+        found: dict[str, Tensor] = {}
+        for own, others in zip(self._groups(), other._groups(), strict=False):
+            for key, held in own.items():
+                if id(held) in names and isinstance(number := others.get(key), float):
+                    exact = torch.full_like(held, number, dtype=torch.float64)
+                    found |= {names[id(held)]: exact} if within_roundings(held, exact) else {}
+        return found
+
     def _parts(self) -> tuple[Any, Any, Any]:
         return self._made, self._scheduler, self._scaler
 
@@ -169,9 +191,9 @@ class Optimizer:
     def _groups(self) -> list[dict[str, Any]]:
         return list(getattr(self._made, "param_groups", ()))
 
-    def _reach(self, root: Any) -> Iterator[tuple[str, Any]]:
+    def _reach(self, root: Any, gradients: object = None) -> Iterator[tuple[str, Any]]:
         seen = set(self._names)
-        queue: deque[tuple[str, Any, int]] = deque([("", root, 0)])
+        queue: deque[tuple[str, Any, int]] = deque([("", root, 0), (".grad", gradients, 0)])
         while queue:
             name, value, depth = queue.popleft()
             if id(value) in seen or isinstance(value, _NOT_STATE):
@@ -181,6 +203,8 @@ class Optimizer:
                 yield name, torch.from_numpy(value)
                 continue
             yield name, value
+            if isinstance(value, Tensor) and value.is_leaf:
+                queue.append((f"{name}.grad", value.grad, depth))
             if depth < _DEPTH and not isinstance(value, Tensor):
                 queue.extend((name + key, item, depth + 1) for key, item in self._inside(value))
 
@@ -208,7 +232,10 @@ def _needs_arguments(stepper: Any) -> bool:
 
 @contextlib.contextmanager
 def _given_gradients(
-    parameters: Mapping[str, Tensor], gradients: Mapping[str, Tensor], scale: float
+    parameters: Mapping[str, Tensor],
+    gradients: Mapping[str, Tensor],
+    scale: float,
+    left: Mapping[str, Tensor],
 ) -> Iterator[None]:
     """Copies, because an optimizer may write to a gradient or keep it."""
     try:
@@ -216,7 +243,10 @@ def _given_gradients(
             gradient = gradients.get(name)
             if gradient is not None and scale != 1:
                 gradient = gradient * scale
-            if gradient is None:
+            if name in left:
+                held = left[name]
+                parameter.grad = held if gradient is None else held.add_(gradient.to(held.device))
+            elif gradient is None:
                 parameter.grad = None
             elif gradient.is_sparse:
                 parameter.grad = gradient.to(parameter.device, parameter.dtype, copy=True)

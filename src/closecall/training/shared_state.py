@@ -9,10 +9,11 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from closecall.align.weights.index import find_copies
-from closecall.measure.sizes import peak
-from closecall.training.screen import largest_gap, within_roundings
+from closecall.judge.steps.plan import held_in
+from closecall.measure.sizes import FAR_OFF, peak
+from closecall.training.screen import PLAIN_LIMIT, largest_gap, within_roundings
 from closecall.types.bits import same_bits
-from closecall.types.precision import EQUAL_IN_FLOAT64
+from closecall.types.precision import EQUAL_IN_FLOAT64, precision_of
 
 Tensors = dict[str, Tensor]
 
@@ -32,7 +33,36 @@ def match_state(
     def same_exact(reference: Tensor, candidate: Tensor) -> bool:
         return largest_gap(reference, candidate) <= EQUAL_IN_FLOAT64 * peak(candidate)
 
-    return find_copies(*(exacts or reals), same_exact if exacts else within_roundings)
+    matches = find_copies(*(exacts or reals), same_exact if exacts else within_roundings)
+    # Sharing would repair state that is stored with fewer digits than its dtype has.
+    return {
+        own: name
+        for own, name in matches.items()
+        if name not in reals[0]
+        or own not in reals[1]
+        or not _is_coarse(reals[0][name], reals[1][own])
+    }
+
+
+def _is_coarse(reference: Tensor, candidate: Tensor) -> bool:
+    held = held_in(candidate)
+    finest = max(precision_of(tensor.dtype).roundoff for tensor in (reference, candidate))
+    return bool(held and held.roundoff > finest and held != held_in(reference))
+
+
+def unlike(reals: tuple[Tensors, Tensors]) -> list[str]:
+    """State whose values are further apart than rounding takes them in many steps."""
+    reference, candidate = reals
+    return [
+        name
+        for name, own in candidate.items()
+        if name in reference and own.numel() > 1
+        if largest_gap(reference[name], own) > _apart(reference[name], own) * peak(reference[name])
+    ]
+
+
+def _apart(*tensors: Tensor) -> float:
+    return FAR_OFF if any(precision_of(t.dtype).is_half for t in tensors) else PLAIN_LIMIT
 
 
 def equal_state(reals: tuple[Tensors, Tensors]) -> dict[str, str] | None:

@@ -69,6 +69,8 @@ class UpdateSide:
         job = Job(args=(list(gradients.values()),), kwargs={}, needs_grad=False, seed=seed)
         roots = start.model.parameters | self._state
         self._side = TorchSide(start.model.role, self._step, job, roots=dict(roots))
+        # An optimizer may keep buffers in the `.grad` of its own copies of the weights.
+        self._side.clears_gradients = False
 
     def run(self, request: RunRequest) -> Trace:
         trace = self._run(request)

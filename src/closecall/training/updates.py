@@ -73,12 +73,19 @@ class Updates:
             if finding.verdict.safe:
                 self._screen.learn(pairs | self._state_pairs(targets), programs, ())
         log.updates[check] += 1
+        log.unlike_state = self._unlike_state(state)
         for other, name in self._shared.items():
             overwrite(state[CANDIDATE][other], targets[name])
         return after[REFERENCE], after[CANDIDATE]
 
     def _state(self) -> tuple[Tensors, Tensors]:
         return self._optimizers[REFERENCE].tensors(), self._optimizers[CANDIDATE].tensors()
+
+    def _unlike_state(self, state: tuple[Tensors, Tensors]) -> list[str]:
+        """In one class, a name has one meaning. No update reads an average of the weights."""
+        if self._optimizers[REFERENCE].name != self._optimizers[CANDIDATE].name:
+            return []
+        return shared_state.unlike(state)
 
     def _state_pairs(self, targets: Tensors) -> dict[Key, tuple[Tensor, Tensor]]:
         own = self._optimizers[CANDIDATE].tensors()
@@ -143,7 +150,11 @@ class Updates:
         # Copies, because the reference is about to write to its own.
         finer = {other: targets[name].clone() for other, name in self._shared.items()}
         finer |= self._sync.to_candidate(weights, candidate_parameters)
-        exact = self._carried[REFERENCE], finer | self._carried[CANDIDATE]
+        first, second = self._optimizers
+        exact = (
+            self._carried[REFERENCE] | first.finer_settings(second),
+            finer | self._carried[CANDIDATE] | second.finer_settings(first),
+        )
         translations = (
             (reference_gradients, reference_weights),
             (candidate_gradients, candidate_weights),
