@@ -65,6 +65,12 @@ def flat(report):
             marks=slow,
         ),
         pytest.param(
+            torch.round,
+            lambda x: (x + 0.5).floor(),
+            "args[0] lies halfway between whole numbers",
+            marks=slow,
+        ),
+        pytest.param(
             torch.sign, lambda x: (x >= 0) * 2.0 - 1, "args[0] has exact zeros", marks=slow
         ),
     ],

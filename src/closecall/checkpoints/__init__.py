@@ -1,6 +1,7 @@
 """`compare_state`: two modules, dicts or checkpoints, tensor by tensor."""
 
 import os
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -18,9 +19,13 @@ from closecall.checkpoints.readers.contents import reading
 from closecall.checkpoints.readers.gguf_files import GGUF
 from closecall.checkpoints.tensors import compare_parts
 from closecall.host.progress import Progress
+from closecall.quantisation.libraries.found import comes_from
 from closecall.report.report import Report
 from closecall.types.errors import Error
 from closecall.types.finding import Finding
+
+# The function with which `save_pretrained` does that, from transformers 5 on.
+_REVERT = "revert_weight_conversion"
 
 
 def compare_state(
@@ -60,6 +65,7 @@ def state_finding(
         progress.say("reading")
         first_label, first = _open(reference, "reference", trust)
         second_label, second = _open(candidate, "candidate", trust)
+        first, second = _as_saved(reference, first, second), _as_saved(candidate, second, first)
         if not any(side.tensors or side.unknown for side in (first, second)):
             raise Error("Neither side holds a tensor. Pass modules, dicts of tensors or files.")
         progress.say("comparing")
@@ -80,6 +86,18 @@ def state_finding(
         from closecall.checkpoints.gguf import compare_gguf
 
         return compare_gguf(first, second, compared)
+
+
+def _as_saved(given: object, own: Contents, other: Contents) -> Contents:
+    """transformers renames and splits the weights of some models as it saves them."""
+    if not (isinstance(given, nn.Module) and comes_from(given, "transformers")) or other.is_module:
+        return own
+    names = {".".join(keys) for keys in other.tensors}
+    convert = getattr(sys.modules.get("transformers.core_model_loading"), _REVERT, None)
+    if not (convert and hasattr(given, "config")) or names <= (state := given.state_dict()).keys():
+        return own
+    saved = convert(given, dict(state))
+    return contents_of(saved) if len(names & saved.keys()) > len(names & state.keys()) else own
 
 
 def _open(side: object, role: str, trust: bool) -> tuple[str, Contents]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import PurePosixPath
 
+from closecall.align.names import unwrapped
 from closecall.checkpoints.findings import of_coverage
 from closecall.checkpoints.parts import WHOLE, Part, choose_parts
 from closecall.checkpoints.readers import read_path
@@ -48,6 +49,7 @@ def compare_other_files(
             yield of_coverage(Coverage(scope=(scope,)))
         alone = {name: own[name] for name in own if name not in shared and name not in held}
         yield of_coverage(_on_one_side(part, alone))
+    yield of_coverage(_wrapped_names(reference, candidate))
     differing = [
         name for name in shared if old[name].kind != "settings" and not _equal(old[name], new[name])
     ]
@@ -58,6 +60,23 @@ def compare_other_files(
     for name in differing:
         if name not in unknown:
             yield _compare_weights(name, old[name], new[name], trust)
+
+
+def _wrapped_names(*parts: Part) -> Coverage:
+    """Elsewhere a wrapper's prefix means nothing. `from_pretrained` finds no weight under it."""
+    wrapped = [
+        [name for keys in part.contents.tensors if unwrapped(name := ".".join(keys)) != name]
+        for part in parts
+    ]
+    gaps = (
+        Gap(
+            f"{part.label} stores {names[0]}, under which from_pretrained would not find it",
+            "save the model without its wrapper, or pass the weights' own files",
+        )
+        for part, names in zip(parts, wrapped, strict=True)
+        if names and not all(wrapped) and "config.json" in _files(part)
+    )
+    return Coverage(gaps=tuple(gaps))
 
 
 def _files(part: Part) -> Files:
@@ -86,7 +105,11 @@ def _on_one_side(part: Part, files: Files) -> Coverage:
             name
             for name, file in files.items()
             if not file.optional
-            and (name.lower().endswith(_BINARY) or file.path.stat().st_size >= _LARGE_BYTES)
+            and (
+                file.kind == "weights"
+                or name.lower().endswith(_BINARY)
+                or file.path.stat().st_size >= _LARGE_BYTES
+            )
         ]
     gap = Gap(f"only {part.label} has {some(doubtful)}, which may hold weights", _COMPARE_ALONE)
     rest = [name for name, file in files.items() if not file.optional and name not in doubtful]

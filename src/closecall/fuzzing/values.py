@@ -89,6 +89,7 @@ KINDS: dict[str, Kind] = {
     "ties": Kind(_DATA, "has ties", _ties),
     "offset": Kind(_DATA, "has a large offset", _offset),
     "zeros": Kind(_DATA, "has exact zeros", lambda x, _, draws: x.where(draws > 0.3, 0)),
+    "halves": Kind(_DATA, "lies halfway between whole numbers", lambda x, *_: x.floor() + 0.5),
     "zero row": Kind(_DATA, "has a row of zeros", lambda x, *_: _in_first_row(x, 0)),
     "both signs": Kind(_DATA, "has both signs", lambda x, _, draws: x.where(draws > 0.5, -x)),
     "far below": Kind(_DATA, "is far below zero", lambda x, *_: -(x.abs() + _spread(x)) * _LARGE),

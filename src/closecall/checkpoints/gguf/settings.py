@@ -42,6 +42,9 @@ _KEYS = {
 }
 # What llama.cpp takes where a file says nothing. Other keys that it needs, it insists on.
 _DEFAULTS = {"rope.freq_base": 10_000.0, "rope.scaling.type": "none"}
+# No key names the activation function. llama.cpp knows it from the architecture.
+_WITH_SILU = ("llama", "qwen2", "qwen2moe", "qwen3", "qwen3moe", "phi3", "granite", "olmo2")
+_SILU = ("silu", "swish")
 # Kinds of rotary scaling that a file holds as tensors, or not at all.
 _NO_SCALING = ("default", "llama3", "longrope", "su")
 
@@ -83,6 +86,8 @@ def compare_config(
                 stored = float(f"{stored:.7g}") if isinstance(stored, float) else stored
                 pair = (stored, given) if file_first else (given, stored)
                 changes.append(Change((f"{architecture}.{key}",), *pair))
+    if architecture in _WITH_SILU and (own := config.get("hidden_act", "silu")) not in _SILU:
+        changes.append(Change(("hidden_act",), *(("silu", own) if file_first else (own, "silu"))))
     left = [key for key in settings if key.startswith(f"{architecture}.") and key not in compared]
     left = [key for key in left if not key.endswith("_length")]
     skipped = (f"{', '.join(left)}: nothing in {CONFIG} stands for that",) if left else ()

@@ -185,7 +185,12 @@ class _FolderReader:
             # A pipeline's scheduler is a setting, although a trainer's is not.
             return OtherFile(path, "settings", aside and "scheduler" not in folders[-1:])
         if self._format(path) and not self._is_data(path, self._listings[path.parent]):
-            return OtherFile(path, "weights", optional=True)
+            # transformers prefers such a file to the shards of its index, and vLLM the shards.
+            rival = path.with_name(path.name + _INDEX) in self._listings[path.parent]
+            is_read = any(
+                own.parent == path.parent and own.suffix == path.suffix for own in read.sources
+            )
+            return OtherFile(path, "weights", optional=not (rival and is_read))
         copy = ".onnx" in path.name or _stem(path.name) == "model"
         return OtherFile(path, "unknown", aside or copy)
 
