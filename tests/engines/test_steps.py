@@ -213,3 +213,27 @@ def test_a_long_step_is_not_blamed_on_its_start_for_one_stray_tap(dumped):
     report = closecall.compare(layers, dumped(taps), x)
     assert not report.passed
     assert report.culprit.module != "1", report
+
+
+@pytest.mark.parametrize(("fill", "passed"), [(-1e4, True), (-torch.inf, True), (-5, False)])
+def test_scores_may_be_masked_with_a_finite_number(dumped, fill, passed):
+    def attention(scores, fill=-torch.inf):
+        masked = (scores * 2).masked_fill(torch.ones(12, 12).triu(1).bool(), fill)
+        return {"masked": masked, "logits": masked.softmax(-1)}
+
+    scores = torch.randn(4, 12, 12)
+    dump = dumped(attention(scores, fill))
+    assert closecall.compare(lambda x: attention(x)["logits"], dump, scores).passed == passed
+
+
+@torch.no_grad()
+def test_a_folded_norm_is_not_blamed_for_a_later_fault(dumped):
+    layers = nn.Sequential(nn.Linear(32, 32), nn.BatchNorm1d(32), nn.LeakyReLU(0.1)).eval()
+    layers[1].running_var.uniform_(0.5, 2)
+    layers[1].running_mean.normal_()
+    folded, x = nn.utils.fuse_linear_bn_eval(layers[0], layers[1]), torch.randn(16, 32)
+    active = nn.functional.leaky_relu(folded(x))
+    taps = {"product": x @ folded.weight.T, "sum": folded(x), "active": active}
+    layers.append(nn.Linear(32, 8))
+    report = closecall.compare(layers, dumped(taps | {"logits": layers[3](active)}), x)
+    assert report.culprit.module == "2", report

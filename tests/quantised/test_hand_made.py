@@ -306,3 +306,33 @@ def test_no_scale_or_a_power_of_two(name, change):
     assert (report := compare(model, candidate, x, precision=name)).verdict == "rounding", report
     candidate.middle.weight.data *= 1.2
     assert compare(model, candidate, x, precision=name).culprit.module == "middle"
+
+
+@pytest.mark.parametrize(
+    "build", [lambda: nn.TransformerEncoderLayer(64, 4, 128, 0.0), lambda: nn.LSTM(64, 32)]
+)
+def test_matrices_that_are_not_called_weight(build):
+    model, x = build().eval(), torch.randn(48, 1, 64)
+    candidate = copy.deepcopy(model)
+    matrices = [weight for weight in candidate.parameters() if weight.ndim == 2]
+    for matrix in matrices:
+        matrix.data = per_row(None, matrix.data)
+    assert (report := compare(model, candidate, x, precision="int8")).verdict == "rounding", report
+    matrices[0].data *= 1.03
+    assert compare(model, candidate, x, precision="int8").verdict == "different"
+
+
+def test_the_base_model_was_quantised_and_not_the_tuned_one():
+    model, x = network(), tokens()
+    candidate = with_weights(model, lambda _, weight: rounded(weight))
+    for layer in map(model.get_submodule, LINEARS):
+        change = torch.randn(layer.out_features, 8) @ torch.randn(8, layer.in_features)
+        layer.weight.data += 0.05 * layer.weight.std() * change / change.std()
+    assert not compare(model, candidate, x, precision="int4").passed
+
+
+def test_a_column_of_zeros_is_no_overflow():
+    model = network()
+    candidate = with_weights(model, lambda _, weight: Grid(NAMED["int4"], (1, 0)).nearest(weight))
+    candidate.middle.weight.data[:, -1] = 0
+    assert "columns 255:256" in compare(model, candidate, tokens(), precision="int4").cause

@@ -255,7 +255,7 @@ def test_one_layer_from_an_older_checkpoint_is_not_taken_for_calibrated():
     older.middle.weight.data += 2e-4 * torch.randn_like(older.middle.weight)
     report = compare(model, quantised(older, x, "torchao int8"), x)
     assert report.verdict == "inconclusive", report
-    assert "only the weights of middle" in str(report)
+    assert "the weights of middle are" in str(report)
 
 
 def test_tokens_that_one_massive_activation_rounds_to_zero_are_no_wrong_scale():

@@ -1,5 +1,7 @@
 """Files that ONNX Runtime's own quantisers have written, against float files and torch models."""
 
+import copy
+
 import onnx
 import pytest
 import torch
@@ -188,3 +190,15 @@ def test_an_activation_that_is_read_back_with_another_scale(tmp_path):
     report = compare(model, path, x)
     assert report.verdict == "different", report
     assert "1.01 times" in report.cause
+
+
+def test_a_batch_norm_that_has_seen_no_data(tmp_path):
+    from torch.ao.quantization import get_default_qconfig_mapping, quantize_fx
+
+    layers = nn.Conv2d(8, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 8, 3)
+    model, x = nn.Sequential(*layers).eval(), torch.randn(4, 8, 12, 12)
+    observed = quantize_fx.prepare_fx(copy.deepcopy(model), get_default_qconfig_mapping(), (x,))
+    observed(x)
+    path = quantise(exported(model, x, tmp_path), x, "QDQ, per channel")
+    for candidate in (quantize_fx.convert_fx(observed), path):
+        assert (report := compare(model, candidate, x)).verdict == "rounding", report

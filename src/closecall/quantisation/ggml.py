@@ -74,7 +74,7 @@ class Packed(NamedTuple):
         if self.kind not in _LAYOUTS:
             error = float((values - original).norm() / original.norm())
             cause = f"there is no rule for what {self.kind} may do to a weight"
-            return Soundness(Verdict.INCONCLUSIVE, cause, error, error, values)
+            return Soundness(Verdict.INCONCLUSIVE, cause, error, error, error, values)
         grid = self._grid()
         # The codes were chosen before the scale was rounded to float16.
         assert grid.scale is not None

@@ -116,7 +116,7 @@ def _order(misfit: Misfit) -> str | None:
 def _wrapped(misfit: Misfit) -> str | None:
     if (codes := misfit.grid.codes).spacing:
         return None
-    far = misfit.steps.abs() > 0.45 * (codes.high - codes.low)
+    far = (misfit.steps.abs() > 0.45 * (codes.high - codes.low)) & (misfit.values != 0)
     # The rest is on its nearest codes, but for near-ties.
     if far.any() and far.float().mean() < 0.25 and misfit.steps[~far].abs().mean() < 0.05:
         number = count(int(far.sum()), "value")

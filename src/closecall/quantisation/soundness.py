@@ -37,6 +37,8 @@ class Soundness:
     # Relative errors: the weight's own, and that of the best plain grid of its format.
     error: float
     expected: float
+    # That of the nearest points of its own grid.
+    of_grid: float
     # The original, rounded to that best grid.
     control: Tensor
     # It is off the nearest grid points, without a pattern. Only its output can vouch for it.
@@ -64,7 +66,9 @@ def check_weight(original: Tensor, weight: Quantised) -> Soundness:
 
     def found(verdict: Verdict, cause: str | None, calibrated: bool = False) -> Soundness:
         control = survey.control.view(original.shape)
-        return Soundness(verdict, cause, survey.error, survey.expected, control, calibrated)
+        return Soundness(
+            verdict, cause, survey.error, survey.expected, survey.of_grid, control, calibrated
+        )
 
     share, cause = _strays(exact, weight, grid, survey) if survey.has_strays else (0.0, None)
     if cause := cause or _lost_rows(values, grid, survey):

@@ -1,12 +1,12 @@
 """A model that quantises by its own means. `precision=` names the codes; the rest is measured."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 
-from closecall.align.names import Names, pair_by_name
+from closecall.align.names import Names, names_that_fit, pair_by_name
 from closecall.align.weights import Relation, relate
 from closecall.backends.job import Job
 from closecall.backends.quantised.modules import Finds, QuantisedModules
@@ -36,7 +36,9 @@ def open_hand_made(
         name, original = own.removesuffix("weight").rstrip("."), originals[namesake]
         if original.ndim > 1 and (read := _read(modules[name], original)):
             weights[name] = original, *read
-    grid = guess_grid(codes, ((original, values) for original, values, _ in weights.values()))
+    others = dict(_other_matrices(modules, originals, names))
+    both = [*((original, values) for original, values, _ in weights.values()), *others.values()]
+    grid = guess_grid(codes, both)
     # Activations are seldom given fewer than 8 bits, and one scale for a tensor is the coarsest.
     inputs = Grid(codes if codes.name.startswith("float8") else NAMED["int8"], PER_TENSOR)
     finds = Finds()
@@ -46,7 +48,27 @@ def open_hand_made(
         if not _is_plain(module):
             found = Found(weight=weight, inputs=inputs, forward=linear, floats={"bias": bias}.copy)
         finds[name] = module, [found]
+    for (name, attribute), (_, values) in others.items():
+        found = Found(weight=functools.partial(declared_weight, values, grid), attribute=attribute)
+        finds.setdefault(name, (modules[name], []))[1].append(found)
     return QuantisedModules(role, given, job, holdings, finds) if finds else None
+
+
+def _other_matrices(
+    modules: Mapping[str, nn.Module], originals: Mapping[str, Tensor], names: Names | None
+) -> Iterator[tuple[tuple[str, str], tuple[Tensor, Tensor]]]:
+    """Changed ones with other names than `weight`, as in attention and recurrent layers."""
+    held = {
+        f"{name}.{attribute}".lstrip("."): (name, attribute, matrix)
+        for name, module in modules.items()
+        for attribute, matrix in module.named_parameters(recurse=False)
+        if attribute != "weight" and matrix.ndim > 1 and matrix.is_floating_point()
+    }
+    fitting = names_that_fit(names, held) if isinstance(names, Mapping) else names
+    for own, namesake in pair_by_name(originals, held, fitting).items():
+        (name, attribute, matrix), original = held[own], originals[namesake]
+        if matrix.shape == original.shape and relate(original, matrix) is Relation.DIFFERS:
+            yield (name, attribute), (original, matrix.detach())
 
 
 def _is_plain(module: nn.Module) -> bool:

@@ -11,6 +11,7 @@ from closecall.align.weights import Relation, relate
 from closecall.backends.quantised.model import Call, Layer
 from closecall.backends.quantised.originals import Originals
 from closecall.backends.quantised.steps import BEYOND_THE_GRID, Step, check_step
+from closecall.measure import sizes
 from closecall.quantisation.grid import Quantised, as_matrix
 from closecall.quantisation.smoothing import Scales, check_smoothed
 from closecall.quantisation.soundness import Soundness, check_weight
@@ -20,6 +21,8 @@ from closecall.types.precision import precision_of
 # A calibrated weight harms new inputs less than rounding to nearest, but its grid may be a little
 # coarser than the best one. Rounding at random makes it 1.4 times.
 _NO_BETTER = 1.15
+# On inputs like those that it saw, a calibrated method gains in far over a quarter of the layers.
+_MOSTLY = 0.75
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +43,8 @@ class Checked:
     # It equals the other side's weight, which is quantised too.
     shared: bool = False
     weight_error: float | None = None
+    # The error of the nearest points of its own grid, over that of the best plain grid.
+    coarseness: float = 1.0
     steps: tuple[Step, ...] = ()
 
 
@@ -72,6 +77,8 @@ def check_layer(
         weight = dataclasses.replace(weight, blur=weight.blur + as_matrix(values).abs() * roundoff)
     sound = check_weight(original, weight)
     cause, target = sound.cause, original
+    if (folded := originals.barely_folded(name, original)) is not None:
+        checked = dataclasses.replace(checked, original=folded.to(checked.original))
     if sound.verdict is Verdict.DIFFERENT:
         checked, sound, target = _rescaled(checked, sound, original, weight, originals)
     checked = dataclasses.replace(
@@ -81,6 +88,7 @@ def check_layer(
         in_weight=not sound.verdict.safe,
         calibrated=sound.calibrated and name not in blurs,
         weight_error=sound.error,
+        coarseness=sizes.ratio(sound.of_grid, sound.expected),
     )
     return _with_steps(checked, calls, values, target, sound.control)
 
@@ -142,15 +150,18 @@ def with_odd_ones(checked: list[Checked]) -> list[Checked]:
 
 
 def unvouched(checked: list[Checked]) -> list[str]:
-    """The few weights of a format that are off their nearest codes, and gain nothing by it.
+    """The weights that are off their nearest codes, and gain nothing by it.
 
     A calibrated weight does less harm than the nearest codes. A stale one does more.
     """
-    total = Counter(item.format for item in checked)
-    calibrated = Counter(item.format for item in checked if item.calibrated or item.scales)
-    return [
-        item.layer.name
-        for item in checked
-        if item.calibrated and 2 * calibrated[item.format] <= total[item.format]
-        if any(step.times_nearest >= 1 for step in item.steps)
-    ]
+    total, found = Counter(item.format for item in checked), []
+    moved = Counter(item.format for item in checked if item.calibrated or item.scales)
+    for format in moved:
+        own = [
+            i for i in checked if i.format == format and i.calibrated and i.steps and not i.scales
+        ]
+        idle = [i for i in own if any(step.times_nearest >= i.coarseness for step in i.steps)]
+        # Where a method has moved most weights, some may suit these inputs badly.
+        if 2 * moved[format] <= total[format] or len(idle) > _MOSTLY * moved[format]:
+            found += [item.layer.name for item in idle]
+    return found

@@ -65,6 +65,9 @@ class QuantisedModel(Protocol):
     def floats(self) -> Mapping[str, Tensor]:
         """The state that is not quantised, such as norms and biases."""
 
+    def keeps_norm(self, prefix: str) -> bool:
+        """Whether the reference's BatchNorm of this name may still be there, and not folded."""
+
     def float_form(self, tensors: Mapping[str, Tensor]) -> AbstractContextManager[object]:
         """The same code without quantisation, as a side."""
 

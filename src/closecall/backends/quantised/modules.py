@@ -79,6 +79,10 @@ class QuantisedModules:
             tensors |= {_joined(name, key): tensor for key, tensor in own if tensor is not None}
         return tensors
 
+    def keeps_norm(self, prefix: str) -> bool:
+        names = [name for name in self._holdings.state().tensors if name.endswith("running_var")]
+        return any(unwrapped(name).startswith(unwrapped(prefix)) for name in names)
+
     @contextlib.contextmanager
     def float_form(self, tensors: Mapping[str, Tensor]) -> Iterator[Callable[..., Any]]:
         with self._in_floats(tensors), uncompiled() if self._compiled else contextlib.nullcontext():

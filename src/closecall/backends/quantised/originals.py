@@ -1,7 +1,7 @@
 """The float weight that each quantised one was made from."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from torch import Tensor
@@ -10,6 +10,7 @@ from closecall.align.names import Names, names_that_fit, pair_by_name, unwrapped
 from closecall.backends.quantised.model import Layer
 from closecall.backends.torch.discovery import Holdings, find_roots
 from closecall.quantisation.mistakes import RELATED, cosine
+from closecall.quantisation.smoothing import UNIFORM
 
 # The default of every BatchNorm.
 _EPSILON = 1e-5
@@ -23,14 +24,23 @@ class _Fold(NamedTuple):
     name: str
     factor: Tensor
     bias: Tensor
+    # The norm's own name, and that of the weight before it.
+    norm: str
+    weight: str
 
 
 class Originals:
     def __init__(
-        self, given: object, tensors: Mapping[str, Tensor], layers: list[Layer], names: Names | None
+        self,
+        given: object,
+        tensors: Mapping[str, Tensor],
+        layers: list[Layer],
+        names: Names | None,
+        keeps_norm: Callable[[str], bool],
     ) -> None:
         """`given` is the other side, and `tensors` its state."""
         self._tensors, self._folds = tensors, list(_folds(given, tensors))
+        self._gone = {fold.weight: fold for fold in self._folds if not keeps_norm(fold.norm)}
         own = [layer.weight_name for layer in layers if layer.weight_name]
         # `names` may speak of modules that are not quantised.
         fitting = names_that_fit(names, own) if isinstance(names, Mapping) else names
@@ -74,6 +84,15 @@ class Originals:
             return None
         return (weight * factor.view(-1, *[1] * (weight.ndim - 1))).to(weight.dtype)
 
+    def barely_folded(self, name: str, weight: Tensor) -> Tensor | None:
+        """With a norm that the quantised side has lost, and that is too near 1 to show in codes."""
+        fold = self._gone.get(name)
+        if fold is None or fold.factor.shape != weight.shape[:1]:
+            return None
+        if (fold.factor - 1).abs().max() > UNIFORM:
+            return None
+        return weight * fold.factor.to(weight.device).view(-1, *[1] * (weight.ndim - 1))
+
     def _forms(self, name: str, values: Tensor) -> Iterator[Tensor]:
         tensor = self._tensors[name]
         if tensor.is_floating_point() and tensor.shape == values.shape:
@@ -97,8 +116,9 @@ def _folds(given: object, tensors: Mapping[str, Tensor]) -> Iterator[_Fold]:
         epsilon = getattr(modules.get(prefix.removesuffix(".")), "eps", _EPSILON)
         factor = tensors.get(f"{prefix}weight", 1.0) / (tensors[name].float() + epsilon).sqrt()
         bias = tensors.get(f"{prefix}bias", 0.0) - factor * tensors[f"{prefix}running_mean"]
-        yield _Fold(f"{prefix}bias", factor, bias)
+        weight = next((n for n in reversed(names[:index]) if tensors[n].ndim > 1), "")
+        yield _Fold(f"{prefix}bias", factor, bias, prefix, weight)
         # The layer before it may have a bias of its own.
         before = next((n for n in reversed(names[:index]) if not n.startswith(prefix)), "")
         if before.endswith("bias") and tensors[before].shape == bias.shape:
-            yield _Fold(before, factor, bias + factor * tensors[before])
+            yield _Fold(before, factor, bias + factor * tensors[before], prefix, weight)

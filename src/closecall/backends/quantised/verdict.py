@@ -108,7 +108,7 @@ def _judge(trial: Trial, models: Models, runs: tuple[_Run, _Run]) -> Finding:
     model, run, other = models[side], runs[side], runs[1 - side]
     assert model is not None
     names = trial.options.names if side == CANDIDATE else None
-    originals = Originals(trial.given[1 - side], other.tensors, run.layers, names)
+    originals = Originals(trial.given[1 - side], other.tensors, run.layers, names, model.keeps_norm)
     blurs = {layer.weight_name: layer for layer in other.layers if layer.weight_name}
     checked = [
         check_layer(layer, run.calls.get(layer.name, []), originals, blurs) for layer in run.layers

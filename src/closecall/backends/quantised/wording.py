@@ -142,8 +142,12 @@ def _coverage(
         what = f"the weights of {some(unseen)} are off their nearest codes, and no call tested them"
         gaps.append(Gap(what, "give inputs that reach these layers"))
     if odd := unvouched(checked):
-        what = f"only the weights of {some(odd)} are off their nearest codes, to no gain"
-        gaps.append(Gap(what, "check that they were quantised from this version of the reference"))
+        what = f"the weights of {some(odd)} are off their nearest codes, to no gain"
+        advice = (
+            "check that they were quantised from this version of the reference; "
+            "after a calibrated method, give inputs like those that it saw"
+        )
+        gaps.append(Gap(what, advice))
     if damage and not baseline and not _is_explained(damage, checked):
         what = "the output is far worse than the errors of its layers explain"
         gaps.append(Gap(what, "look for quantised ops outside the layers, or try longer inputs"))

@@ -156,6 +156,12 @@ def _without_false_matches(
     # The fault is real. The shorter steps inside the one that still fails say where it starts.
     inside = set(first.step.nodes)
     shorter = [m for m in measured if m.failed and inside.intersection(m.step.nodes[-1:])]
+    if len(shorter) > 1 and (start := shorter[0].step.match) and start.tap in suspects:
+        # Unless the first of them is a false match too, as a product with a folded norm is.
+        rest = [match for match in matches if match is not start]
+        without = yield from measure(reference, layout, layout.steps(rest))
+        if any(m.step.name == shorter[1].step.name and not m.failed for m in without):
+            return without
     return [own for item in again for own in ((shorter or [item]) if item is first else [item])]
 
 

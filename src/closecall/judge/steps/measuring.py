@@ -160,12 +160,13 @@ def _measured(
 def _gap(exact: Tensor, real: Tensor) -> Tensor:
     gap = sizes.distance(exact, real)
     if exact.is_floating_point() and gap.numel() and float(exact.min()) <= -sizes.SENTINEL:
-        gap.masked_fill_(_is_mask(exact) & _is_mask(real), 0)
+        # Runtimes also mask with -1e4. In the reference, that might be an activation.
+        gap.masked_fill_(_is_mask(exact) & (real <= -sizes.SENTINEL), 0)
     return gap
 
 
 def _is_mask(values: Tensor) -> Tensor:
-    """Runtimes mask with minus infinity, or with the lowest number of their dtype."""
+    """Minus infinity, or the lowest number of a dtype."""
     return values <= torch.finfo(torch.float16).min
 
 

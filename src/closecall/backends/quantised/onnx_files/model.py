@@ -60,6 +60,9 @@ class QuantisedFile:
     def floats(self) -> Mapping[str, Tensor]:
         return self._runtime.parameters
 
+    def keeps_norm(self, prefix: str) -> bool:
+        return any(node.op_type == "BatchNormalization" for node in self._index.proto.graph.node)
+
     @contextlib.contextmanager
     def float_form(self, tensors: Mapping[str, Tensor]) -> Iterator[OnnxFile]:
         turned = {s.weight.name for s, _ in self._sites if s.weight and s.weight.transposed}
