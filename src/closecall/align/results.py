@@ -1,25 +1,29 @@
 """The results that the two sides have in common, and those that could not be paired."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from closecall.align.weights import Arrangement, Match, Relation
+from closecall.align.names import unwrapped
+from closecall.align.weights import Arrangement, Match, Relation, relate
 from closecall.align.weights.arrangement import as_they_are
 from closecall.measure import sizes
 from closecall.types.bits import same_bits
-from closecall.types.precision import is_float
+from closecall.types.precision import coarsest, is_float, precision_of
 from closecall.types.roles import REFERENCE
 from closecall.types.trace import Key, Kind, Result, Trace
 from closecall.types.wording import tensor_title
+
+Sides = tuple[Arrangement, Arrangement]
 
 
 @dataclass(frozen=True)
 class Pair:
     kind: Kind
-    sides: tuple[Arrangement, Arrangement]
+    sides: Sides
 
     @property
     def name(self) -> str:
@@ -124,6 +128,7 @@ def pair_results(reference: Trace, candidate: Trace, matches: list[Match]) -> Pa
     inputs = [n for n in (*reference.inputs, *changed) if n.startswith(("args[", "kwargs"))]
     shared = [as_they_are(name, name) for name in dict.fromkeys(inputs)]
     shared += [match.sides for match in matches if match.relation is not Relation.DIFFERS]
+    extra = {Kind.GRADIENT: list(_with_equal_gradients(matches, traces)), Kind.AFTER: _new(traces)}
     alone = [
         {name.rpartition(".")[0] for name in trace.state.parameters - weights.matched(side)}
         for side, trace in enumerate(traces)
@@ -133,7 +138,9 @@ def pair_results(reference: Trace, candidate: Trace, matches: list[Match]) -> Pa
     aliases = list(map(_first_aliases, traces))
     for kind in (Kind.GRADIENT, Kind.AFTER):
         seen: set[tuple[tuple[str, ...], ...]] = set()
-        for sides in (s for s in shared if kind is Kind.AFTER or s not in left_out):
+        for sides in (
+            s for s in (*shared, *extra[kind]) if kind is Kind.AFTER or s not in left_out
+        ):
             pair, both = Pair(kind, sides), list(zip(sides, traces, aliases, strict=True))
             made = any(Key(kind, n) in trace.results for s, trace, _ in both for n in s.names)
             identity = tuple(tuple(first.get(n, n) for n in s.names) for s, _, first in both)
@@ -141,6 +148,45 @@ def pair_results(reference: Trace, candidate: Trace, matches: list[Match]) -> Pa
                 seen.add(identity)
                 pairs.append(pair)
     return Pairing(matches, pairs)
+
+
+def _new(traces: tuple[Trace, Trace]) -> list[Sides]:
+    """Tensors that both calls leave in their modules, under a name that held none before."""
+    reference, candidate = (
+        {
+            (unwrapped(key.name), result.real.shape): key.name
+            for key, result in trace.results.items()
+            if key.kind is Kind.AFTER and key.name not in trace.state.tensors
+        }
+        for trace in traces
+    )
+    return [
+        as_they_are(name, candidate[key]) for key, name in reference.items() if key in candidate
+    ]
+
+
+def _with_equal_gradients(matches: list[Match], traces: tuple[Trace, Trace]) -> Iterator[Sides]:
+    """Weights that differ, but whose gradients must not: one is padded, or is stored less one."""
+    for match in (m for m in matches if m.relation is Relation.DIFFERS and m.is_single):
+        names = [side.names[0] for side in match.sides]
+        if not all(Key(Kind.GRADIENT, n) in t.results for n, t in zip(names, traces, strict=True)):
+            continue
+        old, new = (trace.state.tensors[n] for n, trace in zip(names, traces, strict=True))
+        if old.ndim != new.ndim or not (old.is_floating_point() and new.is_floating_point()):
+            continue
+        common = tuple(map(min, old.shape, new.shape))
+        if old.shape == new.shape:
+            rounding = 4 * coarsest(precision_of(t.dtype) for t in (old, new)).roundoff
+            gap = sizes.distance(old, new).sub_(1).abs_()
+            if (gap <= rounding * (1 + sizes.wide(old).abs())).all():
+                yield as_they_are(*names)
+        elif common in (old.shape, new.shape):
+            sides = Arrangement((names[0],), cut=common), Arrangement((names[1],), cut=common)
+            parts = (
+                s.join(t.state.tensors.__getitem__) for s, t in zip(sides, traces, strict=True)
+            )
+            if relate(*parts) is not Relation.DIFFERS:
+                yield sides
 
 
 def frozen_parts(match: Match, traces: tuple[Trace, Trace]) -> tuple[list[str], list[str]]:

@@ -13,7 +13,7 @@ from closecall.types.coverage import Coverage, Gap
 from closecall.types.errors import SideError
 from closecall.types.graph import Origin
 from closecall.types.precision import is_float
-from closecall.types.roles import REFERENCE, ROLES
+from closecall.types.roles import CANDIDATE, REFERENCE, ROLES
 from closecall.types.trace import Kind
 from closecall.types.wording import count, some
 
@@ -46,6 +46,8 @@ def of_results(pairing: Pairing, traces: Traces, chooser: str = "select=") -> Co
         gaps=(
             *dict.fromkeys(gap for trace in traces for gap in trace.gaps),
             *_nothing_to_compare(pairing, traces, chooser),
+            *_lost_statistics(pairing, traces),
+            *_unlike_growth(traces),
         ),
     )
 
@@ -107,6 +109,27 @@ def _unpaired_attributes(traces: Traces) -> Iterator[str]:
     for role, own, other in zip(ROLES, traces, traces[::-1], strict=True):
         if names := one_sided_attributes(own.labels, other.labels):
             yield f"{some(names)}, which only the {role}'s result has"
+
+
+def _lost_statistics(pairing: Pairing, traces: Traces) -> Iterator[Gap]:
+    """They change no result in training mode, and every result in eval mode."""
+    unpaired = [pairing.unpaired(Kind.AFTER, side, trace) for side, trace in enumerate(traces)]
+    for side, names in enumerate(unpaired):
+        running = [name for name in names if name.endswith(("running_mean", "running_var"))]
+        if running and traces[1 - side].state.trainable and not unpaired[1 - side]:
+            what = f"only the {ROLES[side]} keeps running statistics: {some(running)}"
+            yield Gap(what, "keep them on both sides, or compare in eval mode")
+
+
+def _unlike_growth(traces: Traces) -> Iterator[Gap]:
+    """A cache that drops its history gives wrong results only at a later call."""
+    for name, (before, after) in traces[REFERENCE].cached.items():
+        also_before, other = traces[CANDIDATE].cached.get(name, (before, after))
+        if before is not None and before == also_before and after != other:
+            what = (
+                f"{name} grows to {list(after)} in the reference and {list(other)} in the candidate"
+            )
+            yield Gap(what, "compare two functions that each call their module several times")
 
 
 def _unpaired_changes(pairing: Pairing, traces: Traces) -> Iterator[str]:

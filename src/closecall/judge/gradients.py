@@ -48,6 +48,7 @@ def accounted(
         return finding
     account = _Account(pairing, traces, evidence, asked)
     differentiable = sum(trace.differentiable for trace in traces)
+    differentiable = differentiable or 2 * all(trace.backward for trace in traces)
     outcomes = list((account.on_neither, account.on_one, account.on_both)[differentiable]())
     for outcome in outcomes:
         if isinstance(outcome, Coverage):
@@ -91,6 +92,16 @@ class _Account:
         return bool(self.asked.backward) or any(trace.gradient_wanted for trace in self.traces)
 
     def on_neither(self) -> Iterator[Coverage]:
+        for role, trace in zip(ROLES, self.traces, strict=True):
+            if not trace.backward:
+                continue
+            what = f"the gradients that only the {role} leaves in .grad"
+            # A step may clear them at its start or at its end. They show in the weights.
+            if any(Key(Kind.AFTER, name) in trace.results for name in trace.state.trainable):
+                yield Coverage(skipped=(what,))
+            else:
+                advice = "look for a lost backward(); if that is meant, end with zero_grad()"
+                yield Coverage(gaps=(Gap(what, advice),))
         if any(trace.gradient_wanted and trace.autograd_off for trace in self.traces):
             what = "a gradient was asked for, but autograd is off"
             yield Coverage(

@@ -51,10 +51,10 @@ def next_call_differs(
 ) -> Inquiry[bool]:
     warm = dataclasses.replace(request, warm=True)
     for side, role, first in zip(sides, ROLES, traces, strict=True):
-        if first.remembers and not repeats(
-            first, (yield Ask(side, warm, f"the {role} (second call)"))
-        ):
-            return True
+        if first.remembers:
+            second = yield Ask(side, warm, f"the {role} (second call)")
+            if not repeats(first, second) or any(old != new for old, new in second.cached.values()):
+                return True
     return False
 
 

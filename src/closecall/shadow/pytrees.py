@@ -22,24 +22,25 @@ CONTAINERS = (Mapping, *_SEQUENCES)
 _NOT_DATA = (nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType)
 
 
-def leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+def leaves(value: Any, name: str, *, attributes: bool = False) -> Iterator[tuple[str, Any]]:
     """Every tensor, array, number and string, under the expression that reaches it.
 
     An iterator or a set is a leaf too: reading the one uses it up, and the other has no order.
+    Inside other objects than containers, only tensors and arrays count, unless `attributes` is set.
     """
-    return _leaves(value, name, (), inside_object=False)
+    found = _leaves(value, name, (), inside_object=False)
+    return ((path, leaf) for path, leaf, is_attribute in found if attributes or not is_attribute)
 
 
 def _leaves(
     value: Any, name: str, trail: tuple[int, ...], *, inside_object: bool
-) -> Iterator[tuple[str, Any]]:
+) -> Iterator[tuple[str, Any, bool]]:
     if isinstance(value, Tensor | np.ndarray):
-        yield name, value
+        yield name, value, False
     elif isinstance(
         value, (bool, int, float, complex, str, bytes, np.generic, Iterator, set, frozenset)
     ):
-        if not inside_object:
-            yield name, value
+        yield name, value, inside_object
     elif id(value) not in trail and not isinstance(value, _NOT_DATA):
         check_depth(name, len(trail))
         data = isinstance(value, CONTAINERS) or dataclasses.is_dataclass(value)

@@ -182,6 +182,10 @@ class Trace:
     autograd_off: bool = False
     # Whether the call left something in a module's plain attributes.
     remembers: bool = False
+    # The shapes, before and after, of the tensors there that the call replaced.
+    cached: Mapping[str, tuple[tuple[int, ...] | None, tuple[int, ...]]] = field(
+        default_factory=dict
+    )
     notes: list[str] = field(default_factory=list)
     # What this run did not show, such as an output that cannot be read. Each rules out a pass.
     gaps: list[Gap] = field(default_factory=list)

@@ -59,12 +59,14 @@ class Arrangement:
     names: tuple[str, ...]
     # None for a tensor that is taken as it is.
     layout: Layout | None = None
+    # For a padded tensor, the shape of the part that counts.
+    cut: Shape | None = None
 
     def join(self, get: Callable[[str], Tensor]) -> Tensor:
         parts = [get(name) for name in self.names]
         if (layout := self.layout) is None:
             (joined,) = parts
-            return joined
+            return joined if self.cut is None else joined[tuple(map(slice, self.cut))]
         parts = [(p.to_dense() if p.is_sparse else p).to(parts[0].device) for p in parts]
         if tuple(part.shape for part in parts) != layout.parts:
             # The call resized one, as a growing cache does, so the layout no longer applies.

@@ -5,21 +5,28 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from closecall.backends.job import Job
 from closecall.shadow import pytrees
 from closecall.types.bits import same_bits
-from closecall.types.trace import State
+from closecall.types.trace import Attribute, State
 from closecall.types.wording import dtype_name
 
 _FLOATS = (np.float16, np.float32, np.float64)
+_GRAD = ".grad"
 
 
 class Arguments:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._leaves = pytrees.argument_leaves(job.args, job.kwargs)
+        # Code that takes parameters, as clipping and optimizers do, reads their gradients.
+        self._leaves |= {
+            name + _GRAD: leaf.grad
+            for name, leaf in self._leaves.items()
+            if isinstance(leaf, nn.Parameter) and leaf.grad is not None
+        }
         self._tensors = {n: leaf for n, leaf in self._leaves.items() if isinstance(leaf, Tensor)}
         arrays = {name: pytrees.as_tensor(leaf) for name, leaf in self._leaves.items()}
         self.before = {
@@ -62,6 +69,8 @@ class Arguments:
             passed[id(self._leaves[name])] = (
                 copy.clone() if copy.is_leaf and not original.is_leaf else copy
             )
+        for name in self._with_gradients():
+            copies[name].grad = copies[name + _GRAD]
         args, kwargs = pytrees.rebuilt((self._job.args, dict(self._job.kwargs)), passed)
         return args, kwargs
 
@@ -85,10 +94,34 @@ class Arguments:
             self.adapted = dtype_name(self._dtype)
         return self.adapted is not None
 
-    def changed(self, args: Any, kwargs: Any) -> Iterator[tuple[str, Tensor]]:
-        for name, leaf in pytrees.argument_leaves(args, kwargs).items():
+    def take_back(self, copies: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The gradients that came with the arguments, as the call has left them."""
+        taken = {}
+        for name in self._with_gradients():
+            left, copies[name].grad = copies[name].grad, None
+            taken[name + _GRAD] = torch.zeros_like(copies[name]) if left is None else left
+        return taken
+
+    def _with_gradients(self) -> list[str]:
+        return [name for name in self._tensors if name + _GRAD in self._tensors]
+
+    def changed(
+        self, args: Any, kwargs: Any, gradients: dict[str, Tensor]
+    ) -> Iterator[tuple[str, Tensor]]:
+        for name, leaf in (pytrees.argument_leaves(args, kwargs) | gradients).items():
             now, before = pytrees.as_tensor(leaf), self.before.get(name)
             if now is not None and (
                 before is None or not same_bits(pytrees.dense(now), before.to(now.dtype))
             ):
                 yield name, now
+
+
+def counters(args: Any, kwargs: Any) -> dict[str, Attribute]:
+    """The whole numbers in the arguments' fields after a call, such as a cache's position."""
+    return {
+        f"{name} after the call": Attribute(leaf)
+        for root, value in (("args", args), ("kwargs", kwargs))
+        for name, leaf in pytrees.leaves(value, root, attributes=True)
+        if isinstance(leaf, int) and name.rpartition(".")[2].isidentifier()
+        if name.count(".") > (root == "kwargs")
+    }

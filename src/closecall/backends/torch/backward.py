@@ -98,6 +98,14 @@ def differentiate(
     trace.backward = True
 
 
+def take_left_gradients(run: Run, trace: Trace, known: Mapping[str, Tensor]) -> None:
+    """For a call that runs its own backward pass, as a training step does."""
+    leaves = {name: t for name, t in known.items() if t.requires_grad and t.is_leaf}
+    if any(t.grad is not None and pytrees.dense(t.grad).any() for t in leaves.values()):
+        trace.results |= {Key(Kind.GRADIENT, n): run.gradient(t) for n, t in leaves.items()}
+        trace.backward = True
+
+
 def _cotangent(name: str, output: Tensor, seed: int) -> Tensor:
     """Random, because a plain sum hides every fault that only moves gradient between elements."""
     if output.numel() == 1:

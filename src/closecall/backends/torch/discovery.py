@@ -142,7 +142,7 @@ class Holdings:
         )
 
     def attribute_tensors(self) -> dict[str, Tensor]:
-        """Unregistered tensors. Many are leftovers of earlier calls, so they are not compared."""
+        """Unregistered tensors. Many are leftovers of earlier calls, so they are not state."""
         return {
             f"{path}.{name}".removeprefix("."): value
             for path, module in self.modules()

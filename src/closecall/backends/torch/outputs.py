@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from closecall.backends.torch.discovery import from_torch
 from closecall.shadow import private, pytrees
 from closecall.types.trace import Attribute
 
@@ -113,6 +114,10 @@ class Outputs:
         elif _is_array_like(value):
             self._visit(np.asarray(value), name, trail, owner)
         elif _has_only_attributes(value):
+            if isinstance(value, torch.distributions.Distribution):
+                # Two families may have parameters of the same names.
+                family = next(kind for kind in type(value).__mro__ if from_torch(kind))
+                self._label(f"type({name})", family.__name__, owner or "")
             for suffix, item in pytrees.children(value):
                 hidden = suffix.startswith("._") and f" of {type(value).__name__}"
                 self._visit(item, name + suffix, trail, owner or hidden or "")

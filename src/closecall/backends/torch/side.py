@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from closecall.backends.compile.fallbacks import Compilation, noticing_fallbacks
 from closecall.backends.job import Job
-from closecall.backends.torch.arguments import Arguments
-from closecall.backends.torch.backward import differentiate
+from closecall.backends.torch.arguments import Arguments, counters
+from closecall.backends.torch.backward import differentiate, take_left_gradients
 from closecall.backends.torch.call_checks import CallChecks
 from closecall.backends.torch.discovery import Holdings, Root, find_roots, used_roots
 from closecall.backends.torch.perturbations import perturb_inputs
@@ -31,6 +31,7 @@ from closecall.shadow.triton import Kernels
 from closecall.types.errors import Error, SideError
 from closecall.types.faults import MemoryFault
 from closecall.types.graph import Origin
+from closecall.types.precision import is_float
 from closecall.types.trace import Capability, Key, Kind, RunRequest, State, Trace, Watch
 
 # TorchScript profiles its first call and optimises at the second, and then does so for backward.
@@ -44,6 +45,7 @@ class TorchSide:
     observer_class: type[Observer] = Observer
     # Whether a call that cannot be trusted may be made again.
     may_repeat = True
+    clears_gradients = True
 
     def __init__(
         self,
@@ -139,7 +141,7 @@ class TorchSide:
         if request.input_perturbation:
             given = (*inputs.values(), *map(torch.from_numpy, arrays.values()))
             perturb_inputs(request.input_perturbation, given, self._state.tensors.values())
-        observer = self._observer(request, inputs)
+        observer, held = self._observer(request, inputs), self._attributes()
         run = Run(
             self._role,
             observer,
@@ -154,7 +156,8 @@ class TorchSide:
         trace = Trace(results={}, state=self._state_before(), inputs=self._arguments.before)
         trace.gradient_wanted = job.gradient_wanted
         trace.autograd_off = not job.needs_grad or torch.is_inference_mode_enabled()
-        self._snapshot.clear_gradients()
+        if self.clears_gradients:
+            self._snapshot.clear_gradients()
         first_own_node = private.next_sequence_number()
         with seeded_and_restored(job.seed), torch.set_grad_enabled(job.needs_grad):
             self._checks.note_seeded()
@@ -163,7 +166,7 @@ class TorchSide:
                 if run.observer or run.dispatched or run.forcer
                 else noticing_fallbacks(self._role)
             )
-            with noticing as compilation:
+            with noticing as compilation, self._snapshot.lending_gradients(self._reach.stateful):
                 with run.user_code("raised"):
                     args, kwargs = self._arguments.bind(inputs, arrays, self._state)
                     returned = self._function(*args, **kwargs)
@@ -173,12 +176,22 @@ class TorchSide:
             ends = {LOSS: outputs[LOSS]} if job.loss else outputs
             roots = {name: end for name, end in ends.items() if end.requires_grad}
             trace.differentiable = bool(roots)
+            known, left = inputs | dict(self._state.tensors), self._arguments.take_back(inputs)
             if request.backward and roots:
-                known = inputs | dict(self._state.tensors)
                 differentiate(run, trace, roots, known, job, first_own_node)
+            elif request.backward:
+                take_left_gradients(run, trace, known)
             self._checks.note_random_streams()
-        for name, tensor in (*self._arguments.changed(args, kwargs), *self._changed_state()):
+        written = {name: t for name, t in self._attributes().items() if t is not held.get(name)}
+        trace.cached = {
+            n: (held[n].shape if n in held else None, t.shape) for n, t in written.items()
+        }
+        # Such as an auxiliary loss. Other tensors are caches, which the next call puts to the test.
+        kept = [(n, t) for n, t in written.items() if t.grad_fn or (is_float(t) and not t.ndim)]
+        changed = (*self._arguments.changed(args, kwargs, left), *self._changed_state(), *kept)
+        for name, tensor in changed:
             trace.results[Key(Kind.AFTER, name)] = run.result(tensor)
+        trace.labels = {**trace.labels, **counters(args, kwargs)}
         trace.remembers = self._snapshot.attributes_changed()
         if adapted := self._arguments.adapted:
             trace.notes.append(f"the inputs were turned into {adapted} for the {self._role}")
@@ -226,6 +239,13 @@ class TorchSide:
             for name, tensor in self._holdings.state().tensors.items()
             if name not in before or self._snapshot.changed(tensor, before[name])
         ]
+
+    def _attributes(self) -> dict[str, Tensor]:
+        """None of a function, which may call its module often and leave the last call's values."""
+        tensors = (
+            self._holdings.attribute_tensors() if isinstance(self._function, nn.Module) else {}
+        )
+        return {name: tensor for name, tensor in tensors.items() if private.has_storage(tensor)}
 
 
 def _can_be_read(subclass: Tensor) -> bool:

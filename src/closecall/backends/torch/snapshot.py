@@ -1,10 +1,11 @@
 """Putting a side's modules and tensors back as the caller gave them."""
 
+import contextlib
 import copy
 import functools
 import random
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,6 +74,24 @@ class Snapshot:
         for saved in self._saved.values():
             if saved.tensor.is_leaf:
                 saved.tensor.grad = None
+
+    @contextlib.contextmanager
+    def lending_gradients(self, objects: Iterable[Any]) -> Iterator[None]:
+        """An optimizer that steps before a backward pass gets the gradients that were cleared."""
+
+        def lend(held: list[Tensor], *_: Any) -> None:
+            for tensor in held if all(own.grad is None for own in held) else ():
+                if (gradient := self._saved[id(tensor)].grad) is not None:
+                    tensor.grad = gradient.clone()
+
+        with contextlib.ExitStack() as hooks:
+            for optimizer in (own for own in objects if isinstance(own, torch.optim.Optimizer)):
+                groups = optimizer.param_groups
+                held = [t for group in groups for t in group["params"] if id(t) in self._saved]
+                if any(self._saved[id(tensor)].grad is not None for tensor in held):
+                    hook = functools.partial(lend, held)
+                    hooks.enter_context(optimizer.register_step_pre_hook(hook))
+            yield
 
     def restore_tensors(self) -> None:
         for registry, entries in self._registries:

@@ -1,0 +1,169 @@
+"""What a call leaves behind, besides its result."""
+
+import copy
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from closecall import compare
+
+
+def own_backward(layer, parts, share):
+    def step(x):
+        losses = [layer(part).square().mean() for part in x.chunk(parts)]
+        for loss in losses if share else ():
+            (loss * share).backward()
+        return sum(losses).detach() / parts
+
+    return step
+
+
+@pytest.mark.parametrize(
+    ("share", "verdict"), [(0.5, "rounding"), (1, "different"), (None, "inconclusive")]
+)
+def test_the_gradients_of_a_call_that_runs_backward_itself(share, verdict):
+    layer, x = nn.Linear(16, 4), torch.randn(8, 16)
+    sides = own_backward(layer, 1, 1), own_backward(copy.deepcopy(layer), 2, share)
+    assert compare(*sides, x).verdict == verdict
+    assert layer.weight.grad is None
+
+
+def test_a_step_may_clear_its_gradients_first_or_last():
+    def stepping(layer, last):
+        optimizer = torch.optim.SGD(layer.parameters(), 0.1)
+
+        def step(x):
+            optimizer.zero_grad()
+            (loss := layer(x).square().mean()).backward()
+            optimizer.step()
+            optimizer.zero_grad() if last else None
+            return loss.detach()
+
+        return step
+
+    layer = nn.Linear(16, 4)
+    sides = stepping(layer, False), stepping(copy.deepcopy(layer), True)
+    assert compare(*sides, torch.randn(8, 16)).passed
+    assert compare(*sides[::-1], torch.randn(8, 16)).passed
+
+
+def test_an_optimizer_steps_with_the_gradients_that_it_was_left():
+    def stepping(rate):
+        weight = nn.Parameter(torch.arange(4.0))
+        weight.grad = torch.full((4,), 0.3)
+        optimizer = torch.optim.SGD([weight], rate)
+        return lambda: (optimizer.step(), weight.detach())[1]
+
+    assert compare(stepping(0.1), stepping(0.1), ()).passed
+    assert compare(stepping(0.1), stepping(0.2), ()).verdict == "different"
+
+
+def test_parameters_bring_their_gradients():
+    weight = nn.Parameter(torch.randn(4))
+    weight.grad = torch.full((4,), 10.0)
+
+    def clipping(norm):
+        return lambda weights: nn.utils.clip_grad_norm_(weights, norm)
+
+    assert compare(clipping(1), clipping(1), ([weight],)).verdict == "identical"
+    assert compare(clipping(1), clipping(2), ([weight],)).verdict == "different"
+    assert weight.grad.tolist() == [10] * 4
+
+
+class Keeping(nn.Linear):
+    def __init__(self, keep):
+        torch.manual_seed(0)
+        super().__init__(8, 8)
+        self.keep, self.cache = keep, None
+        self.register_buffer("largest", None)
+
+    def forward(self, x):
+        self.keep(self, y := super().forward(x))
+        return y
+
+
+def setting(name, value):
+    return Keeping(lambda module, y: setattr(module, name, value(module.cache, y)))
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "second", "verdict"),
+    [
+        ("aux_loss", lambda _, y: y.square().mean(), lambda _, y: (y * y).sum() / 24, "passed"),
+        ("aux_loss", lambda _, y: y.square().mean(), lambda _, y: y.square().sum(), "different"),
+        ("largest", lambda _, y: y.data.abs().amax(0), lambda _, y: y.data.amax(0), "different"),
+        # A table may be laid out in any way. What counts is the result that is made with it.
+        ("table", lambda *_: torch.arange(4.0), lambda *_: torch.arange(4.0).flip(0), "passed"),
+        (
+            "cache",
+            lambda old, y: y.data if old is None else torch.cat([old, y.data]),
+            lambda _, y: y.data,
+            "inconclusive",
+        ),
+    ],
+)
+def test_what_a_module_keeps_in_its_attributes(name, first, second, verdict):
+    report = compare(setting(name, first), setting(name, second), torch.randn(3, 8))
+    assert report.passed if verdict == "passed" else report.verdict == verdict, report
+
+
+def test_running_statistics_that_one_side_does_not_keep():
+    sides = (nn.BatchNorm1d(4, track_running_stats=kept) for kept in (True, False))
+    report = compare(*sides, torch.randn(8, 4))
+    assert report.verdict == "inconclusive"
+    assert "running statistics" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("step", "verdict"), [(2, "identical"), (1, "different"), (0, "different")]
+)
+def test_a_position_in_an_argument(step, verdict):
+    def advancing(by):
+        def call(x, cache):
+            cache.position += by
+            return x * 2
+
+        return call
+
+    arguments = torch.randn(2, 4), SimpleNamespace(position=0)
+    assert compare(advancing(2), advancing(step), arguments).verdict == verdict
+
+
+def test_distributions_of_two_families():
+    families = torch.distributions.Normal, torch.distributions.Laplace
+    sides = (lambda x, family=family: family(x, x.exp()) for family in families)
+    assert "Laplace in the candidate" in compare(*sides, torch.randn(4)).cause
+
+
+class ScaledGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context, weight, factor):
+        context.factor = factor
+        return weight.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * context.factor, None
+
+
+class Holding(nn.Module):
+    def __init__(self, weight, use, factor=1):
+        super().__init__()
+        self.weight, self.use, self.factor = nn.Parameter(weight), use, factor
+
+    def forward(self, x):
+        return self.use(x, ScaledGradient.apply(self.weight, self.factor))
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "rounding"), (2, "different")])
+def test_the_gradient_of_a_weight_that_is_stored_less_one_or_padded(factor, verdict):
+    gain, x = 1 + torch.randn(16) / 5, torch.randn(8, 16)
+    less_one = Holding(gain - 1, lambda x, weight: x * (1 + weight), factor)
+    assert compare(Holding(gain, torch.mul), less_one, x).verdict == verdict
+    table, ids = torch.randn(64, 8), torch.randint(50, (4, 5))
+    short, padded = Holding(table[:50].clone(), F.embedding), Holding(table, F.embedding, factor)
+    assert compare(short, padded, ids).verdict == verdict
+    assert compare(padded, short, ids).verdict == verdict
