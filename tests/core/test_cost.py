@@ -50,6 +50,19 @@ def test_products_of_equal_operands_are_computed_once(wide, monkeypatch):
     assert errors(shared) == pytest.approx(errors(alone))
 
 
+def test_a_kernel_audit_evaluates_no_other_op_in_float64(monkeypatch):
+    in_audit = noted(monkeypatch, Observer, "_evaluate", lambda o, *_: o._request.check_kernels)
+    torch.manual_seed(0)
+    x, rows = torch.rand(200_000, 4), torch.zeros(200_000, dtype=torch.long)
+    report = closecall.compare(
+        lambda x: x.exp().sum(0), lambda x: torch.zeros(1, 4).index_add(0, rows, x.exp())[0], x
+    )
+    assert report.verdict == "imprecise"
+    assert "the kernel of aten.index_add is" in report.cause
+    assert in_audit
+    assert not any(in_audit)
+
+
 def _in_a_tiny_row(x):
     return torch.cat([x[:1] + x[:1] * 1e-9, x[1:]])
 

@@ -167,7 +167,8 @@ class Observer(TorchDispatchMode):
         details: dict[str, Any] = {"settings": call.settings(), "forward_index": forward_index}
         if plan.family in families.TF32_SWITCHES:
             details["tf32"] = kernels.tf32_switch(call)
-        if not audited and (exact := routine_shadow(call, returned, memory)) is not None:
+        routine = self._request.shadows and not audited
+        if routine and (exact := routine_shadow(call, returned, memory)) is not None:
             free_memory.require(returned.nbytes + exact.nbytes if exact.is_cpu else 0)
             memory.start(returned).adopt(returned, exact)
             memory.written(returned, plan.label, origin, place, parents, **details)
@@ -240,6 +241,8 @@ class Observer(TorchDispatchMode):
             return returned, [None] * len(outputs)
         # For the shadow, and for the next op's real result.
         free_memory.require(sum((8 + t.element_size()) * t.numel() for t in outputs if t.is_cpu))
+        if not self._request.shadows:
+            return returned, [widen(real) if is_float(real) else None for real in outputs]
         reaches = call.plan.family in families.READS_STORAGE
         for tensor in call.tensors() if reaches else call.written():
             memory.shadow_of(tensor).materialise(tensor)

@@ -129,6 +129,8 @@ class RunRequest:
     perturbation: Perturbation | None = None
     # Nodes whose op is to be replayed alone, in float64, on its real inputs.
     check_kernels: frozenset[int] = frozenset()
+    # If false, a torch op's exact result is just its real one. `check_kernels` needs no more.
+    shadows: bool = True
     # Fingerprint every value. Location needs that; measuring noise does not.
     fingerprints: bool = True
     # With `PLAIN`: fill in `Trace.intermediates`. This is the other side's state, against which a

@@ -1,5 +1,6 @@
 """Searching the two sides' aligned values for where a difference starts."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from closecall.align.alignment import Alignment
@@ -18,8 +19,9 @@ from closecall.judge.location.loss_origins import origin_of_loss
 from closecall.judge.location.roundings import first_with_other_bits
 from closecall.judge.location.spans import SpanFinder
 from closecall.judge.location.suspects import Suspects
+from closecall.judge.observed import Observed
 from closecall.types.finding import Culprit, Verdict
-from closecall.types.graph import Origin
+from closecall.types.graph import Node, Origin
 from closecall.types.precision import FLOAT32
 from closecall.types.roles import CANDIDATE, REFERENCE
 from closecall.types.trace import Kind, Watch
@@ -142,10 +144,7 @@ class Locator:
         if rounded := origin_of_loss(self.matching, loss.index):
             return rounded
         if node.origin is Origin.COMPUTED and runs.aligned and not runs.other_runtime:
-            asked = frozenset({loss.index - node.output})
-            audit = yield runs.ask("kernel audit", watch=Watch.PINNED, check_kernels=asked)
-            if loss.index < len(audit.nodes) and audit.nodes[loss.index].op == node.op:
-                node = audit.nodes[loss.index]
+            node = yield from _with_kernel_audit(node, loss.index, runs)
         culprit = culprit_at(node, self.nodes)
         if node.kernel_wrong:
             cause = (
@@ -167,3 +166,19 @@ class Locator:
             return None
         node = first_with_other_bits(self._alignment, self.results(pairs))
         return culprit_at(node, self.nodes) if node else None
+
+
+def _with_kernel_audit(node: Node, index: int, runs: Observed) -> Inquiry[Node]:
+    """The op is replayed on its real operands, so nothing else in the run needs a shadow."""
+    audit = yield runs.ask(
+        "kernel audit",
+        watch=Watch.PINNED,
+        check_kernels=frozenset({index - node.output}),
+        shadows=False,
+        fingerprints=False,
+    )
+    if index >= len(audit.nodes) or (audited := audit.nodes[index]).op != node.op:
+        return node
+    return dataclasses.replace(
+        node, kernel_error=audited.kernel_error, kernel_wrong=audited.kernel_wrong
+    )
