@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from closecall import compare
+from closecall import compare, compare_training
 
 
 def own_backward(layer, parts, share):
@@ -130,6 +130,67 @@ def test_a_position_in_an_argument(step, verdict):
 
     arguments = torch.randn(2, 4), SimpleNamespace(position=0)
     assert compare(advancing(2), advancing(step), arguments).verdict == verdict
+
+
+@pytest.mark.parametrize(("times", "verdict"), [(1, "identical"), (0, None), (2, None)])
+def test_an_entry_that_is_added_to_an_argument(times, verdict):
+    def appending(times):
+        return lambda x, cache: (cache.extend([x * 3] * times), x * 2)[1]
+
+    report = compare(appending(1), appending(times), (torch.randn(4), []))
+    assert report.verdict == (verdict or "inconclusive")
+    assert verdict or "to its arguments" in str(report)
+
+
+def test_an_entry_that_is_also_returned_needs_no_match():
+    def in_place(features):
+        features["doubled"] = features["x"] * 2
+        return features
+
+    def anew(features):
+        return features | {"doubled": features["x"] * 2}
+
+    assert compare(in_place, anew, ({"x": torch.randn(4)},)).verdict == "identical"
+
+
+class Forking(nn.Dropout):
+    """From some call on, it draws the same mask every time."""
+
+    def __init__(self, after=0):
+        super().__init__()
+        self.after = after
+        self.register_buffer("calls", torch.tensor(0))
+
+    def forward(self, x):
+        self.calls += 1
+        with torch.random.fork_rng(enabled=bool(self.calls > self.after)):
+            return super().forward(x)
+
+
+def test_a_side_that_puts_the_generator_back():
+    x = torch.randn(8, 8)
+    report = compare(Forking(after=100), Forking(), x)
+    assert report.verdict == "inconclusive"
+    assert "only the candidate leaves the global random generator" in str(report)
+    assert compare(Forking(), Forking(), x).verdict == "identical"
+    assert compare(lambda x: (torch.rand(()), x * 2)[1], lambda x: x * 2, x).verdict == "identical"
+
+
+@pytest.mark.parametrize("after", [0, 5])
+def test_a_training_run_that_puts_the_generator_back(after):
+    def model(after):
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(8, 8), Forking(after))
+
+    report = compare_training(
+        model(100),
+        model(after),
+        [torch.randn(4, 8) for _ in range(8)],
+        loss=lambda model, x: model(x).square().mean(),
+        optimizer=lambda parameters: torch.optim.SGD(parameters, 0.1),
+    )
+    assert report.verdict == "inconclusive"
+    assert "global random generator" in str(report)
 
 
 def test_distributions_of_two_families():

@@ -120,12 +120,16 @@ class Pairing:
         }
 
 
+def is_argument(name: str) -> bool:
+    return name.startswith(("args[", "kwargs"))
+
+
 def pair_results(reference: Trace, candidate: Trace, matches: list[Match]) -> Pairing:
     traces, weights = (reference, candidate), Pairing(matches, [])
     outputs = (key.name for key in reference.results if key.kind is Kind.OUTPUT)
     pairs = [Pair(Kind.OUTPUT, as_they_are(name, name)) for name in outputs]
     changed = [key.name for trace in traces for key in trace.results if key.kind is Kind.AFTER]
-    inputs = [n for n in (*reference.inputs, *changed) if n.startswith(("args[", "kwargs"))]
+    inputs = filter(is_argument, (*reference.inputs, *changed))
     shared = [as_they_are(name, name) for name in dict.fromkeys(inputs)]
     shared += [match.sides for match in matches if match.relation is not Relation.DIFFERS]
     extra = {Kind.GRADIENT: list(_with_equal_gradients(matches, traces)), Kind.AFTER: _new(traces)}

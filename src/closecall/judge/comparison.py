@@ -112,8 +112,9 @@ def _judge_call(
     if has_holes and steps.can_step(sides) and not steps_first and options.min_effect < 1:
         finding = yield from steps.sharpened(finding, sides, request, traces, options.precision)
     finding = finding.covering(coverage.of_results(pairing, traces))
-    for runs in evidence.sides if evidence else ():
-        finding = finding.covering(Coverage(scope=tuple(runs.pinned.scope)))
+    if evidence:
+        scope = tuple(sentence for runs in evidence.sides for sentence in runs.pinned.scope)
+        finding = finding.covering(Coverage(scope=scope)).covering(coverage.of_draws(evidence))
     asked = gradients.Asked(sides, options.backward)
     return gradients.accounted(finding, pairing, traces, evidence, asked), remembers
 

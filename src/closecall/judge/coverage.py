@@ -5,16 +5,17 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from closecall.align.labels import one_sided_attributes, unlike_caches
-from closecall.align.results import Pair, Pairing
+from closecall.align.results import Pair, Pairing, is_argument
 from closecall.judge.asks import Traces
 from closecall.judge.evidence import Evidence
 from closecall.measure import sizes
+from closecall.types.bits import same_bits
 from closecall.types.coverage import Coverage, Gap
 from closecall.types.errors import SideError
 from closecall.types.graph import Origin
 from closecall.types.precision import is_float
 from closecall.types.roles import CANDIDATE, REFERENCE, ROLES
-from closecall.types.trace import Kind
+from closecall.types.trace import Key, Kind
 from closecall.types.wording import count, some
 
 
@@ -48,6 +49,7 @@ def of_results(pairing: Pairing, traces: Traces, chooser: str = "select=") -> Co
             *_nothing_to_compare(pairing, traces, chooser),
             *_lost_statistics(pairing, traces),
             *_unlike_growth(traces),
+            *_added_to_arguments(pairing, traces),
         ),
     )
 
@@ -67,6 +69,20 @@ def of_shadows(evidence: Evidence) -> Iterator[str]:
     yield "every op has a float64 shadow"
     if any(runs.other_runtime for runs in evidence.sides):
         yield "a fault of the runtime itself shows only above its noise"
+
+
+def of_draws(evidence: Evidence) -> Coverage:
+    """Each call is seeded anew, which hides a side that would draw the same numbers every time."""
+    for runs, other in zip(evidence.sides, evidence.plain[::-1], strict=True):
+        stands_still = runs.plain.advanced_streams is False and other.advanced_streams
+        if stands_still and any(node.origin is Origin.RANDOM for node in runs.pinned.nodes):
+            what = (
+                f"only the {ROLES[runs.side]} leaves the global random generator where it was, "
+                "so its next call may draw the same numbers again"
+            )
+            advice = "look for fork_rng, set_rng_state or a generator that is seeded at each call"
+            return Coverage(gaps=(Gap(what, advice),))
+    return Coverage()
 
 
 def unobserved(error: SideError) -> Coverage:
@@ -132,7 +148,23 @@ def _unlike_growth(traces: Traces) -> Iterator[Gap]:
             yield Gap(what, "compare two functions that each call their module several times")
 
 
+def _added_to_arguments(pairing: Pairing, traces: Traces) -> Iterator[Gap]:
+    """As when one side forgets to append to a cache. What is also returned has been compared."""
+    for side, trace in enumerate(traces):
+        outputs = [result.real for key, result in trace.results.items() if key.kind is Kind.OUTPUT]
+        added = [
+            name
+            for name in filter(is_argument, pairing.unpaired(Kind.AFTER, side, trace))
+            if not any(same_bits(trace.results[Key(Kind.AFTER, name)].real, o) for o in outputs)
+        ]
+        if added:
+            what = f"only the {ROLES[side]} adds {some(added)} to its arguments"
+            yield Gap(what, "if that does not matter, wrap that side so that it gets a copy")
+
+
 def _unpaired_changes(pairing: Pairing, traces: Traces) -> Iterator[str]:
     for side, role in enumerate(ROLES):
-        if names := pairing.unpaired(Kind.AFTER, side, traces[side]):
+        if names := [
+            n for n in pairing.unpaired(Kind.AFTER, side, traces[side]) if not is_argument(n)
+        ]:
             yield f"what the call does to {some(names)} in the {role}, which nothing matches"

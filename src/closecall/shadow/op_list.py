@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
+from closecall.host.global_state import stream_position
 from closecall.measure.fingerprints import hash_values
 from closecall.shadow import families, private
 from closecall.shadow.call import Call, map_tensors, tensors_in
@@ -58,8 +59,11 @@ class OpList(private.TorchDispatchMode):
     @contextlib.contextmanager
     def listing(self) -> Iterator[None]:
         private.admit_higher_order_ops(OpList)
+        start = stream_position()
         with uncompiled(), noticing_escapes(self, self), noticing_reads(self, self._read_out), self:
             yield
+        # To put a generator back is no op, but it changes what the next call draws.
+        self._hash.update(bytes([stream_position() != start]))
 
     def returned(self, tensor: Tensor) -> None:
         self._hash.update(repr(self._origin(tensor)).encode())

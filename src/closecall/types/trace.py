@@ -188,6 +188,8 @@ class Trace:
     cached: Mapping[str, tuple[tuple[int, ...] | None, tuple[int, ...]]] = field(
         default_factory=dict
     )
+    # Whether the call left torch's global random streams further on. None where that is unknown.
+    advanced_streams: bool | None = None
     notes: list[str] = field(default_factory=list)
     # What this run did not show, such as an output that cannot be read. Each rules out a pass.
     gaps: list[Gap] = field(default_factory=list)

@@ -20,18 +20,19 @@ class CallChecks:
         # A write through a raw pointer showed in a checksum, which cannot tell what it changed.
         self.needed_copies = self.writes_raw = False
         self._times_learnt = 0
-        self._start: int | None = None
-        self._ends: set[int | None] = set()
+        self._start, self._ends, self._other_threads = 0, set[int](), False
         self._streams_disturbed = False
 
     def note_seeded(self) -> None:
-        self._start = stream_position() if threading.active_count() > 1 else None
+        self._start, self._other_threads = stream_position(), threading.active_count() > 1
 
-    def note_random_streams(self) -> None:
-        """Other threads draw from the same streams. An undisturbed call always ends alike."""
-        end = None if self._start is None else stream_position()
-        self._streams_disturbed = end != self._start and end not in self._ends
+    def note_random_streams(self) -> bool:
+        """Returns whether they have advanced since they were seeded."""
+        advanced = (end := stream_position()) != self._start
+        # Other threads draw from the same streams. An undisturbed call always ends alike.
+        self._streams_disturbed = self._other_threads and advanced and end not in self._ends
         self._ends.add(end)
+        return advanced
 
     def accept(self, trace: Trace, provenance: Provenance) -> bool:
         """Call this once the side has been restored."""

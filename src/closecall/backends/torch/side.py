@@ -181,7 +181,7 @@ class TorchSide:
                 differentiate(run, trace, roots, known, job, first_own_node)
             elif request.backward:
                 take_left_gradients(run, trace, known)
-            self._checks.note_random_streams()
+            trace.advanced_streams = self._checks.note_random_streams()
         written = {name: t for name, t in self._attributes().items() if t is not held.get(name)}
         trace.cached = {
             n: (held[n].shape if n in held else None, t.shape) for n, t in written.items()
