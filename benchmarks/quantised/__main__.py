@@ -1,8 +1,8 @@
 """False alarms, faults caught and faults placed on quantised models, beside simple thresholds.
 
-    python -m benchmarks.quantised --seed 2
+    python -m benchmarks.quantised --seed 5
 
-Seeds 0 and 1 were used while the checks were written.
+Seeds 0 to 4 were used while the checks were written.
 """
 
 import argparse
@@ -94,7 +94,7 @@ def summarise(results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=2)
+    parser.add_argument("--seed", type=int, default=5)
     parser.add_argument("--only", default="", help="a pattern for 'model, format'")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
