@@ -1,6 +1,7 @@
 """What a call leaves behind, besides its result."""
 
 import copy
+from itertools import permutations
 from types import SimpleNamespace
 
 import pytest
@@ -142,13 +143,39 @@ def test_an_entry_that_is_added_to_an_argument(times, verdict):
     assert verdict or "to its arguments" in str(report)
 
 
+@pytest.mark.parametrize(
+    ("argument", "edit"),
+    [
+        ([torch.ones(2), torch.zeros(2)], lambda cache: cache.pop()),
+        ({"keys": torch.ones(2)}, lambda cache: cache.clear()),
+        ({"keys": torch.ones(2)}, lambda cache: cache.update(keys=None)),
+        ([5], lambda tokens: tokens.append(7)),
+        ({5}, lambda seen: seen.add(7)),
+        ({"lr": 0.1}, lambda group: group.update(lr=0.2)),
+        (SimpleNamespace(phase="prefill"), lambda state: setattr(state, "phase", "decode")),
+    ],
+    ids=["pop", "clear", "none", "append", "set", "float", "text"],
+)
+def test_an_argument_that_one_side_edits(argument, edit):
+    def editing(x, state):
+        edit(state)
+        return x * 2
+
+    arguments = torch.randn(4), argument
+    assert compare(editing, editing, arguments).verdict == "identical"
+    for sides in permutations((editing, lambda x, state: x * 2)):
+        report = compare(*sides, arguments)
+        assert report.verdict == "inconclusive"
+        assert "do not leave the same in args[1]" in str(report)
+
+
 def test_an_entry_that_is_also_returned_needs_no_match():
     def in_place(features):
-        features["doubled"] = features["x"] * 2
+        features.update(doubled=features["x"] * 2, count=2)
         return features
 
     def anew(features):
-        return features | {"doubled": features["x"] * 2}
+        return features | {"doubled": features["x"] * 2, "count": 2}
 
     assert compare(in_place, anew, ({"x": torch.randn(4)},)).verdict == "identical"
 

@@ -50,6 +50,7 @@ def of_results(pairing: Pairing, traces: Traces, chooser: str = "select=") -> Co
             *_lost_statistics(pairing, traces),
             *_unlike_growth(traces),
             *_added_to_arguments(pairing, traces),
+            *_unlike_edits(traces),
         ),
     )
 
@@ -160,6 +161,16 @@ def _added_to_arguments(pairing: Pairing, traces: Traces) -> Iterator[Gap]:
         if added:
             what = f"only the {ROLES[side]} adds {some(added)} to its arguments"
             yield Gap(what, "if that does not matter, wrap that side so that it gets a copy")
+
+
+def _unlike_edits(traces: Traces) -> Iterator[Gap]:
+    """Such as a cache that only one side trims, or a list of tokens that only one extends."""
+    reference, candidate = (trace.edits for trace in traces)
+    if reference is None or candidate is None:
+        return
+    if unlike := sorted({name for name, _ in reference.items() ^ candidate.items()}):
+        what = f"the two calls do not leave the same in {some(unlike)}"
+        yield Gap(what, "return it to have it compared, or wrap each side so that it gets a copy")
 
 
 def _unpaired_changes(pairing: Pairing, traces: Traces) -> Iterator[str]:

@@ -188,6 +188,8 @@ class Trace:
     cached: Mapping[str, tuple[tuple[int, ...] | None, tuple[int, ...]]] = field(
         default_factory=dict
     )
+    # Plain values in the arguments that the call set, as text, or removed. None if unknown.
+    edits: Mapping[str, str | None] | None = None
     # Whether the call left torch's global random streams further on. None where that is unknown.
     advanced_streams: bool | None = None
     notes: list[str] = field(default_factory=list)

@@ -15,6 +15,7 @@ from closecall.types.wording import dtype_name
 
 _FLOATS = (np.float16, np.float32, np.float64)
 _GRAD = ".grad"
+_ARRAY = "an array"
 
 
 class Arguments:
@@ -32,6 +33,7 @@ class Arguments:
         self.before = {
             name: pytrees.dense(t.detach()) for name, t in arrays.items() if t is not None
         }
+        self._described = _described(job.args, job.kwargs)
         # What the inputs were turned into, if the side refused them as they are.
         self.adapted: str | None = None
         self._dtype: torch.dtype | None = None
@@ -115,13 +117,51 @@ class Arguments:
             ):
                 yield name, now
 
+    def edits(self, args: Any, kwargs: Any, returned: Any) -> dict[str, str | None]:
+        """What `changed` leaves out: plain values that the call set, and entries that it removed.
+
+        An argument that the call hands back is compared as its result.
+        """
+        results = {id(returned), *map(id, returned if type(returned) is tuple else ())}
+        named = {"args": args, "kwargs": kwargs}
+        handed_back = tuple(
+            root + suffix + part
+            for root, values in named.items()
+            for suffix, value in pytrees.children(values)
+            for part in ".["
+            if id(value) in results
+        )
+        now = _described(args, kwargs)
+        return {
+            name: now.get(name)
+            for name in self._described | now
+            if now.get(name) not in (self._described.get(name), _ARRAY)
+            if not name.startswith(handed_back)
+        }
+
+
+def _leaves(args: Any, kwargs: Any) -> Iterator[tuple[str, Any]]:
+    yield from pytrees.leaves(args, "args", attributes=True)
+    yield from pytrees.leaves(kwargs, "kwargs", attributes=True)
+
+
+def _described(args: Any, kwargs: Any) -> dict[str, str]:
+    def describe(leaf: Any) -> str:
+        if isinstance(leaf, Tensor | np.ndarray):
+            return _ARRAY
+        if isinstance(leaf, set | frozenset):
+            return repr(sorted(describe(member) for _, member in pytrees.leaves(list(leaf), "")))
+        return repr(leaf)
+
+    leaves = _leaves(args, kwargs)
+    return {name: describe(leaf) for name, leaf in leaves if not isinstance(leaf, Iterator)}
+
 
 def counters(args: Any, kwargs: Any) -> dict[str, Attribute]:
     """The whole numbers in the arguments' fields after a call, such as a cache's position."""
     return {
         f"{name} after the call": Attribute(leaf)
-        for root, value in (("args", args), ("kwargs", kwargs))
-        for name, leaf in pytrees.leaves(value, root, attributes=True)
+        for name, leaf in _leaves(args, kwargs)
         if isinstance(leaf, int) and name.rpartition(".")[2].isidentifier()
-        if name.count(".") > (root == "kwargs")
+        if name.count(".") > name.startswith("kwargs")
     }

@@ -192,6 +192,7 @@ class TorchSide:
         for name, tensor in changed:
             trace.results[Key(Kind.AFTER, name)] = run.result(tensor)
         trace.labels = {**trace.labels, **counters(args, kwargs)}
+        trace.edits = self._arguments.edits(args, kwargs, returned)
         trace.remembers = self._snapshot.attributes_changed()
         if adapted := self._arguments.adapted:
             trace.notes.append(f"the inputs were turned into {adapted} for the {self._role}")
