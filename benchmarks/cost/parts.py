@@ -108,14 +108,22 @@ def _time_folders(reference: Path, candidate: Path) -> tuple[float, float]:
     return seconds(work), peak_gigabytes()
 
 
-def folders(layers: int = 32) -> Iterator[str]:
+def _folders_of(layers: int) -> str:
     with tempfile.TemporaryDirectory() as root:
         reference, candidate = Path(root, "reference"), Path(root, "candidate")
         in_new_process(pairs.save_seven_billion, reference, layers)
         shutil.copytree(reference, candidate)
         size = sum(file.stat().st_size for file in reference.iterdir()) / 1e9
         elapsed, peak = in_new_process(_time_folders, reference, candidate)
-    yield f"closecall models, two folders of {size:.1f} GB: {elapsed:.0f} s, {peak:.1f} GB"
+    return f"{layers} blocks, two folders of {size:.1f} GB: {elapsed:.0f} s, {peak:.1f} GB"
+
+
+def folders() -> Iterator[str]:
+    yield from map(_folders_of, (1, 3, 5))
+
+
+def seven_billion() -> Iterator[str]:
+    yield _folders_of(32)
 
 
 def _memory_of_gelu(approximate: str, verdict: str) -> float:
