@@ -61,9 +61,12 @@ def billion(reference_dtype: torch.dtype) -> Case:
     reference = AutoModelForCausalLM.from_config(
         config, dtype=reference_dtype, attn_implementation="eager"
     ).eval()
-    candidate = copy.deepcopy(reference)
-    for weight in candidate.parameters():
-        weight.data = weight.data.bfloat16()
+    # Cast as they are copied: a whole float32 copy would set the peak.
+    cast = {
+        id(weight): nn.Parameter(weight.detach().to(torch.bfloat16, copy=True))
+        for weight in reference.parameters()
+    }
+    candidate = copy.deepcopy(reference, cast)
     candidate.set_attn_implementation("sdpa")
     return {
         "reference": reference,

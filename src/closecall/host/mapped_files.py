@@ -6,15 +6,15 @@ import mmap
 import sys
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import IO
 
 import psutil
 from torch import Tensor, UntypedStorage
 
-# Smaller models are left in memory, where a second pass over them costs nothing.
-_LARGE = 2**32
 # What may be resident of all the files together: a few blocks of a large model.
-_RESIDENT = 2**31
+_RESIDENT = 2**30
 # No more than a gigabyte can be read in this time.
 _SECONDS = 0.05
 
@@ -34,10 +34,10 @@ def left_in_files(weights: Iterable[Tensor]) -> Iterator[None]:
     """
     storages = {weight.untyped_storage() for weight in weights}
     _FIXED.update(storages)
-    large = sum(storage.nbytes() for storage in storages) >= _LARGE and sys.platform == "linux"
+    large = _is_large(sum(storage.nbytes() for storage in storages))
     done = threading.Event()
     spans = _unchanged_mappings([storage.data_ptr() for storage in storages]) if large else []
-    thread = threading.Thread(target=_release_until, args=(done, spans), daemon=True)
+    thread = _releasing(done, partial(_release, spans))
     if spans:
         thread.start()
     try:
@@ -47,6 +47,25 @@ def left_in_files(weights: Iterable[Tensor]) -> Iterator[None]:
         if spans:
             thread.join()
         _FIXED.difference_update(storages)
+
+
+def mapped(file: IO[bytes]) -> mmap.mmap:
+    """A file of closecall's own, whose pages are given back for as long as it is mapped."""
+    mapping = mmap.mmap(file.fileno(), 0)
+    done, alive = threading.Event(), weakref.ref(mapping)
+    weakref.finalize(mapping, done.set)
+
+    def release() -> None:
+        if (held := alive()) is not None:
+            held.madvise(mmap.MADV_DONTNEED)
+
+    if _is_large(len(mapping)):
+        _releasing(done, release).start()
+    return mapping
+
+
+def _is_large(size: int) -> bool:
+    return size >= _RESIDENT and sys.platform == "linux"
 
 
 def _unchanged_mappings(addresses: list[int]) -> list[range]:
@@ -60,11 +79,19 @@ def _unchanged_mappings(addresses: list[int]) -> list[range]:
     return spans
 
 
-def _release_until(done: threading.Event, spans: list[range]) -> None:
+def _releasing(done: threading.Event, release: Callable[[], None]) -> threading.Thread:
+    def watch() -> None:
+        process = psutil.Process()
+        while not done.wait(_SECONDS):
+            if process.memory_info().shared > _RESIDENT:
+                release()
+
+    return threading.Thread(target=watch, daemon=True)
+
+
+def _release(spans: list[range]) -> None:
     # The loader owns the mappings, so there is no `mmap` object to call `madvise` on.
-    madvise, process = ctypes.CDLL(None).madvise, psutil.Process()
+    madvise = ctypes.CDLL(None).madvise
     madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-    while not done.wait(_SECONDS):
-        if process.memory_info().shared > _RESIDENT:
-            for span in spans:
-                madvise(span.start, len(span), mmap.MADV_DONTNEED)
+    for span in spans:
+        madvise(span.start, len(span), mmap.MADV_DONTNEED)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from closecall.host.allocation import copy_of
 from closecall.host.checksums import host_checksum, memory_of
-from closecall.host.mapped_files import is_fixed
+from closecall.host.mapped_files import is_fixed, mapped
 from closecall.shadow import private
 from closecall.shadow.storage import covers_storage, geometry
 from closecall.types.bits import CACHED_ELEMENTS, same_bits
@@ -92,9 +92,9 @@ def _on_disk(tensors: list[Tensor]) -> list[Tensor]:
             starts.append(file.seek(file.tell() + -file.tell() % mmap.PAGESIZE))
             file.write(memory_of(tensor.untyped_storage()))
         file.flush()
-        mapped = mmap.mmap(file.fileno(), 0)
+        mapping = mapped(file)
     return [
-        torch.frombuffer(mapped, dtype=t.dtype, count=t.numel(), offset=start).as_strided(
+        torch.frombuffer(mapping, dtype=t.dtype, count=t.numel(), offset=start).as_strided(
             t.shape, t.stride()
         )
         for t, start in zip(tensors, starts, strict=True)
