@@ -1,6 +1,7 @@
 """The numbers that a report gives for each compared tensor."""
 
 import dataclasses
+import math
 
 from torch import Tensor
 
@@ -123,8 +124,8 @@ def _pattern(pair: Pair, traces: Traces, gap: Tensor | None) -> str | None:
         return f"zero or missing in the {ROLES[bool(reference.any())]} only"
     if gap is None or not gap.any():
         return None
-    if broken := int(gap.isinf().sum()):
+    if broken := int((gap == math.inf).count_nonzero()):
         return f"NaN or infinite on one side only in {broken:,} of {count(gap.numel(), 'element')}"
     differing = gap > _LOCAL_CONTRAST * gap.max()
-    where = extent(differing) if differing.sum() <= _LOCAL_SHARE * gap.numel() else None
+    where = extent(differing) if differing.count_nonzero() <= _LOCAL_SHARE * gap.numel() else None
     return where and f"differs {where}"
