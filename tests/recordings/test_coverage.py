@@ -1,6 +1,7 @@
 """A pass of two recordings is earned: what was not compared never passes."""
 
 import collections
+import copy
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -271,3 +272,26 @@ def test_an_activation_that_is_made_to_require_a_gradient_is_no_weight(both):
         one_pass(path, model, x)
 
     assert both(program, False, True).verdict == "identical"
+
+
+@pytest.mark.parametrize("holder", ["list", "module"])
+@pytest.mark.parametrize(
+    ("share", "verdict"), [(0.1, "identical"), (0.9, "different"), (None, "inconclusive")]
+)
+def test_a_running_average_of_the_weights(both, holder, share, verdict):
+    def program(path, share):
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        twin = copy.deepcopy(model).requires_grad_(False)
+        tensors = [*twin.parameters()]
+        averages = tensors if holder == "module" else [own.detach().clone() for own in tensors]
+        with closecall.record(path):
+            for x in torch.randn(3, 4, model[0].in_features):
+                optimizer.zero_grad()
+                model(x).square().mean().backward()
+                optimizer.step()
+                for index, weight in enumerate(model.parameters()) if share else ():
+                    averages[index].lerp_(weight.detach(), share)
+
+    report = both(program, 0.1, share)
+    assert report.verdict == verdict, report

@@ -151,6 +151,23 @@ def test_a_schedule_that_parts_later_is_seen(both, reference, candidate, verdict
     assert words in " ".join(str(report).split())
 
 
+@pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
+@pytest.mark.parametrize("beside", ["plateau", "decay"])
+@pytest.mark.parametrize("times", [0, 1, 2])
+def test_each_of_two_schedulers_keeps_its_own_pace(both, beside, times):
+    def program(path, times):
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        stepped, watching = [halving(50)(optimizer)] * times, plateau(10)(optimizer)
+        if beside == "decay":
+            stepped.append(lr_scheduler.ExponentialLR(optimizer, 0.999))
+        optimizer.register_step_post_hook(lambda *_: [own.step() for own in stepped])
+        train(path, model, optimizer)
+        assert watching.last_epoch == 0
+
+    assert both(program, 1, times).passed == (times == 1)
+
+
 @pytest.mark.parametrize(("momentum", "verdict"), [(0.9, "identical"), (0.8, "different")])
 def test_settings_are_compared_weight_by_weight_before_they_act(both, momentum, verdict):
     def program(path, setting):

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from closecall.recordings.records import Schedule
 
@@ -30,7 +30,7 @@ class ScheduleWatch:
         # The recording's numbers for this optimizer's steps.
         self.steps: list[int] = []
         self._rates: list[list[float]] = []
-        self._progress: list[int] = []
+        self._progress: list[list[int]] = []
         self._copies: list[Any] = []
 
     def note_step(self, number: int) -> None:
@@ -47,30 +47,38 @@ class ScheduleWatch:
         )
         self._copies = [_copied(scheduler, stand_in) for scheduler in self._schedulers]
         self._rates.append([group["lr"] for group in groups])
-        self._progress.append(_progress(self._schedulers[0]))
+        self._progress.append(list(map(_progress, self._schedulers)))
 
     def schedule(self) -> Schedule | None:
         if not self._copies or len(set(map(len, self._rates))) > 1:
             return None
         # Accelerate advances a scheduler once for each rank.
-        stride = self._progress[-1] - self._progress[-2] if len(self._progress) > 1 else 1
-        idle = stride < 1
+        *_, before, last = [[done - 1 for done in self._progress[0]], *self._progress]
+        strides = {
+            scheduler: now - then
+            for scheduler, then, now in zip(self._copies, before, last, strict=True)
+            # Its steps depend on a metric, and cannot be foreseen.
+            if not isinstance(scheduler, ReduceLROnPlateau) or len(self._copies) == 1
+        }
+        if idle := max(strides.values(), default=0) < 1:
+            strides = dict.fromkeys(strides, 1)
         kind = " + ".join(type(scheduler).__name__ for scheduler in self._copies)
         settings = dict(setting for s in self._copies for setting in _settings(s, ""))
-        rates = [*self._rates[-1 if idle else 0 :], *self._forecast(max(stride, 1))]
+        rates = [*self._rates[-1 if idle else 0 :], *self._forecast(strides)]
         return Schedule(
             kind, settings, torch.tensor(rates, dtype=torch.float64, device="cpu"), idle
         )
 
-    def _forecast(self, stride: int) -> list[list[float]]:
+    def _forecast(self, strides: dict[Any, int]) -> list[list[float]]:
+        """`strides` says how often each scheduler is stepped for one step of the optimizer."""
         groups, rates = self._copies[0].optimizer.param_groups, []
         # The forecast ends where a scheduler raises: at its last step, or for want of a metric.
         with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-            for count in range(1, _FORECAST_STEPS + 1):
-                for scheduler in self._copies:
-                    scheduler.step()
-                if count % stride == 0:
-                    rates.append([float(group["lr"]) for group in groups])
+            for _ in range(_FORECAST_STEPS // max(strides.values())):
+                for scheduler, stride in strides.items():
+                    for _ in range(stride):
+                        scheduler.step()
+                rates.append([float(group["lr"]) for group in groups])
         return rates
 
 

@@ -1,6 +1,7 @@
 """Finding, naming and summarising the tensors that a recorded run starts from."""
 
 import dataclasses
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from types import FrameType
@@ -47,6 +48,8 @@ class Sources:
         self._room = _WHOLE_INTEGERS
         # Inputs and DTensors. FSDP puts stand-ins for the latter into their modules.
         self._held: dict[str, Tensor] = {}
+        # Tensors outside any module that may be running averages of the weights.
+        self._averages = weakref.WeakValueDictionary[str, Tensor]()
         self._variables: set[int] = set()
         self._uses: Counter[str] = Counter()
         self.mode = RecordingMode(self._module_names, self._is_new, self._meet, self._drawn)
@@ -126,7 +129,7 @@ class Sources:
         found: dict[str, Tensor] = {}
         for prefix, root in self._roots.items():
             found.update((*root.named_parameters(prefix), *root.named_buffers(prefix)))
-        return found | self._held
+        return found | dict(self._averages) | self._held
 
     def _is_new(self, tensor: Tensor) -> bool:
         if not self._memory.knows(tensor) or self._memory.is_unread_slice(tensor):
@@ -169,7 +172,17 @@ class Sources:
             key, weight = self._optimizer_state.get(tensor, (None, None))
             owner_name = key and self.name_of_weight(weight)
             name = f"the optimizer's {key} of {owner_name}" if owner_name else UNNAMED
-            self._add(self._unique(name), Role.CONSTANT, tensor, index)
+            self._add(name := self._unique(name), Role.CONSTANT, tensor, index)
+            if key is None and self._may_be_an_average(tensor):
+                self._averages[name] = tensor
+
+    def _may_be_an_average(self, tensor: Tensor) -> bool:
+        """Tensors that start at zero are left out, as nothing tells which is which."""
+        weights = (source for source in self.found if source.trainable)
+        if not (is_float(tensor) and any(w.value.shape == tensor.shape for w in weights)):
+            return False
+        with private.unwatched():
+            return bool(tensor.any())
 
     def _node_of(self, tensor: Tensor, place: Place) -> int:
         """Batches that were cut from one tensor before the recording each get their own node."""

@@ -31,7 +31,11 @@ def of_recordings(recordings: Recordings, starts: list[Start], results: Results)
         checked=tuple(_checked(recordings, starts, results)),
         scope=tuple(_scope(recordings, results)),
         skipped=(*_unpaired_changes(results), *_newly_recorded(results)),
-        gaps=(*_unshared(results), *_unobserved(recordings, results)),
+        gaps=(
+            *_unshared(results),
+            *_lone_updates(recordings, results),
+            *_unobserved(recordings, results),
+        ),
     )
     return own | results.coverage | _of_values(recordings, results) | schedule_coverage(recordings)
 
@@ -145,6 +149,24 @@ def _unpaired_changes(results: Results) -> Iterator[str]:
     for role, own in zip(ROLES, results.unpaired, strict=True):
         if names := dict.fromkeys(o.name for o in own if o.kind is Kind.AFTER):
             yield f"what the {role} does to {some(names)}, which nothing matches"
+
+
+def _lone_updates(recordings: Recordings, results: Results) -> Iterator[Gap]:
+    """An average of the weights that is never updated is not in its recording at all."""
+    changed = [[o.name for o in own if o.kind is Kind.AFTER] for own in results.unpaired]
+    for side, recording in enumerate(recordings):
+        shapes = {source.value.shape for source in recording.sources if source.trainable}
+        copies = {
+            source.name
+            for source in recording.sources
+            if source.value.shape in shapes
+            if source.role is not Role.WEIGHT
+            or recording.nodes[source.node].origin is Origin.PARAMETER
+        }
+        names = dict.fromkeys(name for name in changed[side] if name in copies)
+        if names and not changed[1 - side]:
+            what = f"only the {ROLES[side]} updates {some(names)}"
+            yield Gap(what, "if that is meant, record both runs without that update")
 
 
 def _unobserved(recordings: Recordings, results: Results) -> Iterator[Gap]:

@@ -22,6 +22,7 @@ from closecall.recordings.records import (
     Outcome,
     Recording,
     Recordings,
+    Role,
     Source,
     step_of,
 )
@@ -84,7 +85,7 @@ class Results:
 def lay_out(recordings: Recordings, batches: Batches, starts: list[Start]) -> Results:
     traces = _trace(recordings[0], starts, 0), _trace(recordings[1], starts, 1)
     results, joiner = Results(traces, batches), Joiner(recordings, batches, traces)
-    outcomes = [list(recording.outcomes) for recording in recordings]
+    outcomes = [_comparable(own, other) for own, other in (recordings, recordings[::-1])]
     steps = min(max((outcome.step for outcome in own), default=0) for own in outcomes) + 1
     found, first = joiner.take(outcomes), first_step(recordings)
     regrouped = Regrouped(results.traces)
@@ -111,6 +112,12 @@ def lay_out(recordings: Recordings, batches: Batches, starts: list[Start]) -> Re
             _add(results, reference, candidate, first)
     results.rows = dict(sorted(results.rows.items(), key=lambda item: item[1].stage))
     return results
+
+
+def _comparable(recording: Recording, other: Recording) -> list[Outcome]:
+    """A file of version 1 does not say what became of tensors outside the modules."""
+    outside = {s.name for s in recording.sources if s.role is Role.CONSTANT and other.version < 2}
+    return [o for o in recording.outcomes if o.kind is not Kind.AFTER or o.name not in outside]
 
 
 def _outputs(
