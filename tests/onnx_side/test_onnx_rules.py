@@ -86,6 +86,8 @@ class Vision(nn.Module):
             nn.Upsample(scale_factor=2),
             nn.Upsample(size=(17, 23), mode="bilinear"),
             nn.Upsample(scale_factor=1.5, mode="bicubic", align_corners=True),
+            nn.Upsample(scale_factor=1.7, mode="bilinear"),
+            nn.Upsample(scale_factor=2 / 3, mode="bicubic"),
             nn.PixelShuffle(2),
             nn.GroupNorm(2, 8),
             nn.InstanceNorm2d(8, affine=True),

@@ -6,6 +6,7 @@ some ops through float32, and others element by element in Python.
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from closecall.backends.onnx.graph import Step
 from closecall.backends.onnx.opsets import EARLIER
 from closecall.backends.onnx.quantised import along
 from closecall.backends.onnx.reference import by_reference
+from closecall.shadow.call import widen
 from closecall.types.arrays import to_numpy
 
 Attributes = Mapping[str, Any]
@@ -47,6 +49,8 @@ SHAPES = _names("Shape Size ConstantOfShape Constant EyeLike")
 INTERPOLATE = _names("GridSample Resize Upsample")
 # Operands that set the result's shape, which the shadow must not round in another way.
 SIZING_OPERANDS = {"Resize": (1, 2), "Upsample": (1,)}
+# Such fractions are several places of float32 apart, so that only one can fit.
+_LARGEST_DENOMINATOR = 1000
 
 _BY_REFERENCE = (MOVES | SUMS | STEPS) | _names("""
     Abs Acos Acosh Add ArgMax ArgMin Asin Asinh Atan Atanh Celu Clip Cos Cosh Det Div Elu Equal Exp
@@ -187,3 +191,13 @@ _RULES: dict[str, Callable[..., Any]] = {
     "com.microsoft.FusedMatMul": _fused_matmul,
     "com.microsoft.Gelu": lambda a, x: F.gelu(x),
 }
+
+
+def meant_ratios(scales: Tensor) -> Tensor:
+    """A file holds a scale such as 1.7 or 4/3 in float32, where the source has it in float64."""
+    wide = widen(scales)
+    if scales.dtype is not torch.float32 or not scales.isfinite().all():
+        return wide
+    ratios = [Fraction(x).limit_denominator(_LARGEST_DENOMINATOR) for x in scales.ravel().tolist()]
+    meant = wide.new_tensor(list(map(float, ratios))).view_as(wide)
+    return torch.where(meant.float() == scales, meant, wide)
