@@ -220,3 +220,17 @@ def test_a_state_without_a_single_number_is_no_pass(tensor):
     assert compare_state({"a": tensor}, {"a": tensor}).verdict == "inconclusive"
     beside = {"a": tensor, "b": torch.ones(2)}
     assert compare_state(beside, beside).verdict == "identical"
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "verdict"),
+    [
+        ("exp_avg_sq", torch.float16, "imprecise"),
+        ("exp_avg_sq", torch.bfloat16, "rounding"),
+        ("running_var", torch.float16, "rounding"),
+    ],
+)
+def test_a_second_moment_must_not_become_zero(name, dtype, verdict):
+    values = torch.logspace(-10, 0, 64)
+    sides = {f"state.0.{name}": values}, {f"state.0.{name}": values.to(dtype)}
+    assert compare_state(*sides).verdict == verdict

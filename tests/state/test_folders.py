@@ -112,6 +112,14 @@ def test_bookkeeping_and_spelling_are_no_difference(diff, old, new):
     assert diff(old, new).verdict == "identical"
 
 
+@pytest.mark.parametrize(
+    ("base", "verdict"), [("/models/base-8b/", "identical"), ("org/base-8b-chat", "different")]
+)
+def test_the_base_model_of_an_adapter(diff, base, verdict):
+    old, new = ({"a.json": {"base_model_name_or_path": name}} for name in ("org/base-8b", base))
+    assert diff(old, new).verdict == verdict
+
+
 def test_settings_in_a_safetensors_header(tmp_path):
     for name, alpha in (("a", "8"), ("b", "8"), ("c", "16")):
         save_file(weights(), tmp_path / name, {"alpha": alpha, "saved_at": name, "format": name})

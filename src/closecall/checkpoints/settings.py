@@ -24,6 +24,8 @@ _PLACE_OR_TIME = re.compile(
     r"(.*_)?(path|dir|directory|folder|file|filename|root|url|date|time|timestamp|hostname|commit)"
     r"|.*_(hash|at)|dirpath|logdir|resume|run_(name|id)|date_saved|created|device"
 )
+# This path chooses the weights under an adapter. Only the folders above them may move.
+_BASE_MODEL = "base_model_name_or_path"
 _VERSION_NAME, _VERSION = re.compile(r".*version_*"), re.compile(r"v?[0-9]+\.[0-9].*")
 _NO_EFFECT = frozenset(
     {"_from_model_config", "is_local", "local_files_only", "use_cache", "gradient_checkpointing"}
@@ -79,6 +81,8 @@ class Change(NamedTuple):
         given = [value for value in self[1:] if value is not ABSENT and value is not None]
         if self._in_table:
             return False
+        if name == _BASE_MODEL:
+            return len({PurePath(str(value)).name for value in given}) < 2
         if given and all(isinstance(value, PurePath) for value in given):
             return True
         if _PLACE_OR_TIME.fullmatch(name) and all(isinstance(v, str | PurePath) for v in given):

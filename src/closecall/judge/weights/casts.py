@@ -1,6 +1,7 @@
 """Whether one tensor is the other, rounded. Only an exact match counts as rounding."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -24,6 +25,11 @@ _INTERMEDIATE_DTYPES = (
 _CAST_ROUNDOFFS = 2.0
 # One element can land on a coarser dtype's value by chance, as 0.9 set to 1 does. Several do not.
 _FEWEST_CHANGES = 4
+# What torch's and optax's optimizers divide by, after a square root.
+_SECOND_MOMENT = re.compile(r"\b((max_)?exp_avg_sq|square_avg|nu)\b")
+# The square of their usual epsilon, which stands in for anything smaller.
+_LEAST_MOMENT = 1e-16
+_WIDER = "Keep those tensors in a dtype with a wider range."
 
 Test = Callable[[Tensor, Tensor], Array]
 
@@ -88,6 +94,22 @@ def explain_cast(reference: Tensor, candidate: Tensor) -> Explanation | None:
                 "If the candidate is the original, swap the two sides.",
             )
     return None
+
+
+def lost_second_moments(name: str, reference: Tensor, candidate: Tensor) -> Explanation | None:
+    """For a cast. However small such an element is, its loss makes the next step explode."""
+    if not _SECOND_MOMENT.search(name) or reference.shape != candidate.shape:
+        return None
+    pairs = (map(doubles, pair) for pair in _pieces(reference, candidate))
+    lost = sum(int(np.count_nonzero((new == 0) & (old > _LEAST_MOMENT))) for old, new in pairs)
+    if not lost:
+        return None
+    return Explanation(
+        f"cast to {dtype_name(candidate.dtype)}, and underflowed",
+        f" in {count(lost, 'element')}, which the optimizer divides by",
+        Verdict.IMPRECISE,
+        _WIDER,
+    )
 
 
 def _pieces(reference: Tensor, candidate: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -166,15 +188,14 @@ def _measured(
         gap = new - old
         energy, error = energy + float(old @ old), error + float(gap @ gap)
     difference = math.sqrt(error / energy) if energy else None
-    wider = "Keep those tensors in a dtype with a wider range."
     if overflowed:
         rest = f" in {count(overflowed, 'element')}"
-        return Explanation(f"{kind}, and overflowed", rest, Verdict.IMPRECISE, wider)
+        return Explanation(f"{kind}, and overflowed", rest, Verdict.IMPRECISE, _WIDER)
     rest = f"; {count(flushed, 'element')} became zero" if flushed else ""
     if (difference or 0.0) > _CAST_ROUNDOFFS * cast_roundoff(dtype):
         # The reference's own underflow is no fault of the candidate, but it hides any change.
         lossy = Verdict.INCONCLUSIVE if dtype == reference.dtype else Verdict.IMPRECISE
-        return Explanation(f"{kind}, and underflowed", rest, lossy, wider, difference)
+        return Explanation(f"{kind}, and underflowed", rest, lossy, _WIDER, difference)
     if verdict.safe:
         return Explanation(
             kind, rest, verdict, difference=difference, limit=2 * cast_roundoff(dtype)

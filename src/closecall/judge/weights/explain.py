@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from closecall.judge.weights import drift, layout, values
-from closecall.judge.weights.casts import explain_cast
+from closecall.judge.weights.casts import explain_cast, lost_second_moments
 from closecall.judge.weights.copies import explain_copies
 from closecall.judge.weights.explanation import Explanation
 from closecall.judge.weights.offsets import explain_offsets
@@ -38,6 +38,8 @@ def explain(
     for name, new in candidate.items():
         if not same_bits(old := reference[name], new):
             explanations[name], certain = _explain_alone(old, new, outputs)
+            if explanations[name].verdict.safe:
+                explanations[name] = lost_second_moments(name, old, new) or explanations[name]
             if not certain:
                 unexplained.append(name)
     damaged = {
