@@ -255,3 +255,37 @@ def test_the_gradient_of_a_weight_that_is_stored_less_one_or_padded(factor, verd
     short, padded = Holding(table[:50].clone(), F.embedding), Holding(table, F.embedding, factor)
     assert compare(short, padded, ids).verdict == verdict
     assert compare(padded, short, ids).verdict == verdict
+
+
+class Cached(nn.Module):
+    """Its positions go into a cache that was allocated in advance."""
+
+    def __init__(self, buffers, *, restarts=False, respelt=False, room=16):
+        super().__init__()
+        self.restarts, self.respelt = restarts, respelt
+        keep = self.register_buffer if buffers else self.__setattr__
+        keep("keys", torch.zeros(room, 8))
+        keep("filled", torch.tensor(0))
+
+    def forward(self, x):
+        own = torch.arange(len(x))
+        turned = x * (own if self.restarts else self.filled + own)[:, None].cos()
+        self.keys[self.filled + own] = turned * (1 / 3) if self.respelt else turned / 3
+        self.filled += len(x)
+        return x @ self.keys.T
+
+
+@pytest.mark.parametrize("buffers", [True, False])
+@pytest.mark.parametrize(("respelt", "verdict"), [(False, "identical"), (True, "rounding")])
+def test_state_that_is_written_in_place_is_followed_into_a_second_call(buffers, respelt, verdict):
+    x, reference = torch.randn(4, 8), Cached(buffers)
+    assert compare(reference, Cached(buffers, respelt=respelt), x).verdict == verdict
+    report = compare(reference, Cached(buffers, respelt=respelt, restarts=True), x)
+    assert report.verdict == "different"
+    assert "second call" in str(report)
+    assert not reference.filled
+
+
+def test_a_cache_with_room_for_one_call():
+    sides = Cached(True, room=4), Cached(True, room=4, respelt=True)
+    assert compare(*sides, torch.randn(4, 8)).verdict == "rounding"

@@ -70,38 +70,43 @@ def judge_pair(sides: tuple[Side, Side], options: Options) -> Inquiry[Finding]:
 
 
 def _judge_calls(sides: tuple[Side, Side], options: Options) -> Inquiry[Finding]:
-    finding, remembers = yield from _judge_call(sides, options, warm=False)
-    if remembers and finding.verdict.safe:
-        # A cache or a counter changes a side's next result, so that call is judged too.
-        later, _ = yield from _judge_call(sides, options, warm=True)
+    finding, second_calls = yield from _judge_call(sides, options, plain_runs.FIRST_CALL)
+    # A cache or a counter changes a side's next result, so that call is judged too.
+    for call in second_calls:
+        if not finding.verdict.safe:
+            break
+        # Autograd cannot go back through state that a later call has overwritten.
+        own = dataclasses.replace(options, backward=False) if call.twice else options
+        later, _ = yield from _judge_call(sides, own, call)
         if later.verdict.severity > finding.verdict.severity:
             note = "this is the second call, after a first one that left state in the modules"
-            return dataclasses.replace(later, notes=(note, *later.notes))
+            finding = dataclasses.replace(later, notes=(note, *later.notes))
     return finding
 
 
 def _judge_call(
-    sides: tuple[Side, Side], options: Options, *, warm: bool
-) -> Inquiry[tuple[Finding, bool]]:
-    """The finding, and whether a side's next call would give other results."""
+    sides: tuple[Side, Side], options: Options, call: RunRequest
+) -> Inquiry[tuple[Finding, list[RunRequest]]]:
+    """The finding, and the second calls that could give other results."""
     backward, able = options.backward, sides[CANDIDATE].capabilities
     steps_first = steps.can_step(sides) and Capability.SHADOW_FIRST not in able
     if steps_first and Capability.GRADIENTS not in able:
         backward = bool(backward)
-    request, traces = yield from plain_runs.first_runs(sides, backward, warm=warm)
+    request, traces = yield from plain_runs.first_runs(sides, backward, call)
     gradients.require_some(options.backward, *traces)
     if steps_first:
         finding = yield from steps.judge_steps(sides, request, traces, options.precision)
         # The steps are those of the forward pass. Gradients are left to the other tests.
         if not (finding.passed and traces[CANDIDATE].backward):
-            return gradients.forward_only(finding, traces, options.backward), False
+            return gradients.forward_only(finding, traces, options.backward), []
     elif Capability.RERUNS not in able:
         raise Error("A dump is judged against torch code. Pass the torch model as the reference.")
     if mismatch := summary.unlike_results(traces):
-        return mismatch, False
+        return mismatch, []
     request = dataclasses.replace(request, backward=all(trace.backward for trace in traces))
     pairing = pair_results(*traces, match_weights(*traces, options.names))
-    remembers = not warm and (yield from plain_runs.next_call_differs(sides, request, traces))
+    is_first = call is plain_runs.FIRST_CALL
+    later = (yield from plain_runs.second_calls(sides, request, traces)) if is_first else []
     finding, evidence = yield from _judge_results(sides, request, pairing, traces, options)
     if evidence and not options.precision and _may_hide_half_precision(finding, evidence, sides):
         with contextlib.suppress(SideError):
@@ -116,7 +121,7 @@ def _judge_call(
         scope = tuple(sentence for runs in evidence.sides for sentence in runs.pinned.scope)
         finding = finding.covering(Coverage(scope=scope)).covering(coverage.of_draws(evidence))
     asked = gradients.Asked(sides, options.backward)
-    return gradients.accounted(finding, pairing, traces, evidence, asked), remembers
+    return gradients.accounted(finding, pairing, traces, evidence, asked), later
 
 
 def _may_hide_half_precision(

@@ -1,5 +1,6 @@
 """Runs without a shadow. They give the results that the user really gets."""
 
+import contextlib
 import dataclasses
 import math
 
@@ -14,12 +15,14 @@ from closecall.types.errors import SideError
 from closecall.types.roles import CANDIDATE, REFERENCE, ROLES
 from closecall.types.trace import Capability, Key, Kind, RunRequest, Side, Trace
 
+FIRST_CALL = RunRequest()
+
 
 def first_runs(
-    sides: tuple[Side, Side], backward: bool | None, *, warm: bool = False
+    sides: tuple[Side, Side], backward: bool | None, call: RunRequest = FIRST_CALL
 ) -> Inquiry[tuple[RunRequest, Traces]]:
     """The candidate's request, which names the outputs as the reference does, and both traces."""
-    request = RunRequest(backward=backward is not False, warm=warm)
+    request = dataclasses.replace(call, backward=backward is not False)
     reference = yield Ask(sides[REFERENCE], request, "the reference (plain run)")
     # Until a distributed side has been laid out, each of its ranks has outputs of its own.
     unmerged = Capability.RANKS in sides[REFERENCE].capabilities
@@ -46,9 +49,23 @@ def _is_inside(name: str, objects: list[str]) -> bool:
     return name.startswith(tuple(f"{own}{mark}" for own in objects for mark in ".["))
 
 
-def next_call_differs(
+def second_calls(
     sides: tuple[Side, Side], request: RunRequest, traces: Traces
-) -> Inquiry[bool]:
+) -> Inquiry[list[RunRequest]]:
+    """The ways in which a first call leads to another one that is worth judging."""
+    calls = []
+    if (yield from _uses_its_cache(sides, request, traces)):
+        calls.append(RunRequest(warm=True))
+    if any(trace.writes_state for trace in traces):
+        twice = dataclasses.replace(request, twice=True, backward=False)
+        # If the reference cannot be called again, as with a full cache, there is no second call.
+        with contextlib.suppress(SideError):
+            yield Ask(sides[REFERENCE], twice, "the reference (two calls)")
+            calls.append(RunRequest(twice=True))
+    return calls
+
+
+def _uses_its_cache(sides: tuple[Side, Side], request: RunRequest, traces: Traces) -> Inquiry[bool]:
     warm = dataclasses.replace(request, warm=True)
     for side, role, first in zip(sides, ROLES, traces, strict=True):
         if first.remembers:

@@ -43,7 +43,7 @@ class PassSide:
                 exact = None if result.exact is None else result.exact / scale
                 trace.results[key] = Result(result.real / scale, exact, result.node)
         # What a call leaves for the next one is judged at the next step.
-        trace.remembers = False
+        trace.remembers = trace.writes_state = False
         return trace
 
 

@@ -104,6 +104,8 @@ class RunRequest:
     warm: bool = False
     # With `warm`: also keep what the first call did to buffers and to the modules' own generators.
     carry: bool = False
+    # Call twice within the one run, so that the shadow follows state that is written in place.
+    twice: bool = False
     # Fill fresh memory with junk, so that a read of what nothing wrote cannot be right by luck.
     poison: bool = False
     # With `PINNED`: where a near-tie can move only gradients, as a ReLU's, the program takes the
@@ -184,6 +186,8 @@ class Trace:
     autograd_off: bool = False
     # Whether the call left something in a module's plain attributes.
     remembers: bool = False
+    # Whether it wrote to state tensors that its next call may read.
+    writes_state: bool = False
     # The shapes, before and after, of the tensors there that the call replaced.
     cached: Mapping[str, tuple[tuple[int, ...] | None, tuple[int, ...]]] = field(
         default_factory=dict

@@ -44,6 +44,7 @@ def merge_ranks(traces: Sequence[Trace], state: State | None = None) -> Trace:
         differentiable=any(trace.differentiable for trace in traces),
         backward=any(trace.backward for trace in traces),
         remembers=any(trace.remembers for trace in traces),
+        writes_state=any(trace.writes_state for trace in traces),
         notes=list(dict.fromkeys(notes)),
         cotangents=tuple(node for trace in ranks for node in trace.cotangents),
         constants={bits: t for trace in traces for bits, t in trace.constants.items()},

@@ -39,6 +39,9 @@ _PROFILING_CALLS = 2
 # Two suffice, unless another thread keeps drawing random numbers.
 _MOST_ATTEMPTS = 6
 
+# While a batch norm updates its statistics it does not use them, so one call shows all.
+_WRITE_ONLY = ("running_mean", "running_var", "num_batches_tracked")
+
 
 class TorchSide:
     capabilities = Capability.TORCH | Capability.FORCING | Capability.SHARING
@@ -168,8 +171,9 @@ class TorchSide:
             )
             with noticing as compilation, self._snapshot.lending_gradients(self._reach.stateful):
                 with run.user_code("raised"):
-                    args, kwargs = self._arguments.bind(inputs, arrays, self._state)
-                    returned = self._function(*args, **kwargs)
+                    for _ in range(1 + request.twice):
+                        args, kwargs = self._arguments.bind(inputs, arrays, self._state)
+                        returned = self._function(*args, **kwargs)
                 outputs = run.outputs(returned, job, request, trace, self._module_names)
             for name, output in outputs.items():
                 trace.results[Key(Kind.OUTPUT, name)] = run.result(output)
@@ -188,8 +192,10 @@ class TorchSide:
         }
         # Such as an auxiliary loss. Other tensors are caches, which the next call puts to the test.
         kept = [(n, t) for n, t in written.items() if t.grad_fn or (is_float(t) and not t.ndim)]
-        changed = (*self._arguments.changed(args, kwargs, left), *self._changed_state(), *kept)
-        for name, tensor in changed:
+        state = self._changed_state()
+        trace.writes_state = any(not name.endswith(_WRITE_ONLY) for name, _ in state)
+        trace.writes_state |= self._snapshot.attributes_written()
+        for name, tensor in (*self._arguments.changed(args, kwargs, left), *state, *kept):
             trace.results[Key(Kind.AFTER, name)] = run.result(tensor)
         trace.labels = {**trace.labels, **counters(args, kwargs)}
         trace.edits = self._arguments.edits(args, kwargs, returned)

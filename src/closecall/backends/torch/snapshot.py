@@ -38,6 +38,7 @@ class Snapshot:
     ) -> None:
         """`objects` are random generators, and objects whose attributes are their state."""
         self._found: dict[int, Tensor] = {id(tensor): tensor for tensor in tensors}
+        self._given = set(self._found)
         self._registries: list[tuple[Any, dict[str, Any]]] = []
         self._containers: dict[int, tuple[Any, Any]] = {}
         self._rewinds: list[Callable[[], object]] = []
@@ -105,6 +106,11 @@ class Snapshot:
 
     def attributes_changed(self) -> bool:
         return any(not _same_items(now, then) for now, then in self._containers.values())
+
+    def attributes_written(self) -> bool:
+        """Whether an op wrote in place to a tensor that is no parameter or buffer."""
+        others = (saved for key, saved in self._saved.items() if key not in self._given)
+        return any(private.version(saved.tensor) != saved.version for saved in others)
 
     def restore(self) -> None:
         for container, items in (*self._containers.values(), *self._registries):
