@@ -81,6 +81,8 @@ class UpdateSide:
             if node.origin.stored and (node.name in self._state or node.name in weights):
                 # Their exact values are known, so they are no constants to make allowance for.
                 node.origin = Origin.INPUT
+        # The next update has other gradients, and is judged at its own step.
+        trace.writes_state = False
         return trace
 
     def exact_after(self) -> tuple[Tensors, Tensors, bool]:
