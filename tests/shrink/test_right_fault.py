@@ -13,6 +13,7 @@ from closecall.shrinking import trials
 from closecall.shrinking.guesses import is_at
 from closecall.types.graph import Place
 from tests.cases.eager import kv_cache_token_counter
+from tests.core.test_side_effects import Cached
 
 pytestmark = pytest.mark.usefixtures("in_this_process")
 
@@ -89,6 +90,11 @@ def test_a_number_read_into_python_keeps_its_tensor_as_it_was(execute):
 def test_a_write_to_an_input_is_shown(execute):
     reproducer = closecall.shrink(lambda x: x + 3, lambda x: x.add_(3), torch.randn(12))
     assert_fixed_by(execute, reproducer, ("(x, 3)", "(x, 0)"))
+
+
+def test_a_fault_in_the_second_call_is_shown(execute):
+    reproducer = closecall.shrink(Cached(True), Cached(True, restarts=True), torch.randn(4, 8))
+    assert_fixed_by(execute, reproducer, ("(filled, 4)", "(filled, 0)"))
 
 
 def test_a_kernel_that_trusts_its_sizes_is_given_no_others(execute):

@@ -1,6 +1,7 @@
 """From a failing pair to the snippets that shrinking starts from, best first."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -25,7 +26,7 @@ from closecall.shrinking.snippet import Runner
 from closecall.shrinking.taping import Taped, TapedSide
 from closecall.shrinking.trials import Trials
 from closecall.types.bits import same_bits
-from closecall.types.errors import Error
+from closecall.types.errors import Error, SideError
 from closecall.types.finding import Finding, Verdict
 from closecall.types.precision import precision_of
 from closecall.types.roles import ROLES
@@ -51,17 +52,29 @@ def starts(trial: Trial, finding: Finding, trials: Trials) -> Iterator[Start]:
     elif compiled := _compiled_side(trial):
         yield from _for_runner(trial, *compiled, finding, trials)
     else:
-        for warm in (False, True):
-            reference = _taped(trial, 0, RunRequest(backward=_backward(finding), warm=warm))
-            names = tuple(key.name for key in reference.results if key.kind is Kind.OUTPUT)
-            request = RunRequest(backward=_backward(finding), warm=warm, output_names=names)
-            candidate = _taped(trial, 1, request)
+        for reference, candidate in _taped_calls(trial, _backward(finding)):
             for ends in _wrong_results(reference, candidate, finding)[:_RESULTS_TRIED]:
                 for role, side, end in zip(ROLES, (reference, candidate), ends, strict=True):
                     _require_repeatable(role, side, end)
                 yield from _between(reference, candidate, ends, finding, trials)
-            if not (reference.trace.remembers or candidate.trace.remembers):
-                break
+
+
+def _taped_calls(trial: Trial, backward: bool) -> Iterator[tuple[Taped, Taped]]:
+    """The first call, and the second ones that its state could lead to."""
+
+    def both(request: RunRequest) -> tuple[Taped, Taped]:
+        reference = _taped(trial, 0, request)
+        names = tuple(key.name for key in reference.results if key.kind is Kind.OUTPUT)
+        return reference, _taped(trial, 1, dataclasses.replace(request, output_names=names))
+
+    first = both(RunRequest(backward=backward))
+    yield first
+    if any(side.trace.remembers for side in first):
+        yield both(RunRequest(backward=backward, warm=True))
+    if any(side.trace.writes_state for side in first):
+        # A full cache cannot be called again.
+        with contextlib.suppress(SideError):
+            yield both(RunRequest(backward=False, twice=True))
 
 
 def _backward(finding: Finding) -> bool:
