@@ -109,7 +109,7 @@ class Shadowed:
         exact = self._recorder.terms if step.op in rules.SUMS else lambda value: value.exact
         sizing = rules.SIZING_OPERANDS.get(step.op, ())
         # The nearest neighbour jumps with the last place of a scale, and must jump as it did.
-        is_smooth = step.attributes.get("mode", "nearest") not in ("nearest", b"nearest")
+        is_smooth = step.attributes.get("mode", "nearest") != "nearest"
         size = rules.meant_ratios if is_smooth else widen
         return [
             mapped((lambda value: size(value.real)) if index in sizing else exact, operand)
