@@ -14,7 +14,7 @@ from closecall.measure import sizes
 from closecall.types.bits import same_bits
 from closecall.types.precision import coarsest, is_float, precision_of
 from closecall.types.roles import REFERENCE
-from closecall.types.trace import Key, Kind, Result, Trace
+from closecall.types.trace import Key, Kind, Result, Trace, is_argument
 from closecall.types.wording import tensor_title
 
 Sides = tuple[Arrangement, Arrangement]
@@ -118,10 +118,6 @@ class Pairing:
             for side, arrangement in enumerate(match.sides)
             for name in arrangement.names
         }
-
-
-def is_argument(name: str) -> bool:
-    return name.startswith(("args[", "kwargs"))
 
 
 def pair_results(reference: Trace, candidate: Trace, matches: list[Match]) -> Pairing:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from closecall.align.labels import one_sided_attributes, unlike_caches
-from closecall.align.results import Pair, Pairing, is_argument
+from closecall.align.results import Pair, Pairing
 from closecall.judge.asks import Traces
 from closecall.judge.evidence import Evidence
 from closecall.measure import sizes
@@ -15,7 +15,7 @@ from closecall.types.errors import SideError
 from closecall.types.graph import Origin
 from closecall.types.precision import is_float
 from closecall.types.roles import CANDIDATE, REFERENCE, ROLES
-from closecall.types.trace import Key, Kind
+from closecall.types.trace import Key, Kind, is_argument
 from closecall.types.wording import count, some
 
 

@@ -29,6 +29,10 @@ class Key(NamedTuple):
     name: str
 
 
+def is_argument(name: str) -> bool:
+    return name.startswith(("args[", "kwargs"))
+
+
 class Attribute(str):
     """A label from inside an object. It is compared only with one of the same name."""
 

@@ -7,6 +7,7 @@ from closecall.align.structure import base_of
 from closecall.types.explanation import Explanation
 from closecall.types.finding import Culprit, Phase, Verdict
 from closecall.types.graph import Node, Origin
+from closecall.types.trace import is_argument
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def culprit_at(node: Node, nodes: list[Node]) -> Culprit:
 
 
 def tensor_culprit(name: str, phase: Phase = "state") -> Culprit:
-    owner = None if name.startswith(("args[", "kwargs", "output")) else name.rpartition(".")[0]
+    owner = None if is_argument(name) or name.startswith("output") else name.rpartition(".")[0]
     return Culprit(phase=phase, module=owner or None, tensor=name)
 
 

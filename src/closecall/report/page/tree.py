@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from closecall.types.finding import Finding, Verdict, worst_verdict
 from closecall.types.pictures import Point
+from closecall.types.trace import is_argument
 
 # A name with more parts than this is no module path, and would nest too deep to read.
 _DEEPEST = 12
@@ -42,7 +43,7 @@ def module_tree(finding: Finding) -> Branch | None:
             branch.point = point
     for tensor in finding.tensors:
         module = tensor.name.partition(" + ")[0].rpartition(".")[0]
-        if module and tensor.kind != "output" and not module.startswith(("args[", "kwargs")):
+        if module and tensor.kind != "output" and not is_argument(module):
             for branch in root.path(module):
                 branch.take(1, tensor.verdict)
     if not root.children:
