@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -110,6 +111,15 @@ def save_seven_billion(folder: Path, layers: int = 32) -> None:
     tokenizer.save_pretrained(folder)
     for file, tensors in files.items():
         save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / file)
+        _flush_from_cache(folder / file)
     where = {name: file for file, tensors in files.items() for name in tensors}
     index_file = folder / "model.safetensors.index.json"
     index_file.write_text(json.dumps({"metadata": {}, "weight_map": where}))
+
+
+def _flush_from_cache(path: Path) -> None:
+    """So that the check reads it from the disk, and two folders do not fill the memory."""
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

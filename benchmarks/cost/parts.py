@@ -1,6 +1,5 @@
 """The parts of the cost benchmark. Each yields the lines that it prints."""
 
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -111,8 +110,8 @@ def _time_folders(reference: Path, candidate: Path) -> tuple[float, float]:
 def _folders_of(layers: int) -> str:
     with tempfile.TemporaryDirectory() as root:
         reference, candidate = Path(root, "reference"), Path(root, "candidate")
-        in_new_process(pairs.save_seven_billion, reference, layers)
-        shutil.copytree(reference, candidate)
+        for folder in (reference, candidate):
+            in_new_process(pairs.save_seven_billion, folder, layers)
         size = sum(file.stat().st_size for file in reference.iterdir()) / 1e9
         elapsed, peak = in_new_process(_time_folders, reference, candidate)
     return f"{layers} blocks, two folders of {size:.1f} GB: {elapsed:.0f} s, {peak:.1f} GB"
