@@ -14,8 +14,9 @@ import closecall
 from closecall.backends.torch import copies
 from closecall.backends.torch.snapshot import Snapshot
 from closecall.host import checksums, free_memory
-from closecall.shadow import piecewise, routine, sharing
+from closecall.shadow import piecewise, private, routine, sharing
 from closecall.shadow.observer import Observer
+from closecall.shadow.rules import convolutions
 from closecall.types import devices
 
 
@@ -48,6 +49,100 @@ def test_products_of_equal_operands_are_computed_once(wide, monkeypatch):
     assert shared.verdict == alone.verdict == "rounding"
     assert (once, (evaluated.count("addmm"), evaluated.count("mm"))) == ((2, 3), (4, 6))
     assert errors(shared) == pytest.approx(errors(alone))
+
+
+def test_the_proof_of_a_fault_takes_over_the_products_after_it(wide, monkeypatch):
+    def note(observer, call, *_):
+        return call.plan.family, bool(observer._request.inspection)
+
+    evaluated = noted(monkeypatch, Observer, "_evaluate", note)
+    report = closecall.compare(
+        lambda x: wide(x.cos() + 1), lambda x: wide(x.cos() + 2), torch.randn(300, 300)
+    )
+    assert "the results agree" in str(report)
+    assert (evaluated.count(("addmm", False)), evaluated.count(("addmm", True))) == (4, 0)
+
+
+def test_a_proof_that_takes_products_over_still_finds_the_next_fault(wide):
+    def reference(x):
+        return wide[2](wide[0](x.cos() + 1).tanh())
+
+    def candidate(x):
+        hidden = wide[0](x.cos() + 2)
+        return wide[2](hidden.sigmoid())
+
+    report = closecall.compare(reference, candidate, torch.randn(300, 300))
+    assert "sigmoid" in str(report).partition("next differ in")[2]
+
+
+def test_no_gradient_waits_for_a_candidate_whose_forward_pass_differs(wide, monkeypatch):
+    in_backward = noted(monkeypatch, sharing, "_sketch", lambda *_: private.running_backward_node())
+    x = torch.randn(300, 300)
+    assert closecall.compare(lambda x: wide(x * 1), lambda x: wide(x / 3 * 3), x).passed
+    both = sum(node is not None for node in in_backward)
+    in_backward.clear()
+    assert not closecall.compare(lambda x: wide(x * 1), lambda x: wide(x / 3), x).passed
+    assert 2 * sum(node is not None for node in in_backward) == both > 0
+
+
+@pytest.mark.parametrize("shape", [(700, 200), (2, 70_000), (3, 5, 130, 110)])
+def test_a_sketch_is_of_the_values_and_not_of_their_layout(shape):
+    torch.manual_seed(1)
+    values = torch.randn(shape, dtype=torch.float64)
+    turned = values.movedim(1, -1 if len(shape) > 2 else 0).contiguous()
+    turned = turned.movedim(-1 if len(shape) > 2 else 0, 1)
+    assert turned.stride() != values.stride()
+    assert sharing._sketch(values, values).equals(sharing._sketch(turned, turned))
+    turned[(-1,) * len(shape)] += 1e-9
+    assert not sharing._sketch(values, values).equals(sharing._sketch(turned, turned))
+
+
+_PAIRS = st.tuples(st.integers(1, 3), st.integers(1, 3))
+
+
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(_PAIRS, _PAIRS, _PAIRS, _PAIRS, st.sampled_from([1, 20, 256]), st.booleans())
+def test_a_convolution_in_blocks_is_that_of_torch(kernel, stride, padding, dilation, rows, last):
+    torch.manual_seed(0)
+    layer = nn.Conv2d(3, 4, kernel, stride, (padding[0] - 1, padding[1]), dilation)
+    layer.to(memory_format=torch.channels_last if last else torch.contiguous_format)
+    x = torch.randn(5, 3, 9, 11, requires_grad=True)
+
+    def unfolded(x):
+        patches = F.unfold(x, kernel, dilation, layer.padding, stride)
+        return layer.weight.flatten(1) @ patches + layer.bias[:, None]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(convolutions, "CACHED_ELEMENTS", 0)
+        patch.setattr(convolutions, "block_length", lambda _: 0)
+        patch.setattr(convolutions, "_LEAST_PATCHES", rows)
+        used = noted(patch, convolutions, "_blocks", lambda *_: None)
+        report = closecall.compare(unfolded, lambda x: layer(x).flatten(2), x)
+    assert report.passed
+    assert "every op has a float64 shadow" in str(report)
+    assert len(used) == (0 if kernel == (1, 1) else 2)
+
+
+@pytest.mark.parametrize("settings", [{}, {"padding_idx": 7}, {"scale_grad_by_freq": True}])
+@pytest.mark.parametrize("rows", [20, 70_000])
+def test_the_gradient_of_a_table_has_only_the_rows_that_were_used(rows, settings):
+    torch.manual_seed(0)
+    table, ids = torch.randn(rows, 8, requires_grad=True), torch.tensor([[7, 3, 3], [19, 7, 0]])
+
+    def indexed(table, ids):
+        counts = ids.flatten().bincount()[ids] if "scale_grad_by_freq" in settings else 1
+        share = (ids != settings.get("padding_idx", -1)) / counts
+        values = table[ids]
+        return values.detach() + (values - values.detach()) * share[..., None]
+
+    def looked_up(table, ids):
+        return F.embedding(ids, table, **settings)
+
+    report = closecall.compare(indexed, looked_up, (table, ids))
+    assert report.passed
+    assert "every op has a float64 shadow" in str(report)
+    plain = closecall.compare(lambda table, ids: table[ids], looked_up, (table, ids))
+    assert plain.passed == (not settings)
 
 
 def test_a_kernel_audit_evaluates_no_other_op_in_float64(monkeypatch):

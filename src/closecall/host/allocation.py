@@ -1,5 +1,9 @@
 """Large buffers of closecall's own, which cost less to fill than torch's."""
 
+import math
+import mmap
+import sys
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -28,6 +32,15 @@ def copy_of(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     if not _gains(tensor, dtype or tensor.dtype):
         return tensor.clone() if dtype is None else tensor.to(dtype, copy=True)
     return empty_like(tensor, dtype or tensor.dtype).copy_(tensor.detach())
+
+
+def sparse_zeros(*shape: int) -> Tensor:
+    """Float64 zeros, of which only the pages that are written to take up memory."""
+    size = 8 * math.prod(shape)
+    if size < _HUGE_PAGES_FROM or sys.platform == "win32":
+        return torch.zeros(shape, dtype=torch.float64, device="cpu")
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    return torch.frombuffer(pages, dtype=torch.float64).view(shape)
 
 
 def _gains(like: Tensor, dtype: torch.dtype) -> bool:

@@ -34,10 +34,10 @@ def left_in_files(weights: Iterable[Tensor]) -> Iterator[None]:
     """
     storages = {weight.untyped_storage() for weight in weights}
     _FIXED.update(storages)
-    large = _is_large(sum(storage.nbytes() for storage in storages))
+    large = sum(storage.nbytes() for storage in storages) >= _RESIDENT and sys.platform == "linux"
     done = threading.Event()
     spans = _unchanged_mappings([storage.data_ptr() for storage in storages]) if large else []
-    thread = _releasing(done, partial(_release, spans))
+    thread = _repeating(done, partial(_release_when_full, spans))
     if spans:
         thread.start()
     try:
@@ -59,13 +59,9 @@ def mapped(file: IO[bytes]) -> mmap.mmap:
         if (held := alive()) is not None:
             held.madvise(mmap.MADV_DONTNEED)
 
-    if _is_large(len(mapping)):
-        _releasing(done, release).start()
+    if sys.platform == "linux":
+        _repeating(done, release).start()
     return mapping
-
-
-def _is_large(size: int) -> bool:
-    return size >= _RESIDENT and sys.platform == "linux"
 
 
 def _unchanged_mappings(addresses: list[int]) -> list[range]:
@@ -79,17 +75,18 @@ def _unchanged_mappings(addresses: list[int]) -> list[range]:
     return spans
 
 
-def _releasing(done: threading.Event, release: Callable[[], None]) -> threading.Thread:
+def _repeating(done: threading.Event, release: Callable[[], None]) -> threading.Thread:
     def watch() -> None:
-        process = psutil.Process()
         while not done.wait(_SECONDS):
-            if process.memory_info().shared > _RESIDENT:
-                release()
+            release()
 
     return threading.Thread(target=watch, daemon=True)
 
 
-def _release(spans: list[range]) -> None:
+def _release_when_full(spans: list[range]) -> None:
+    """Not sooner, because an op and its shadow read one weight several times."""
+    if psutil.Process().memory_info().shared <= _RESIDENT:
+        return
     # The loader owns the mappings, so there is no `mmap` object to call `madvise` on.
     madvise = ctypes.CDLL(None).madvise
     madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int

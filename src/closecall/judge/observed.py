@@ -27,6 +27,8 @@ class Observed:
     exact: Trace
     # The same trace as `pinned` unless the program had to follow an exact decision there.
     unsteered: Trace
+    # The reference's products after a fault are not taken over at first. A patched run needs them.
+    shared: Shared | None = None
     # `Node.bits` of what the other side's unshadowed code made.
     other_unshadowed: frozenset[int] = frozenset()
 
@@ -127,7 +129,7 @@ def observe(
     exact = pinned
     if pinned.flips > pinned.followed or pinned.reads:
         exact = yield from run("exact decisions", watch=Watch.EXACT)
-    return Observed(side, source, request, plain, pinned, exact, unsteered)
+    return Observed(side, source, request, plain, pinned, exact, unsteered, shared)
 
 
 def with_exact_run(runs: Observed, purpose: str, **changes: Any) -> Inquiry[Observed]:

@@ -90,9 +90,10 @@ def second_look(
     Returns the candidate's call on poisoned memory, and whether both sides run the same program.
     """
     poisoned = dataclasses.replace(request, poison=True)
-    listing = dataclasses.replace(poisoned, dispatched=True, list_ops=True)
+    listing = dataclasses.replace(request, dispatched=True, list_ops=True)
     try:
-        candidate = yield Ask(sides[CANDIDATE], listing, "the candidate (list of ops)")
+        both = dataclasses.replace(listing, poison=True)
+        candidate = yield Ask(sides[CANDIDATE], both, "the candidate (list of ops)")
         same_program = (
             candidate.program is not None
             and candidate.program

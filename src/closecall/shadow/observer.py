@@ -237,12 +237,10 @@ class Observer(TorchDispatchMode):
             for tensor in filter(is_float, outputs):
                 whole(tensor.untyped_storage(), torch.uint8).fill_(0xFF)
             return returned, [None] * len(outputs)
-        if not any(map(is_float, (*outputs, *call.operands()))):
+        if not (self._request.shadows and any(map(is_float, (*outputs, *call.operands())))):
             return returned, [None] * len(outputs)
         # For the shadow, and for the next op's real result.
         free_memory.require(sum((8 + t.element_size()) * t.numel() for t in outputs if t.is_cpu))
-        if not self._request.shadows:
-            return returned, [widen(real) if is_float(real) else None for real in outputs]
         reaches = call.plan.family in families.READS_STORAGE
         for tensor in call.tensors() if reaches else call.written():
             memory.shadow_of(tensor).materialise(tensor)

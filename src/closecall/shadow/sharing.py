@@ -14,10 +14,11 @@ from torch import Tensor, UntypedStorage
 
 from closecall.host.checksums import host_checksum
 from closecall.measure.fingerprints import Measure, measure
+from closecall.shadow import private
 from closecall.shadow.call import Call, widen
 from closecall.shadow.storage import ShadowStorage, covers_storage, geometry
 from closecall.types import devices
-from closecall.types.bits import CACHED_ELEMENTS
+from closecall.types.bits import CACHED_ELEMENTS, block_length
 from closecall.types.precision import FLOAT64, SAME_MATHS
 from closecall.types.trace import Shared
 
@@ -53,6 +54,16 @@ class _Sketch(NamedTuple):
         return bool((gaps <= _TOLERANCE * self.norms).all())
 
 
+class _Key(NamedTuple):
+    """Products that could be equal."""
+
+    in_backward: bool
+    op: str
+    settings: Hashable
+    weights: tuple[Hashable, ...]
+    shapes: tuple[torch.Size, ...]
+
+
 class _Product(NamedTuple):
     operands: list[_Sketch]
     exacts: _Exacts
@@ -63,15 +74,20 @@ class Sharing:
         self._work, self._room, self._shadow_of = shared.work, shared.room, shadow_of
         self._gives = shared.room > 0
         self._lent = weakref.WeakSet[UntypedStorage]()
+        # The latest product of the forward pass had other operands than the other side's.
+        self._parted = False
 
     def product(self, call: Call, outputs: list[Tensor], compute: Callable[[], _Exacts]) -> _Exacts:
         """The op's exact outputs: the other side's if it had the same operands, else computed."""
         size = 8 * sum(map(Tensor.numel, outputs))
         if not _is_costly(call, outputs) or (size > self._room if self._gives else not self._work):
             return compute()
+        if (in_backward := private.running_backward_node() is not None) and self._parted:
+            self._drop_gradients()
         operands = call.tensors()
-        weights = list(map(self._identity_of_matrix, operands))
-        key = call.plan.label, call.settings(), *weights, *(t.shape for t in (*operands, *outputs))
+        weights = tuple(map(self._identity_of_matrix, operands))
+        shapes = tuple(t.shape for t in (*operands, *outputs))
+        key = _Key(in_backward, call.plan.label, call.settings(), weights, shapes)
         if not (self._gives or self._work.get(key)):
             return compute()
         changing = (t for t, weight in zip(operands, weights, strict=True) if weight is None)
@@ -82,7 +98,9 @@ class Sharing:
             return self._lending(exacts)
         for index, known in enumerate(itertools.islice(self._work[key], _TRIED)):
             if all(map(_Sketch.equals, known.operands, sketches)):
+                self._parted = False
                 return self._lending(self._work[key].pop(index).exacts)
+        self._parted = not in_backward
         return compute()
 
     def has_lent(self, exact: Tensor) -> bool:
@@ -109,6 +127,12 @@ class Sharing:
             return None
         return geometry(held), host_checksum(held.untyped_storage())
 
+    def _drop_gradients(self) -> None:
+        """After a forward pass that differs, no product of the backward pass will be equal."""
+        for key in [key for key in self._work if isinstance(key, _Key) and key.in_backward]:
+            del self._work[key]
+        self._parted = False
+
     def _lending(self, exacts: _Exacts) -> _Exacts:
         self._lent.update(exact.untyped_storage() for exact in exacts if exact is not None)
         return list(exacts)
@@ -128,18 +152,37 @@ def _is_costly(call: Call, outputs: list[Tensor]) -> bool:
 
 
 def _sketch(exact: Tensor | None, real: Tensor) -> _Sketch:
-    values = widen(real) if exact is None else exact.double()
+    values = (widen(real) if exact is None else exact.double()).resolve_neg()
     # An image's pixels make one row for each channel.
     matrices = values.flatten(2) if values.ndim > 3 else torch.atleast_2d(values)
     matrices = matrices.reshape(-1, *matrices.shape[-2:])
-    across, down = _weights(matrices.shape[2]), _weights(matrices.shape[1])
-    sums, energies = [], []
-    for matrix in matrices:
-        squares = matrix.square()
-        sums += [matrix.mv(across), matrix.T.mv(down)]
-        energies += [squares.sum(1), squares.sum(0)]
-    last_places = int(values.resolve_neg().view(torch.int64).sum())
-    return _Sketch(torch.cat(sums), torch.cat(energies).sqrt_(), last_places, values.numel())
+    turned = matrices.stride(1) < matrices.stride(2)
+    rows, columns, last_places = _lines(matrices.mT if turned else matrices)
+    sums, energies = torch.cat((columns, rows) if turned else (rows, columns), -1).flatten(1)
+    return _Sketch(sums, energies.sqrt_(), last_places, values.numel())
+
+
+def _lines(matrices: Tensor) -> tuple[Tensor, Tensor, int]:
+    """The weighted sums and the energies of the rows and of the columns, and the sum of the bits.
+
+    It goes a block at a time, so that each element comes from main memory once.
+    """
+    count, height, width = matrices.shape
+    rows, columns = matrices.new_empty(2, count, height), matrices.new_zeros(2, count, width)
+    step, last_places = max(block_length(matrices) // width, 1), 0
+    room, ones = matrices.new_empty(min(step, height), width), matrices.new_ones(min(step, height))
+    across, downs = _weights(width), _weights(height).split(step)
+    for matrix, row, (sums, energies) in zip(
+        matrices, rows.unbind(1), columns.unbind(1), strict=True
+    ):
+        for block, down, own in zip(matrix.split(step), downs, row.split(step, 1), strict=True):
+            squares = torch.square(block, out=room[: len(down)])
+            torch.mv(block, across, out=own[0])
+            torch.sum(squares, 1, out=own[1])
+            sums.addmv_(block.T, down)
+            energies.addmv_(squares.T, ones[: len(down)])
+            last_places += int(block.view(torch.int64).sum())
+    return rows, columns, last_places
 
 
 @functools.lru_cache(maxsize=64)

@@ -99,6 +99,10 @@ class Shared(NamedTuple):
     # The bytes of results that the run may add. With none, it takes results over instead.
     room: int = 0
 
+    def left_over(self) -> Shared:
+        """What no run has taken over yet, for one more that leaves it in place."""
+        return Shared({key: list(entries) for key, entries in self.work.items()})
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunRequest:
@@ -135,7 +139,7 @@ class RunRequest:
     perturbation: Perturbation | None = None
     # Nodes whose op is to be replayed alone, in float64, on its real inputs.
     check_kernels: frozenset[int] = frozenset()
-    # If false, a torch op's exact result is just its real one. `check_kernels` needs no more.
+    # If false, no torch op is evaluated in float64, and no exact value holds. For `check_kernels`.
     shadows: bool = True
     # Fingerprint every value. Location needs that; measuring noise does not.
     fingerprints: bool = True

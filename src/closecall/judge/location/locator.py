@@ -173,6 +173,7 @@ def _with_kernel_audit(node: Node, index: int, runs: Observed) -> Inquiry[Node]:
     audit = yield runs.ask(
         "kernel audit",
         watch=Watch.PINNED,
+        backward=runs.request.backward and node.place.phase == "backward",
         check_kernels=frozenset({index - node.output}),
         shadows=False,
         fingerprints=False,

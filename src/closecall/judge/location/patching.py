@@ -53,6 +53,7 @@ def inspected(
             backward=any(pair.kind is Kind.GRADIENT for pair in pairs),
             fingerprints=fingerprints,
             inspection=inspection,
+            shared=runs.shared and runs.shared.left_over(),
         )
     except SideError:
         return None

@@ -9,6 +9,7 @@ from closecall.shadow.call import Call, tensors_in
 from closecall.shadow.registry import user_rule
 from closecall.shadow.rules import (
     attention,
+    convolutions,
     defaults,
     dense,
     norms,
@@ -24,6 +25,7 @@ from closecall.types.precision import is_float
 __all__ = [
     "aligned",
     "attention",
+    "convolutions",
     "defaults",
     "dense",
     "evaluate",

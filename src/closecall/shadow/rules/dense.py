@@ -1,4 +1,4 @@
-"""Convolutions, products and lookups whose float64 form is another kernel."""
+"""Products and lookups whose float64 form is another kernel."""
 
 import itertools
 from typing import Any
@@ -6,16 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from closecall.host.allocation import sparse_zeros
 from closecall.shadow.call import Call
 from closecall.shadow.rules.table import InLayoutOf, rule
 
 
-@rule("_nnpack_spatial_convolution", "mkldnn_convolution")
-def _convolution(wide: Call, real: Call) -> Any:
-    settings = wide["stride"], wide["padding"], wide["dilation"] or [1]
-    return torch.convolution(
-        wide.args[0], wide["weight"], wide["bias"], *settings, False, [0], wide["groups"] or 1
-    )
+@rule("embedding_dense_backward")
+def _embedding_gradient(wide: Call, real: Call) -> Any:
+    """A batch uses few rows of a large table, and the rest of the gradient need not be held."""
+    upstream, indices = wide["grad_output"], wide["indices"]
+    if not upstream.is_cpu or upstream.is_complex() or indices.numel() >= wide["num_weights"]:
+        return wide.run()
+    rows, places = indices.unique(return_inverse=True)
+    used = wide.replace(indices=places, num_weights=len(rows), padding_idx=-1).run()
+    used[rows == wide["padding_idx"]] = 0
+    return sparse_zeros(wide["num_weights"], used.shape[1]).index_copy_(0, rows.long(), used)
 
 
 @rule("_embedding_bag", "_embedding_bag_forward_only")
