@@ -1,6 +1,7 @@
 """Telling whether a storage's bytes have changed, without keeping a copy of them."""
 
 import ctypes
+import sys
 
 import torch
 import xxhash
@@ -11,6 +12,8 @@ from closecall.types import devices
 # A prime, so that elements which change places land in other columns, whatever the tensor's shape.
 _COLUMNS = 1021
 _ROWS_AT_A_TIME = 2**14
+# One type for every length. To make a type takes longer than to hash a small tensor.
+_BYTES = ctypes.c_char * sys.maxsize
 
 
 def checksum(tensor: Tensor) -> int | Tensor:
@@ -26,7 +29,7 @@ def host_checksum(storage: UntypedStorage) -> int:
 
 def memory_of(storage: UntypedStorage) -> memoryview:
     """Not through `Tensor.numpy`, which would forbid the program ever to resize the storage."""
-    return memoryview((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()))
+    return memoryview(_BYTES.from_address(storage.data_ptr()))[: storage.nbytes()]
 
 
 def _column_sums(storage: UntypedStorage) -> Tensor:

@@ -6,12 +6,16 @@ from pathlib import Path
 
 import psutil
 
+from closecall.host.glibc import glibc
 from closecall.types.errors import Error
 
 # Left for the interpreter, for kernels' workspaces, and for what is asked for between two looks.
 _RESERVE = 2**28
 # To look costs a fraction of a millisecond, so it is done once for this many bytes.
 _BETWEEN_LOOKS = 2**25
+# glibc keeps the small blocks that are freed, and cannot make a large one of them. From this size
+# up, to hand them back first saves more than it costs to fault them in again.
+_WORTH_TRIMMING = 2**28
 _CGROUPS, _MEMBERSHIPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # For each version of cgroups: its folder, the limit, and the line of memory.stat with the memory
 # that cannot be reclaimed.
@@ -38,7 +42,11 @@ def require(size: int, what: str = "The next step of the comparison") -> None:
     if _asked < _BETWEEN_LOOKS:
         return
     _asked = 0
-    if size > (free := free_bytes()):
+    free = free_bytes()
+    if size >= min(free, _WORTH_TRIMMING) and (libc := glibc()):
+        libc.malloc_trim(0)
+        free = free_bytes()
+    if size > free:
         raise Error(
             f"{what} needs at least {size / 1e9:.2f} GB of memory, "
             f"and {free / 1e9:.2f} GB is free. {_ADVICE}"

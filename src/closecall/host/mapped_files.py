@@ -15,8 +15,8 @@ from torch import Tensor, UntypedStorage
 
 # What may be resident of all the files together: a few blocks of a large model.
 _RESIDENT = 2**30
-# No more than a gigabyte can be read in this time.
-_SECONDS = 0.05
+# No more than a few hundred megabytes can be read in this time.
+_SECONDS = 0.02
 
 _FIXED = weakref.WeakSet[UntypedStorage]()
 

@@ -7,11 +7,10 @@ allocator, and a correct program cannot tell that it is on.
 """
 
 import contextlib
-import ctypes
-import functools
 import os
-import platform
 from collections.abc import Iterator
+
+from closecall.host.glibc import glibc
 
 _M_PERTURB = -6
 # As a float of any width, this byte repeated is huge or NaN.
@@ -20,15 +19,10 @@ _POISON = 0x7F
 _poisoning = False
 
 
-@functools.cache
-def _glibc() -> ctypes.CDLL | None:
-    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-
-
 @contextlib.contextmanager
 def poisoned_memory() -> Iterator[None]:
     global _poisoning
-    if _poisoning or not (libc := _glibc()):
+    if _poisoning or not (libc := glibc()):
         yield
         return
     users_own = os.environ.get("MALLOC_PERTURB_", "")

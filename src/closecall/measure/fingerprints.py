@@ -53,16 +53,20 @@ def packed(real: Tensor, exact: Tensor | None) -> Tensor:
     values = flat if exact is None else _flat(exact, real)
     numel, length = flat.numel(), block_length(flat)
     scratch = flat.new_empty(min(numel, length), dtype=torch.int64)
-    sums, hashes = [], []
-    for block, exact_block in zip(flat.split(length), values.split(length), strict=True):
+    # Made first: small tensors kept between the blocks' temporaries would pin their memory.
+    blocks = flat.split(length)
+    sums = flat.new_empty(len(blocks), 5, dtype=torch.float64)
+    bits = flat.new_zeros(1, dtype=torch.int64)
+    for block, exact_block, row in zip(blocks, values.split(length), sums, strict=True):
         room = scratch if block.numel() == length else scratch[: block.numel()]
-        sums += _sums(block, None if exact is None else exact_block, room.view(torch.float64))
-        hashes.append(_hash_block(block, room))
+        own = _sums(block, None if exact is None else exact_block, room.view(torch.float64))
+        torch.stack(own, out=row)
+        bits += _hash_block(block, room)
     kept = _every(flat, KEPT_SAMPLES)
     return torch.cat(
         (
-            torch.stack(sums).view(len(hashes), -1).sum(0),
-            torch.stack(hashes).sum(0, keepdim=True).view(torch.float64),
+            sums.sum(0),
+            bits.view(torch.float64),
             kept.new_full((1,), numel),
             kept,
             _every(values, KEPT_SAMPLES),
@@ -131,8 +135,8 @@ def hash_values(tensor: Tensor) -> int:
     """Ignores layout, adds up over slices, and is the same in any float type up to float32."""
     flat = _flat(tensor.detach(), tensor)
     blocks = flat.split(block_length(flat))
-    hashes = [_hash_block(block, torch.empty_like(block, dtype=torch.int64)) for block in blocks]
-    return int(torch.stack(hashes).sum()) % 2**64
+    hashes = (_hash_block(block, torch.empty_like(block, dtype=torch.int64)) for block in blocks)
+    return int(sum(hashes)) % 2**64
 
 
 def _hash_block(values: Tensor, room: Tensor) -> Tensor:

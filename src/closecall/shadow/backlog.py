@@ -3,7 +3,6 @@
 One by one, the first would cost more than their ops, and the second a wait for the device each.
 """
 
-import ctypes
 import math
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from closecall.host.checksums import memory_of
 from closecall.measure import fingerprints
 from closecall.measure.fingerprints import Measure, measure
 from closecall.types import devices
@@ -82,12 +82,10 @@ def fill(node: Node, found: Measure) -> None:
 
 
 def _bytes(tensor: Tensor, like: Tensor) -> bytes:
-    """Not through `Tensor.numpy`, which would forbid the program ever to resize the storage."""
     if tensor.is_neg() or not (like.is_contiguous() and tensor.is_contiguous()):
         tensor = in_memory_order(tensor, like).resolve_neg().contiguous()
-    # `Tensor.data_ptr` is watched while a side runs, which takes time.
-    start = tensor.untyped_storage().data_ptr() + int(tensor.storage_offset()) * tensor.itemsize
-    return ctypes.string_at(start, tensor.nbytes)
+    start = int(tensor.storage_offset()) * tensor.itemsize
+    return memory_of(tensor.untyped_storage())[start : start + tensor.nbytes].tobytes()
 
 
 def _measure_rows(real: NDArray[Any], exact: NDArray[Any]) -> list[Measure]:
