@@ -2,6 +2,8 @@
 
 import copy
 import ctypes
+import gc
+import weakref
 
 import pytest
 import torch
@@ -73,6 +75,19 @@ def test_a_proof_that_takes_products_over_still_finds_the_next_fault(wide):
 
     report = closecall.compare(reference, candidate, torch.randn(300, 300))
     assert "sigmoid" in str(report).partition("next differ in")[2]
+
+
+@pytest.mark.parametrize("factor", [3, 4])
+def test_shadows_are_freed_without_the_garbage_collector(wide, factor, monkeypatch):
+    memories = noted(monkeypatch, Observer, "watching", lambda own: weakref.ref(own.memory))
+    gc.disable()
+    try:
+        report = closecall.compare(wide, lambda x: wide(x / 3 * factor), torch.randn(300, 300))
+        assert report.passed == (factor == 3)
+        assert memories
+        assert not any(memory() for memory in memories)
+    finally:
+        gc.enable()
 
 
 def test_no_gradient_waits_for_a_candidate_whose_forward_pass_differs(wide, monkeypatch):

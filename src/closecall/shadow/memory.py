@@ -65,12 +65,12 @@ class ShadowMemory:
         # The latest code to take values out of sight. New values may have come from it.
         self.latest_unshadowed: UnshadowedOp | None = None
         self.provenance = Provenance(Prior())
-        self.sharing = Sharing(request.shared, self.shadow_of) if request.shared else None
         self.raw_writes = RawWrites(keeps_copies=keeps_copies)
         self._request, self._backlog = request, Backlog()
         self._shadows: weakref.WeakKeyDictionary[UntypedStorage, ShadowStorage] = (
             weakref.WeakKeyDictionary()
         )
+        self.sharing = Sharing(request.shared, self._shadows) if request.shared else None
         self._storageless = WeakIdKeyDictionary()
         self._named: dict[UntypedStorage, list[Named]] = {}
         self.name(named)

@@ -6,7 +6,7 @@ Nothing but the values relates the two sides, so they need not run the same ops 
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -70,8 +70,8 @@ class _Product(NamedTuple):
 
 
 class Sharing:
-    def __init__(self, shared: Shared, shadow_of: Callable[[Tensor], ShadowStorage]) -> None:
-        self._work, self._room, self._shadow_of = shared.work, shared.room, shadow_of
+    def __init__(self, shared: Shared, shadows: Mapping[UntypedStorage, ShadowStorage]) -> None:
+        self._work, self._room, self._shadows = shared.work, shared.room, shadows
         self._gives = shared.room > 0
         self._lent = weakref.WeakSet[UntypedStorage]()
         # The latest product of the forward pass had other operands than the other side's.
@@ -116,6 +116,9 @@ class Sharing:
             self._work[identity] = [measure(stored, None)]
         found: Measure = self._work[identity][0]
         return found
+
+    def _shadow_of(self, real: Tensor) -> ShadowStorage:
+        return self._shadows[real.untyped_storage()]
 
     def _identity_of_matrix(self, real: Tensor) -> Hashable:
         """For a large matrix whose exact values are held in its own dtype, as a weight's are."""
