@@ -239,3 +239,36 @@ def test_unshadowed_code_that_is_wrong_at_one_call_only(wrong_call):
 def test_a_result_on_the_meta_device():
     report = compare(lambda x: (x, x.to("meta")), lambda x: (x, (2 * x).to("meta")), torch.ones(3))
     assert report.verdict == "inconclusive"
+
+
+class _Reusing(nn.Module):
+    def __init__(self, how):
+        super().__init__()
+        self.how = how
+        if how == "buffer":
+            self.register_buffer("out", torch.zeros(9), persistent=False)
+        elif how == "attribute":
+            self.out = torch.zeros(9)
+
+    def forward(self, x):
+        if self.how == "fresh" or not hasattr(self, "out"):
+            self.out = torch.empty_like(x)
+        return torch.mul(x, 3, out=self.out)[:5]
+
+
+@pytest.mark.parametrize("how", ["buffer", "attribute", "at first use", "closure"])
+def test_a_result_that_the_next_call_overwrites(how):
+    out, x = torch.zeros(9), torch.randn(9)
+    reusing = (lambda x: torch.mul(x, 3, out=out)[:5]) if how == "closure" else _Reusing(how)
+    report = compare(lambda x: (x * 3)[:5], reusing, x)
+    assert report.verdict == "inconclusive"
+    assert "returns output in a buffer that it keeps" in str(report)
+    assert compare(lambda x: (x * 3)[:5], reusing, x, select=torch.clone).passed
+    assert compare(reusing, lambda x: (x * 3)[:5], x).passed
+    assert compare(reusing, reusing, x).passed
+
+
+def test_a_result_that_is_kept_but_never_overwritten():
+    table, x = torch.arange(9.0), torch.randn(9)
+    assert compare(lambda x: (x * 3)[:5], _Reusing("fresh"), x).passed
+    assert compare(lambda x: (x * 3, torch.arange(5.0)), lambda x: (x * 3, table[:5]), x).passed

@@ -289,3 +289,29 @@ def test_state_that_is_written_in_place_is_followed_into_a_second_call(buffers, 
 def test_a_cache_with_room_for_one_call():
     sides = Cached(True, room=4), Cached(True, room=4, respelt=True)
     assert compare(*sides, torch.randn(4, 8)).verdict == "rounding"
+
+
+class _ScaleWithWorkspace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight, workspace, clears):
+        ctx.save_for_backward(x, weight)
+        ctx.workspace, ctx.clears = workspace, clears
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, upstream):
+        x, weight = ctx.saved_tensors
+        total = (ctx.workspace.zero_() if ctx.clears else ctx.workspace).add_((upstream * x).sum(0))
+        return upstream * weight, total.clone(), None, None
+
+
+@pytest.mark.parametrize("clears", [True, False])
+def test_a_workspace_that_spoils_the_second_backward_pass(clears):
+    workspace = torch.zeros(6)
+    args = torch.randn(4, 6), torch.randn(6, requires_grad=True)
+    report = compare(
+        torch.mul, lambda x, w: _ScaleWithWorkspace.apply(x, w, workspace, clears), args
+    )
+    assert report.verdict == ("identical" if clears else "different")
+    assert clears or report.culprit.phase == "backward"
+    assert not workspace.any()

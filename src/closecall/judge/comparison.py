@@ -105,8 +105,6 @@ def _judge_call(
         return mismatch, []
     request = dataclasses.replace(request, backward=all(trace.backward for trace in traces))
     pairing = pair_results(*traces, match_weights(*traces, options.names))
-    is_first = call is plain_runs.FIRST_CALL
-    later = (yield from plain_runs.second_calls(sides, request, traces)) if is_first else []
     finding, evidence = yield from _judge_results(sides, request, pairing, traces, options)
     if evidence and not options.precision and _may_hide_half_precision(finding, evidence, sides):
         with contextlib.suppress(SideError):
@@ -121,7 +119,10 @@ def _judge_call(
         scope = tuple(sentence for runs in evidence.sides for sentence in runs.pinned.scope)
         finding = finding.covering(Coverage(scope=scope)).covering(coverage.of_draws(evidence))
     asked = gradients.Asked(sides, options.backward)
-    return gradients.accounted(finding, pairing, traces, evidence, asked), later
+    finding = gradients.accounted(finding, pairing, traces, evidence, asked)
+    if call is not plain_runs.FIRST_CALL or not finding.verdict.safe:
+        return finding, []
+    return finding, (yield from plain_runs.second_calls(sides, request, traces))
 
 
 def _may_hide_half_precision(

@@ -51,6 +51,7 @@ def of_results(pairing: Pairing, traces: Traces, chooser: str = "select=") -> Co
             *_unlike_growth(traces),
             *_added_to_arguments(pairing, traces),
             *_unlike_edits(traces),
+            *_reused_outputs(traces),
         ),
     )
 
@@ -120,6 +121,15 @@ def has_finite_element(tensor: Tensor) -> bool:
     # One finite element settles it, and that is nearly always the first.
     first = tensor[(0,) * tensor.ndim]
     return bool(sizes.wide(first).isfinite().any() or sizes.wide(tensor).isfinite().any())
+
+
+def _reused_outputs(traces: Traces) -> Iterator[Gap]:
+    if names := sorted(traces[CANDIDATE].reused - traces[REFERENCE].reused):
+        what = (
+            f"only the candidate returns {some(names)} in a buffer that it keeps, "
+            "so its next call overwrites this result"
+        )
+        yield Gap(what, "return a copy; if that is meant, make the copy in select=")
 
 
 def _unpaired_attributes(traces: Traces) -> Iterator[str]:

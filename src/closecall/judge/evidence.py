@@ -68,6 +68,8 @@ class Ruling:
     real_only: bool = False
     # Only a run in the next wider dtype shows the fault.
     wider: bool = False
+    # Only elements far below the tensor's noise differ, which no fingerprint shows.
+    small_only: bool = False
     # The shadow followed a flipped near-tie, so it is not the exact function.
     beyond_flip: bool = False
 

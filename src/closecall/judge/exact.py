@@ -8,6 +8,7 @@ from torch import Tensor
 from closecall.align.results import Pair
 from closecall.judge.evidence import Evidence, Ruling, Test, exact_gap, rounding_error
 from closecall.judge.moves import Moves
+from closecall.judge.small_elements import unlike_small_elements
 from closecall.measure import sizes
 from closecall.measure.profiles import excess_bounds
 from closecall.types.finding import Verdict
@@ -19,6 +20,17 @@ WORTH_MEASURING = 1e5
 
 
 def _rule(evidence: Evidence, pair: Pair, moves: Moves | None) -> Ruling:
+    ruling = _against_the_noise(evidence, pair, moves)
+    if (
+        moves is None
+        and ruling.verdict.safe
+        and (detail := unlike_small_elements(pair, evidence.sides))
+    ):
+        return Ruling(Verdict.DIFFERENT, EXACT, math.inf, detail=detail, small_only=True)
+    return ruling
+
+
+def _against_the_noise(evidence: Evidence, pair: Pair, moves: Moves | None) -> Ruling:
     if moves is None and (ruling := _from_profiles(evidence, pair)):
         return ruling
     gap = exact_gap(pair, evidence.sides)

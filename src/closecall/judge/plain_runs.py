@@ -62,7 +62,28 @@ def second_calls(
         with contextlib.suppress(SideError):
             yield Ask(sides[REFERENCE], twice, "the reference (two calls)")
             calls.append(RunRequest(twice=True))
+    if (yield from _gradients_depend_on_state(sides, request, traces)):
+        calls.append(RunRequest(warm=True, carry=True))
     return calls
+
+
+def _gradients_depend_on_state(
+    sides: tuple[Side, Side], request: RunRequest, traces: Traces
+) -> Inquiry[bool]:
+    """Only the candidate's do, as where a backward kernel does not clear its workspace.
+
+    Two calls in one run cannot show that, because no backward pass lies between them.
+    """
+    first = traces[CANDIDATE]
+    if not (request.backward and first.writes_state) or traces[REFERENCE].writes_state:
+        return False
+    carried = dataclasses.replace(request, warm=True, carry=True)
+    second = yield Ask(sides[CANDIDATE], carried, "the candidate (second call)")
+    return any(
+        key not in second.results or not same_bits(result.real, second.results[key].real)
+        for key, result in first.results.items()
+        if key.kind is Kind.GRADIENT
+    )
 
 
 def _uses_its_cache(sides: tuple[Side, Side], request: RunRequest, traces: Traces) -> Inquiry[bool]:
@@ -70,7 +91,8 @@ def _uses_its_cache(sides: tuple[Side, Side], request: RunRequest, traces: Trace
     for side, role, first in zip(sides, ROLES, traces, strict=True):
         if first.remembers:
             second = yield Ask(side, warm, f"the {role} (second call)")
-            if not repeats(first, second) or any(old != new for old, new in second.cached.values()):
+            grows = any(old != new for old, new in second.cached.values())
+            if grows or second.reused != first.reused or not repeats(first, second):
                 return True
     return False
 

@@ -196,6 +196,8 @@ class Trace:
     remembers: bool = False
     # Whether it wrote to state tensors that its next call may read.
     writes_state: bool = False
+    # Outputs that it wrote into memory that it keeps, so that its next call overwrites them.
+    reused: frozenset[str] = frozenset()
     # The shapes, before and after, of the tensors there that the call replaced.
     cached: Mapping[str, tuple[tuple[int, ...] | None, tuple[int, ...]]] = field(
         default_factory=dict

@@ -145,6 +145,7 @@ class TorchSide:
             given = (*inputs.values(), *map(torch.from_numpy, arrays.values()))
             perturb_inputs(request.input_perturbation, given, self._state.tensors.values())
         observer, held = self._observer(request, inputs), self._attributes()
+        versions = [(tensor, private.version(tensor)) for tensor in held.values()]
         run = Run(
             self._role,
             observer,
@@ -195,6 +196,13 @@ class TorchSide:
         state = self._changed_state()
         trace.writes_state = any(not name.endswith(_WRITE_ONLY) for name, _ in state)
         trace.writes_state |= self._snapshot.attributes_written()
+        buffers = [
+            t
+            for n, t in state
+            if t is self._state.tensors.get(n) and n not in self._state.parameters
+        ]
+        buffers += [tensor for tensor, version in versions if private.version(tensor) != version]
+        trace.reused = _lying_in(buffers, outputs)
         for name, tensor in (*self._arguments.changed(args, kwargs, left), *state, *kept):
             trace.results[Key(Kind.AFTER, name)] = run.result(tensor)
         trace.labels = {**trace.labels, **counters(args, kwargs)}
@@ -253,6 +261,15 @@ class TorchSide:
             self._holdings.attribute_tensors() if isinstance(self._function, nn.Module) else {}
         )
         return {name: tensor for name, tensor in tensors.items() if private.has_storage(tensor)}
+
+
+def _lying_in(buffers: list[Tensor], outputs: Mapping[str, Tensor]) -> frozenset[str]:
+    storages = {buffer.untyped_storage() for buffer in filter(private.has_storage, buffers)}
+    return frozenset(
+        name
+        for name, t in outputs.items()
+        if private.has_storage(t) and t.untyped_storage() in storages
+    )
 
 
 def _can_be_read(subclass: Tensor) -> bool:

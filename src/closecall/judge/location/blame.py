@@ -114,6 +114,10 @@ def _other_maths(evidence: Evidence, locator: Locator, pairs: list[Pair]) -> Inq
     found = locator.divergence(pairs)
     if found and (containment := (yield from with_other_sizes(evidence, pairs, found))):
         found = Locator(evidence, containment).divergence(pairs) or found
+    if found is None and evidence.rulings[pairs[0]].small_only:
+        cause = "only elements far below the rounding noise of the others differ"
+        advice = "look for a floor, an epsilon or a mask value that differs"
+        return Blame(tensor_culprit(pairs[0].name, "forward"), cause, (advice,))
     if found is None:
         return at_result(evidence, pairs[0])
     read = {node.name for node in (*found.candidate, *found.reference) if node.origin.stored}
