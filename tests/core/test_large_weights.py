@@ -9,7 +9,8 @@ from torch import nn
 import closecall
 from closecall.align.weights import Relation, relate
 from closecall.backends.torch.snapshot import Snapshot
-from closecall.shadow import piecewise
+from closecall.shadow import piecewise, routine
+from closecall.shadow.memory import ShadowMemory
 
 
 def language_model(bias):
@@ -31,6 +32,25 @@ def test_a_table_widened_in_pieces_gives_the_same_exact_values(bias, monkeypatch
         [t.candidate_error for t in whole.tensors]
     )
     assert not closecall.compare(reference, lambda i: candidate(i) * 1.0001, ids).passed
+
+
+def test_no_run_widens_a_whole_table(monkeypatch):
+    monkeypatch.setattr(piecewise, "_PIECE", 1000)
+    monkeypatch.setattr(routine, "CACHED_ELEMENTS", 0)
+    widened, exact = [], ShadowMemory.exact
+
+    def noting(memory, tensor):
+        widened.append((bool(memory.perturber), tensor.numel()))
+        return exact(memory, tensor)
+
+    monkeypatch.setattr(ShadowMemory, "exact", noting)
+    table, ids = language_model(False)[0], torch.arange(18)
+    report = closecall.compare(
+        lambda i: table(i) * 3, lambda i: table(i) * 3 + 1e4 - 1e4, ids, backward=False
+    )
+    assert report.verdict == "imprecise"
+    assert any(perturbed for perturbed, _ in widened)
+    assert max(size for _, size in widened) < table.weight.numel()
 
 
 def test_a_rounded_weight_that_the_call_updates_leaves_the_finer_one_alone():

@@ -23,6 +23,8 @@ def drive(inquiry: Inquiry[T]) -> T:
                 else:
                     progress.say("judging")
                     ask = inquiry.send(trace)
+                    # The next run needs the memory, unless the judge has kept this one.
+                    del trace
         except StopIteration as finished:
             result: T = finished.value
             return result

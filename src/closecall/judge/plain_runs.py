@@ -111,22 +111,21 @@ def second_look(
 
     Returns the candidate's call on poisoned memory, and whether both sides run the same program.
     """
-    poisoned = dataclasses.replace(request, poison=True)
-    listing = dataclasses.replace(request, dispatched=True, list_ops=True)
-    try:
-        both = dataclasses.replace(listing, poison=True)
-        candidate = yield Ask(sides[CANDIDATE], both, "the candidate (list of ops)")
-        same_program = (
-            candidate.program is not None
-            and candidate.program
-            == (yield Ask(sides[REFERENCE], listing, "the reference (list of ops)")).program
-        )
-    except SideError:
-        same_program = False
-    else:
+    first, listing = traces[CANDIDATE], dataclasses.replace(request, dispatched=True, list_ops=True)
+    repeated = same_program = False
+    with contextlib.suppress(SideError):
+        poisoned = dataclasses.replace(listing, poison=True)
+        second = yield Ask(sides[CANDIDATE], poisoned, "the candidate (list of ops)")
         # Listing sets compiled code and some fast paths aside. Otherwise it is a second call too.
-        if not traces[CANDIDATE].compiled and repeats(traces[CANDIDATE], candidate):
-            return candidate, same_program
+        program, repeated = second.program, not first.compiled and repeats(first, second)
+        # Its gradients make room for those of the next run.
+        del second
+        if program is not None:
+            reference = yield Ask(sides[REFERENCE], listing, "the reference (list of ops)")
+            same_program = program == reference.program
+    if repeated:
+        return first, same_program
+    poisoned = dataclasses.replace(request, poison=True)
     return (yield Ask(sides[CANDIDATE], poisoned, "the candidate (second call)")), same_program
 
 

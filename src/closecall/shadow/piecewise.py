@@ -74,7 +74,7 @@ def piece_by_piece(
 def _looked_up(call: Call, memory: ShadowMemory) -> list[Tensor | None] | None:
     """Only the rows that are asked for are widened."""
     table = call["weight"]
-    if table.numel() <= _PIECE or memory.perturber or not memory.knows(table):
+    if table.numel() <= _PIECE or not memory.knows(table):
         return None
     if (shadow := memory.shadow_of(table)).exact is not None or shadow.dtype != table.dtype:
         return None

@@ -83,6 +83,8 @@ class UpdateSide:
                 node.origin = Origin.INPUT
         # The next update has other gradients, and is judged at its own step.
         trace.writes_state = False
+        # `_step` returns the state itself, which an update is meant to overwrite.
+        trace.reused = frozenset()
         return trace
 
     def exact_after(self) -> tuple[Tensors, Tensors, bool]:
