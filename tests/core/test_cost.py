@@ -138,6 +138,16 @@ def test_a_convolution_in_blocks_is_that_of_torch(kernel, stride, padding, dilat
     assert len(used) == (0 if kernel == (1, 1) else 2)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_first_convolution_has_a_shadow_without_an_input_gradient(bias, dtype):
+    torch.manual_seed(0)
+    layer, x = nn.Conv2d(3, 4, 7, 2, 3, bias=bias, dtype=dtype), torch.randn(4, 3, 96, 96).to(dtype)
+    report = closecall.compare(layer, lambda x: layer(x / 3 * 3), x)
+    assert report.verdict == "rounding"
+    assert "every op has a float64 shadow" in str(report)
+
+
 @pytest.mark.parametrize("settings", [{}, {"padding_idx": 7}, {"scale_grad_by_freq": True}])
 @pytest.mark.parametrize("rows", [20, 70_000])
 def test_the_gradient_of_a_table_has_only_the_rows_that_were_used(rows, settings):

@@ -196,13 +196,7 @@ class TorchSide:
         state = self._changed_state()
         trace.writes_state = any(not name.endswith(_WRITE_ONLY) for name, _ in state)
         trace.writes_state |= self._snapshot.attributes_written()
-        buffers = [
-            t
-            for n, t in state
-            if t is self._state.tensors.get(n) and n not in self._state.parameters
-        ]
-        buffers += [tensor for tensor, version in versions if private.version(tensor) != version]
-        trace.reused = _lying_in(buffers, outputs)
+        trace.reused = self._reused(outputs, state, versions)
         for name, tensor in (*self._arguments.changed(args, kwargs, left), *state, *kept):
             trace.results[Key(Kind.AFTER, name)] = run.result(tensor)
         trace.labels = {**trace.labels, **counters(args, kwargs)}
@@ -255,21 +249,26 @@ class TorchSide:
             if name not in before or self._snapshot.changed(tensor, before[name])
         ]
 
+    def _reused(
+        self,
+        outputs: Mapping[str, Tensor],
+        changed: list[tuple[str, Tensor]],
+        versions: list[tuple[Tensor, int | None]],
+    ) -> frozenset[str]:
+        """Outputs that lie in a buffer or an attribute which the call has written in place."""
+        before, weights = self._state.tensors, self._state.parameters
+        written = [t for name, t in changed if t is before.get(name) and name not in weights]
+        written += [tensor for tensor, version in versions if private.version(tensor) != version]
+        storages = {tensor.untyped_storage() for tensor in filter(private.has_storage, written)}
+        stored = {name: t for name, t in outputs.items() if private.has_storage(t)}
+        return frozenset(name for name, t in stored.items() if t.untyped_storage() in storages)
+
     def _attributes(self) -> dict[str, Tensor]:
         """None of a function, which may call its module often and leave the last call's values."""
         tensors = (
             self._holdings.attribute_tensors() if isinstance(self._function, nn.Module) else {}
         )
         return {name: tensor for name, tensor in tensors.items() if private.has_storage(tensor)}
-
-
-def _lying_in(buffers: list[Tensor], outputs: Mapping[str, Tensor]) -> frozenset[str]:
-    storages = {buffer.untyped_storage() for buffer in filter(private.has_storage, buffers)}
-    return frozenset(
-        name
-        for name, t in outputs.items()
-        if private.has_storage(t) and t.untyped_storage() in storages
-    )
 
 
 def _can_be_read(subclass: Tensor) -> bool:
